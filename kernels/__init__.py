@@ -1,0 +1,1 @@
+"""The limit: network descriptions and their exact kernels. No randomness."""

@@ -1,0 +1,55 @@
+"""The one exception users catch, and the checks on single values that raise it."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad input. The message names the argument or layer, the value and the fix."""
+
+
+def shown(value: object) -> str:
+    """A value as a message quotes it: on one line, and cut short if it is long."""
+    return " ".join(reprlib.repr(value).split())
+
+
+def by(sizes: Collection[int]) -> str:
+    """Sizes as people write them: 28x28."""
+    return "x".join(map(str, sizes))
+
+
+def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    """The choice that `value` names in any letter case, or an error that suggests the nearest."""
+    name = value.strip().lower() if isinstance(value, str) else ""
+    if name in choices:
+        return name
+    nearest = difflib.get_close_matches(name[:100], choices, n=1)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    raise InputError(f"unknown {what} {shown(value)}.{hint} Choose from: {', '.join(choices)}")
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: float = math.inf) -> int:
+    """`value` as an int. 3.0 is accepted, because JSON writers often save 3 that way."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least} or more; got {shown(value)}")
+    if int(value) > most:
+        raise InputError(f"{name} is {shown(value)}; the limit is {most:,}")
+    return int(value)
+
+
+def variance(name: str, value: object) -> float:
+    """`value` as a finite, non-negative float."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        try:
+            if 0 <= float(value) < math.inf:
+                return float(value)
+        except OverflowError:
+            pass
+    raise InputError(
+        f"{name} is a variance, so it must be a finite number, 0 or more; got {shown(value)}"
+    )

@@ -1,0 +1,50 @@
+"""Check the arrays that users pass in, without copying them."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.layers import MAX_PIXEL_AXES, MAX_PIXELS
+from widelimit.kernels.network import Network, check_input_shape
+
+Array: TypeAlias = NDArray[Any]
+
+
+def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
+    """`x` as a finite, real array of shape (count, *pixels, channels) that suits the network."""
+    if np.ma.is_masked(x):
+        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+    try:
+        array = np.asarray(x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers; its dtype is {array.dtype}")
+    if array.size == 0:
+        raise InputError(f"{name} is empty: its shape is {array.shape}")
+    if not 2 <= array.ndim <= MAX_PIXEL_AXES + 2:
+        raise InputError(
+            f"{name} has shape {array.shape}, but inputs are (count, *pixels, channels) with 0 to "
+            f"{MAX_PIXEL_AXES} pixel axes. One vector is {name}[None]; scalars are {name}[:, None]"
+        )
+    if math.prod(array.shape[1:-1]) > MAX_PIXELS:
+        raise InputError(f"{name} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels")
+    if network is not None:
+        check_input_shape(network, array.shape, name)
+    if array.dtype.kind == "f":
+        _check_finite(array, name)
+    return array
+
+
+def _check_finite(array: Array, name: str) -> None:
+    step = max(1, 2**20 // array[0].size)
+    for start in range(0, len(array), step):
+        finite = np.isfinite(array[start : start + step])
+        if not finite.all():
+            first, *rest = map(int, np.unravel_index(finite.argmin(), finite.shape))
+            index = [start + first, *rest]
+            value = "NaN" if np.isnan(array[tuple(index)]) else "infinite"
+            raise InputError(f"{name}{index} is {value}; inputs must be finite")

@@ -1,0 +1,57 @@
+"""Cores and memory."""
+
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import psutil
+from threadpoolctl import ThreadpoolController
+
+from widelimit.kernels.errors import InputError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_blas = functools.cache(ThreadpoolController)  # finding the loaded libraries takes milliseconds
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(
+    work: Callable[[Task], Result], tasks: Iterable[Task], threads: int
+) -> Iterator[Result]:
+    """`map` on threads. Few tasks are in flight, so memory is bounded and Ctrl-C is prompt."""
+    tasks = iter(tasks)
+    first = list(itertools.islice(tasks, 2))
+    # BLAS's own threads would compete with these.
+    with _blas().limit(limits=1, user_api="blas"):
+        if threads == 1 or len(first) < 2:
+            yield from map(work, itertools.chain(first, tasks))
+            return
+        pool = ThreadPoolExecutor(threads)
+        pending: deque[Future[Result]] = deque()
+        try:
+            for task in itertools.chain(first, tasks):
+                pending.append(pool.submit(work, task))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def require_memory(size: int, what: str, alternatives: str) -> None:
+    """Refuse work that cannot fit, before any of it is allocated."""
+    available = psutil.virtual_memory().available
+    if size > available:
+        raise InputError(
+            f"{what} needs {size:,} bytes of memory, and {available:,} are free. {alternatives}"
+        )

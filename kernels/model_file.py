@@ -1,0 +1,56 @@
+"""Read a network from a TOML or JSON file."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from widelimit.kernels.errors import InputError, shown
+from widelimit.kernels.network import Network
+
+MAX_BYTES = 16 * 2**20
+
+
+def load_model(path: str | os.PathLike[str]) -> Network:
+    """The network in a `.toml` or `.json` model file."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must name a model file; got {shown(path)}")
+    try:
+        return Network.from_dict(_parse(Path(path)))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(path: Path) -> Any:
+    language = path.suffix[1:].upper()
+    if language not in ("TOML", "JSON"):
+        raise InputError("a model file's name must end in .toml or .json")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"the limit for a model file is {MAX_BYTES // 2**20} MiB")
+        if language == "JSON":
+            return json.loads(content, object_pairs_hook=_without_repeats)
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read the model file: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError("the file is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise InputError("its brackets are nested too deeply to be a model") from None
+    except ValueError as error:
+        raise InputError(f"not valid {language}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would otherwise keep the last of two values without a word."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise InputError(f"the key {shown(key)} is given twice in one table; keep one")
+        table[key] = value
+    return table

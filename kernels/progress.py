@@ -1,0 +1,52 @@
+"""Progress on standard error: a bar on a terminal or in a notebook, plain lines in a log."""
+
+import time
+from types import TracebackType
+
+from rich import progress
+from rich.console import Console
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Shows how much of `total` is done, once the work has lasted `delay` seconds."""
+
+    def __init__(self, text: str, total: float, *, show: bool, delay: float = 2) -> None:
+        self.text, self._total, self._done = text, total, 0.0
+        self._due = time.monotonic() + delay if show else float("inf")
+        self._bar: progress.Progress | None = None
+
+    def advance(self, amount: float) -> None:
+        self._done += amount
+        if time.monotonic() >= self._due:
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            console = Console(stderr=True)
+            if not (console.is_interactive or console.is_jupyter):
+                console.out(f"{self._done / self._total:4.0%} {self.text}", highlight=False)
+                self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+                return
+            self._bar = progress.Progress(
+                progress.BarColumn(20),
+                progress.TaskProgressColumn(),
+                progress.TimeElapsedColumn(),
+                progress.TextColumn("{task.description}", markup=False),
+                console=console,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bar.add_task(self.text, total=self._total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=self._done, description=self.text)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._bar is not None:
+            self._bar.stop()

@@ -1,0 +1,86 @@
+"""Each layer's covariance step, as a SymPy expression. The recursion is stated only here.
+
+A rule gives the covariance between pixel alpha1 of one input and pixel alpha2 of another, after
+the layer, from these before it:
+
+    k12          the covariance of the same two pixels
+    k11, k22     their variances
+    window[beta] the covariance of the two pixels shifted by filter position beta
+    x1[i], x2[i] channel i of the two inputs
+
+A readout's rule is the term that one pixel pair adds to the kernel.
+"""
+
+import math
+from typing import assert_never
+
+import numpy as np
+import sympy as sp
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.activations import ACTIVATIONS, k12
+from widelimit.kernels.inputs import Array
+
+weight_var, bias_var = sp.symbols("weight_var bias_var", nonnegative=True)
+channels, filter_size, pixels = sp.symbols("channels filter_size pixels", positive=True)
+alpha1, alpha2, beta, i = sp.symbols("alpha1 alpha2 beta i", integer=True)
+h1, h2 = sp.symbols("h1 h2", real=True)
+x1, x2, window, filter_var = map(sp.IndexedBase, ("x1", "x2", "window", "filter_var"))
+
+INPUT = sp.Sum(x1[i] * x2[i], (i, 0, channels - 1)) / channels  # Eq. 5
+DENSE = bias_var + weight_var * k12
+CONV = DENSE.subs(k12, sp.Sum(filter_var[beta] * window[beta], (beta, 0, filter_size - 1)))  # Eq. 7
+LOCAL = sp.KroneckerDelta(alpha1, alpha2) * CONV  # Appendix F
+FLATTEN = k12 / pixels  # Eq. 16, over the pairs with alpha1 = alpha2
+PROJECT = h1 * h2 * k12  # Eq. 18, over all pairs
+
+
+def rule(layer: nn.Primitive) -> sp.Expr:
+    """The layer's covariance step."""
+    match layer:
+        case nn.Dense():
+            return DENSE
+        case nn.Conv():
+            return CONV
+        case nn.Local():
+            return LOCAL
+        case nn.Activation():
+            return ACTIVATIONS[layer.name].expectation
+        case nn.Flatten():
+            return FLATTEN
+        case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
+            return PROJECT
+        case _:
+            assert_never(layer)
+
+
+def constants(layer: nn.Primitive, shape: tuple[int, ...]) -> dict[str, float | list[float]]:
+    """The values of the rule's remaining symbols, by name, on pixels of the given shape."""
+    if not isinstance(layer, nn.Affine):
+        return {"pixels": math.prod(shape)} if isinstance(layer, nn.Flatten) else {}
+    values: dict[str, float | list[float]] = {
+        "weight_var": layer.weight_var,
+        "bias_var": layer.bias_var,
+    }
+    if isinstance(layer, nn.Filtered):
+        size = values["filter_size"] = math.prod(layer.filter)
+        uniform = layer.filter_var is None
+        values["filter_var"] = (
+            [1 / size] * size if uniform else np.asarray(layer.filter_var).ravel().tolist()
+        )
+    return values
+
+
+def projection(layer: nn.GlobalAvgPool | nn.Pixel | nn.Project, shape: tuple[int, ...]) -> Array:
+    """The weights h that make the layer a case of Eq. 18."""
+    match layer:
+        case nn.GlobalAvgPool():
+            return np.full(shape, 1 / math.prod(shape))  # Eq. 19
+        case nn.Pixel():
+            weights = np.zeros(shape)
+            weights[tuple(layer.index)] = 1  # Eq. 20
+            return weights
+        case nn.Project():
+            return np.asarray(layer.weights)
+        case _:
+            assert_never(layer)

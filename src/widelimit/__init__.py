@@ -1,0 +1,17 @@
+"""Derive and verify the Gaussian-process limits of wide neural networks."""
+
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.gram import nngp
+from widelimit.kernels.layers import (
+    Activation,
+    Conv,
+    Dense,
+    Flatten,
+    GlobalAvgPool,
+    Local,
+    Pixel,
+    Project,
+    Repeat,
+)
+from widelimit.kernels.model_file import load_model
+from widelimit.kernels.network import Network
