@@ -48,9 +48,13 @@ def in_parallel(
             pool.shutdown(cancel_futures=True)
 
 
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
 def require_memory(size: int, what: str, alternatives: str) -> None:
     """Refuse work that cannot fit, before any of it is allocated."""
-    available = psutil.virtual_memory().available
+    available = free_memory()
     if size > available:
         raise InputError(
             f"{what} needs {size:,} bytes of memory, and {available:,} are free. {alternatives}"

@@ -15,3 +15,23 @@ from widelimit.kernels.layers import (
 )
 from widelimit.kernels.model_file import load_model
 from widelimit.kernels.network import Network
+from widelimit.limits.monte_carlo import MonteCarloKernel, monte_carlo, sample
+
+__all__ = [
+    "Activation",
+    "Conv",
+    "Dense",
+    "Flatten",
+    "GlobalAvgPool",
+    "InputError",
+    "Local",
+    "MonteCarloKernel",
+    "Network",
+    "Pixel",
+    "Project",
+    "Repeat",
+    "load_model",
+    "monte_carlo",
+    "nngp",
+    "sample",
+]

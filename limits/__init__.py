@@ -1,0 +1,1 @@
+"""Finite random networks. Numbers with standard errors, never verdicts."""

@@ -1,0 +1,43 @@
+"""Remove the part of K_n's noise that is known to have mean zero.
+
+Given its inputs f, a layer's pre-activation z = f . normals + bias has E[z z'] = f . f' + bias
+variance, and is symmetric about 0. Both facts hold for whatever f the forward pass really used,
+and say nothing of the activation. So subtracting these surprises leaves the mean of K_n as it
+is, and with it any mistake in the network or in the kernel that it is compared with.
+"""
+
+import itertools
+
+import numpy as np
+
+from widelimit.kernels.inputs import Array
+
+PER_LAYER = 6  # regressors for one entry of K_n: two surprises, at (i, j), (i, i) and (j, j)
+
+
+def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]:
+    """Means over pixels and channels of z z' - E[z z' | f], and of z |z'| + |z| z'."""
+    pixels = z.shape[2]
+    features, z = (array.reshape(*array.shape[:2], -1) for array in (features, z))
+    expected = features @ features.swapaxes(1, 2) / pixels + bias_std**2
+    odd = z @ np.abs(z).swapaxes(1, 2) / z.shape[2]
+    return z @ z.swapaxes(1, 2) / z.shape[2] - expected, odd + odd.swapaxes(1, 2)
+
+
+def denoised(kernels: Array, surprises: Array) -> Array:
+    """Each draw's K_n, less its regression on the surprises.
+
+    Each half of the draws uses coefficients fitted on the other half, so no bias enters.
+    """
+    result = kernels.copy()
+    halves = slice(0, None, 2), slice(1, None, 2)
+    for i, j in itertools.combinations_with_replacement(range(kernels.shape[1]), 2):
+        regressors = np.hstack([surprises[:, :, a, b] for a, b in sorted({(i, j), (i, i), (j, j)})])
+        regressors /= np.abs(regressors).max(axis=0) + np.finfo(float).tiny
+        for fitted, applied in (halves, halves[::-1]):
+            known, target = regressors[fitted], kernels[fitted, i, j]
+            centred = known - known.mean(axis=0)
+            slopes = np.linalg.lstsq(centred.T @ centred, centred.T @ target, rcond=1e-10)[0]
+            result[applied, i, j] -= regressors[applied] @ slopes
+        result[:, j, i] = result[:, i, j]
+    return result

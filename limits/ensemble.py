@@ -1,0 +1,79 @@
+"""Many finite networks on a few inputs, with every draw kept for statistics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.kernels import machine
+from widelimit.kernels.inputs import Array
+from widelimit.limits import control_variates
+from widelimit.limits.finite import FiniteNetwork
+from widelimit.limits.monte_carlo import batches, conditional_kernels
+from widelimit.limits.weights import Block, block_size
+
+
+class Draws(NamedTuple):
+    kernels: Array  # K_n: (draws, inputs, inputs)
+    outputs: Array  # (draws, inputs, outputs)
+    surprises: Array  # (draws, statistics, inputs, inputs); see control_variates.py
+
+    def first(self, count: int) -> "Draws":
+        return Draws(*(field[:count] for field in self))
+
+
+@dataclass
+class Ensemble:
+    """An endless sequence of networks, drawn as far as it is read.
+
+    With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
+    """
+
+    network: FiniteNetwork
+    x: Array
+    seed: int
+    tail_index: float | None = None
+    _drawn: Draws | None = None
+
+    @property
+    def cost(self) -> float:
+        """Roughly the seconds that one core takes over a draw. A formula, so that plans repeat."""
+        network = self.network
+        return 15e-9 * network.normals + len(self.x) * (
+            2e-9 * network.values + 0.1e-9 * network.products
+        )
+
+    def missing(self, count: int) -> int:
+        return max(count - (len(self._drawn.kernels) if self._drawn else 0), 0)
+
+    def first(self, count: int, advance: Callable[[int], None] = lambda draws: None) -> Draws:
+        """The first `count` networks. `advance` hears of each new block."""
+        size = block_size(self.network.normals)
+        if self.missing(count):
+            parts = [self._drawn] if self._drawn else []
+            numbers = range((count - self.missing(count)) // size, -(-count // size))
+            blocks = (Block(self.seed, number, size) for number in numbers)
+            for block in machine.in_parallel(self._run, blocks, machine.cores()):
+                parts += block
+                advance(size)
+            self._drawn = Draws(*map(np.concatenate, zip(*parts, strict=True)))
+        assert self._drawn is not None
+        return self._drawn.first(count)
+
+    def _run(self, block: Block) -> list[Draws]:
+        network, generator = self.network, block.generator()
+        normals = generator.standard_normal((block.draws, network.normals))
+        if self.tail_index:
+            readout = normals[:, network.normals - network.readout_normals :]
+            readout[:] = generator.standard_t(self.tail_index, readout.shape)
+        with np.errstate(all="ignore"):
+            return list(map(self._batch, batches(normals, len(self.x) * network.largest_array)))
+
+    def _batch(self, normals: Array) -> Draws:
+        surprises: list[Array] = []
+        features, outputs = self.network.forward(
+            self.x, normals, lambda *layer: surprises.extend(control_variates.surprises(*layer))
+        )
+        kernels = conditional_kernels(self.network, features)
+        return Draws(kernels, outputs, np.stack(surprises, axis=1))
