@@ -1,6 +1,8 @@
 """Progress on standard error: a bar on a terminal or in a notebook, plain lines in a log."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from types import TracebackType
 
 from rich import progress
@@ -13,20 +15,28 @@ class Progress:
     """Shows how much of `total` is done, once the work has lasted `delay` seconds."""
 
     def __init__(self, text: str, total: float, *, show: bool, delay: float = 2) -> None:
-        self.text, self._total, self._done = text, total, 0.0
+        self._text, self._total, self._done, self._ceiling = text, total, 0.0, total
         self._due = time.monotonic() + delay if show else float("inf")
         self._bar: progress.Progress | None = None
 
     def advance(self, amount: float) -> None:
-        self._done += amount
+        self._done = min(self._done + amount, self._ceiling)
         if time.monotonic() >= self._due:
             self._draw()
+
+    @contextlib.contextmanager
+    def stage(self, text: str) -> Iterator[None]:
+        """One unit of the total, which is complete at the end however far it has advanced."""
+        self._text, self._ceiling = text, self._done + 1
+        self.advance(0)
+        yield
+        self._done = self._ceiling
 
     def _draw(self) -> None:
         if self._bar is None:
             console = Console(stderr=True)
             if not (console.is_interactive or console.is_jupyter):
-                console.out(f"{self._done / self._total:4.0%} {self.text}", highlight=False)
+                console.out(f"{self._done / self._total:4.0%} {self._text}", highlight=False)
                 self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
                 return
             self._bar = progress.Progress(
@@ -38,9 +48,9 @@ class Progress:
                 transient=True,
                 redirect_stdout=False,
             )
-            self._bar.add_task(self.text, total=self._total)
+            self._bar.add_task(self._text, total=self._total)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=self._done, description=self.text)
+        self._bar.update(self._bar.task_ids[0], completed=self._done, description=self._text)
 
     def __enter__(self) -> "Progress":
         return self

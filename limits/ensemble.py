@@ -1,6 +1,6 @@
 """Many finite networks on a few inputs, with every draw kept for statistics."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,9 +18,6 @@ class Draws(NamedTuple):
     kernels: Array  # K_n: (draws, inputs, inputs)
     outputs: Array  # (draws, inputs, outputs)
     surprises: Array  # (draws, statistics, inputs, inputs); see control_variates.py
-
-    def first(self, count: int) -> "Draws":
-        return Draws(*(field[:count] for field in self))
 
 
 @dataclass
@@ -47,8 +44,8 @@ class Ensemble:
     def missing(self, count: int) -> int:
         return max(count - (len(self._drawn.kernels) if self._drawn else 0), 0)
 
-    def first(self, count: int, advance: Callable[[int], None] = lambda draws: None) -> Draws:
-        """The first `count` networks. `advance` hears of each new block."""
+    def grow(self, count: int) -> Iterator[int]:
+        """Draw until there are `count` networks, and yield the size of each new block."""
         size = block_size(self.network.normals)
         if self.missing(count):
             parts = [self._drawn] if self._drawn else []
@@ -56,10 +53,14 @@ class Ensemble:
             blocks = (Block(self.seed, number, size) for number in numbers)
             for block in machine.in_parallel(self._run, blocks, machine.cores()):
                 parts += block
-                advance(size)
+                yield size
             self._drawn = Draws(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def first(self, count: int) -> Draws:
+        """The first `count` networks."""
+        list(self.grow(count))
         assert self._drawn is not None
-        return self._drawn.first(count)
+        return Draws(*(field[:count] for field in self._drawn))
 
     def _run(self, block: Block) -> list[Draws]:
         network, generator = self.network, block.generator()

@@ -108,6 +108,7 @@ class FiniteNetwork:
         self.features = self._readout.fan_in if self._readout else channels
         self.bias_var = self._readout.bias_std**2 if self._readout else 0.0
         self.normals = sum(step.normals for step in weighted)
+        self.explicit = all(step.rows == step.fan_in for step in weighted)
         self.readout_normals = self._readout.normals if self._readout else 0
         self.values = sum(step.positions * (step.fan_in + 8 * step.width) for step in weighted)
         self.products = sum(
@@ -234,7 +235,9 @@ def _affine(step: _Weighted, features: Array, normals: Array) -> Array:
     parameters = normals.reshape(draws, step.copies, step.rows + 1, step.width)
     weights, biases = parameters[:, :, :-1], parameters[:, :, -1:]
     shared = step.copies == 1
-    rows = features.reshape(len(features), 1, -1, step.fan_in) if shared else features.swapaxes(1, 2)
+    rows = (
+        features.reshape(len(features), 1, -1, step.fan_in) if shared else features.swapaxes(1, 2)
+    )
     if step.rows < step.fan_in:
         rows = _in_own_span(rows)
     z: Array = rows @ weights

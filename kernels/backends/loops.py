@@ -132,7 +132,9 @@ def body(
             counts[level, 0], counts[level, 1] = _lay_out(
                 planes[plane], data, level, shapes[level], tables[level], shifts[level]
             )
-            counts[level, 2], counts[level, 3] = _shifted_range(tables[level, 2, : counts[level, 1]])
+            counts[level, 2], counts[level, 3] = _shifted_range(
+                tables[level, 2, : counts[level, 1]]
+            )
 
         # Put each input's terms in the order of this plane's slots, once for all its pairs.
         for row in range(len(terms)):

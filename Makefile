@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: verify test test-deep lint bench seeds
+
+verify: .venv/.has-test
+	@$(BIN)/widelimit verify $(ARGS)
+
+test: .venv/.has-test
+	$(BIN)/pytest $(ARGS)
+
+test-deep: .venv/.has-test
+	$(BIN)/pytest --hypothesis-profile=deep $(ARGS)
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.has-test .venv-peer/.ready
+	$(BIN)/python benchmarks/against_peer.py --peer .venv-peer/bin/python $(ARGS)
+	$(BIN)/python benchmarks/resources.py $(ARGS)
+
+seeds: .venv/.has-test
+	$(BIN)/python benchmarks/seeds.py $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("widelimit needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# neural-tangents is archived, and imports only on Python 3.11 with these pins.
+PEER_PYTHON ?= python3.11
+.venv-peer/.ready:
+	$(PEER_PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --quiet jax==0.4.30 jaxlib==0.4.30 'numpy<2' tensorflow-cpu==2.16.2 frozendict dm-tree setuptools
+	.venv-peer/bin/pip install --quiet --no-deps neural-tangents==0.6.5 tf2jax==0.3.6
+	@touch $@

@@ -1,0 +1,73 @@
+"""`widelimit verify` and `widelimit claims`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from widelimit.cli import files
+from widelimit.cli.kernel import Backend
+from widelimit.kernels.model_file import load_model
+from widelimit.verify.catalog import catalog
+from widelimit.verify.effort import EFFORTS
+from widelimit.verify.report import json_report, terminal
+from widelimit.verify.run import run
+
+_WIDTH_OF_A_LOG = 120
+
+
+def _console() -> Console:
+    width = None if sys.stdout.isatty() else _WIDTH_OF_A_LOG
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def verify(
+    claim: Annotated[
+        list[str] | None, typer.Argument(help="Claims to examine; all that apply by default.")
+    ] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="Your model file, in place of the ReLU and erf CNNs.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Your inputs as .npy, in place of Fashion-MNIST.")
+    ] = None,
+    effort: Annotated[
+        str, typer.Option(help=f"How tight the margins are: {', '.join(EFFORTS)}.")
+    ] = "standard",
+    seed: Annotated[int, typer.Option(help="Picks the images and the networks.")] = 0,
+    json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Check the papers' claims against finite networks.
+
+    Exit status: 0 every verdict is the expected one; 1 one is not; 2 bad input; 3 none is wrong
+    but some are inconclusive.
+    """
+    if json:
+        files.check_writable(json, model, data)
+    report = run(
+        claim or (),
+        model=load_model(model) if model else None,
+        data=files.read_array(data) if data else None,
+        effort=effort,
+        seed=seed,
+        backend=backend,
+        progress=True,
+    )
+    try:  # the file first: a closed pipe ends the program, and a full disk must not hide the table
+        if json:
+            with files.replacing(json) as file:
+                file.write(json_report.to_json(report).encode())
+    finally:
+        terminal.show(report, _console())
+    raise typer.Exit(report.exit_status)
+
+
+def claims() -> None:
+    """List the claims."""
+    console = _console()
+    for claim in catalog().values():
+        console.print(claim.id, style="bold")
+        console.print(f"{claim.statement} ({claim.source})\n")

@@ -1,0 +1,3 @@
+"""Novak et al., "Bayesian Deep Convolutional Networks with Many Channels are Gaussian
+Processes", ICLR 2019.
+"""

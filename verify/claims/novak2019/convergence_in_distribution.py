@@ -1,0 +1,79 @@
+"""Outputs tend in distribution to the GP, at the rate 1/n."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from widelimit.limits import gaussianity, rates
+from widelimit.limits.ensemble import Draws
+from widelimit.verify import experiments
+from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.experiments import WRONG_BY, in_the_limit
+from widelimit.verify.lab import OUTPUTS, Lab, Test
+
+_TAIL_INDEX = 1.5  # below 2 the variance is infinite, and the central limit theorem fails
+
+
+def examine(lab: Lab) -> Findings:
+    network = lab.subject.network
+    limit, ladder = lab.limit(network), lab.ladder(network)
+    directions, sd = gaussianity.directions(limit), np.sqrt(np.diag(limit))
+
+    def mean_test(name: str, shift: float) -> Test:
+        def mean(draws: Draws) -> rates.Estimate:
+            return rates.mean(draws.outputs.mean(axis=2) / sd + shift)
+
+        return Test(name, ladder, in_the_limit(ladder, mean), mean_margin)
+
+    def sampled_covariance(draws: Sequence[Draws]) -> rates.Fit:
+        # The other checks of covariance and rate read K_n. This one ties K_n to real outputs.
+        kernels, outputs, _ = draws[0]
+        excess = outputs @ outputs.swapaxes(1, 2) / OUTPUTS - kernels
+        return rates.combine(np.ones(1), [rates.mean(experiments.relative(excess, limit))])
+
+    # The shift of the mean, and the change of variance, that the margin on the law would allow.
+    mean_margin, variance_margin = 2.5 * lab.effort.probability, 2 * lab.effort.probability
+    law = Test(
+        "distribution function - GP's",
+        ladder,
+        in_the_limit(ladder, lambda d: gaussianity.distribution_gap(d.outputs, directions)),
+        lab.effort.probability,
+    )
+    rate = experiments.rate_test(
+        lab,
+        "distance from Gaussian: exponent",
+        ladder,
+        lambda draws: gaussianity.characteristic_gap(draws.kernels, directions),
+    )
+    heavy = [dataclasses.replace(rung, tail_index=_TAIL_INDEX) for rung in ladder]
+    shift = 2 * mean_margin
+    return lab.run(
+        [
+            mean_test("mean / GP's sd", 0),
+            experiments.kernel_test(lab, "covariance K_n - GP's", ladder, limit),
+            Test("sampled covariance - K_n", ladder[:1], sampled_covariance, variance_margin),
+            law,
+            rate,
+            dataclasses.replace(mean_test(f"mean {shift:.2g} sd off", shift), room=mean_margin),
+            experiments.wrong_kernel_control(
+                lab, f"kernel {WRONG_BY:.0%} too small", ladder, limit
+            ),
+            experiments.wrong_kernel_control(
+                lab, f"one pair's entry {WRONG_BY:.0%} off", ladder, limit, one_pair=True
+            ),
+            dataclasses.replace(law, name="heavy-tailed output weights", rungs=heavy, room=0.1),
+            experiments.narrow_layer_control(rate),
+        ]
+    )
+
+
+CLAIM = Claim(
+    id="convergence-in-distribution",
+    order=1,
+    source="Novak et al. 2019, Eq. 12 and 16",
+    statement="As width n grows, the outputs' mean, covariance and law approach the GP's, and "
+    "their distance from Gaussian falls as 1/n.",
+    objection=experiments.needs_hidden_layer,
+    examine=examine,
+)

@@ -1,0 +1,73 @@
+"""From intervals to verdicts, and from error rates to sample sizes. See docs/statistics.md."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from scipy import special
+
+from widelimit.kernels.inputs import Array
+from widelimit.verify.claim import Check, Findings, Verdict
+
+FALSE_REFUTATION_RATE = 1e-3  # of a whole run
+MISS_RATE = 1e-4  # of one check: a true statement left unconfirmed, or a control not caught
+FEWEST_DRAWS = 128
+ROUNDING = 1e-11  # the margin of exact checks, relative to the diagonal
+
+
+def critical_value(error_rate: float) -> float:
+    """Half the length of a two-sided interval, in standard errors. Valid from FEWEST_DRAWS up."""
+    return -float(special.stdtrit(FEWEST_DRAWS - 1, error_rate / 2))
+
+
+def stderr_needed(room: float, error_rate: float) -> float:
+    """The standard error at which an interval clears an edge `room` away from the truth."""
+    return room / (critical_value(error_rate) - float(special.ndtri(MISS_RATE)))
+
+
+def judge(low: Array, high: Array, margin: tuple[float, float]) -> tuple[Verdict, int]:
+    """The verdict on simultaneous intervals, and which of them decides it.
+
+    All must lie inside the margin to confirm; one wholly outside refutes. NaN does neither.
+    """
+    outside = np.nan_to_num(np.maximum(low - margin[1], margin[0] - high), nan=-math.inf)
+    if outside.max() > 0:
+        return Verdict.REFUTED, int(outside.argmax())
+    overhang = np.nan_to_num(np.maximum(high - margin[1], margin[0] - low), nan=math.inf)
+    verdict = Verdict.CONFIRMED if overhang.max() <= 0 else Verdict.INCONCLUSIVE
+    return verdict, int(overhang.argmax())
+
+
+def equal(name: str, difference: float, detail: str) -> Check:
+    """An exact check that a relative difference is rounding error."""
+    margin = (0.0, ROUNDING)
+    verdict, _ = judge(np.array([difference]), np.array([difference]), margin)
+    return Check(name, "exact", verdict, difference, margin=margin, detail=detail)
+
+
+def relative_difference(a: Array, b: Array) -> float:
+    """The largest difference between two kernels, relative to the diagonal of the first."""
+    scale = np.sqrt(np.diag(a))
+    with np.errstate(all="ignore"):
+        return float(np.where(a == b, 0, np.abs(a - b) / scale[:, None] / scale).max())
+
+
+def caught(control: Check) -> bool:
+    return control.verdict is Verdict.REFUTED
+
+
+def conclude(findings: Findings) -> Verdict:
+    """A control that slips shows a lack of power. That voids a confirmation, not a refutation."""
+    verdicts = {check.verdict for check in findings.evidence} - {None}
+    if Verdict.REFUTED in verdicts:
+        return Verdict.REFUTED
+    powerful = findings.controls and all(map(caught, findings.controls))
+    return (
+        Verdict.CONFIRMED if powerful and verdicts == {Verdict.CONFIRMED} else Verdict.INCONCLUSIVE
+    )
+
+
+def exit_status(outcomes: Iterable[tuple[Verdict, Verdict]]) -> int:
+    """From (verdict, expected) pairs: 1 if one is wrong, else 3 if one is inconclusive, else 0."""
+    unexpected = {verdict for verdict, expected in outcomes if verdict is not expected}
+    return 0 if not unexpected else 3 if unexpected == {Verdict.INCONCLUSIVE} else 1

@@ -1,0 +1,69 @@
+"""The JSON report. Users store these, so a key once released keeps its meaning."""
+
+import json
+import math
+import platform
+from importlib import metadata
+from typing import Any
+
+from widelimit.verify import decide
+from widelimit.verify.claim import Check
+from widelimit.verify.run import Outcome, Report
+
+FORMAT = 1
+
+
+def to_json(report: Report) -> str:
+    document = {
+        "format": FORMAT,
+        "seed": report.seed,
+        "effort": report.effort,
+        "backend": report.backend,
+        "versions": versions(),
+        "false_refutation_rate": decide.FALSE_REFUTATION_RATE,
+        "networks": {subject.name: subject.network.to_dict() for subject in report.subjects},
+        "claims": list(map(_claim, report.outcomes)),
+        "skipped": [{"id": name, "reason": reason} for name, reason in report.skipped.items()],
+    }
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("widelimit", "numpy", "scipy", "sympy", "numba"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:  # run from a checkout, through PYTHONPATH
+            found[name] = "not installed"
+    return found
+
+
+def _claim(outcome: Outcome) -> dict[str, Any]:
+    claim, findings = outcome.claim, outcome.findings
+    return {
+        "id": claim.id,
+        "source": claim.source,
+        "statement": claim.statement,
+        "verdict": outcome.verdict,
+        "expected": claim.expected,
+        "evidence": [_check(check, verdict=check.verdict) for check in findings.evidence],
+        "controls": [_check(check, caught=decide.caught(check)) for check in findings.controls],
+        "seconds": round(outcome.seconds, 3),
+    }
+
+
+def _check(check: Check, **outcome: object) -> dict[str, Any]:
+    return {
+        "name": check.name,
+        "network": check.network,
+        "method": check.method,
+        **outcome,
+        "estimate": _number(check.estimate),
+        "interval": check.interval and list(map(_number, check.interval)),
+        "margin": check.margin and list(map(_number, check.margin)),
+        "detail": check.detail,
+    }
+
+
+def _number(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

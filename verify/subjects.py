@@ -1,0 +1,170 @@
+"""The networks and images that claims are examined on: the built-in ones, or the user's."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.errors import InputError, by
+from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels.network import Network, check_input_shape, pixel_axes, unrolled
+from widelimit.kernels.plan import Plan
+from widelimit.verify import datasets
+
+IMAGES = 3
+_SMALL = 4  # pixels along an axis, where thousands of networks are drawn
+_LARGE = 1024  # pixels in all, for exact checks, whose cost can grow as the square
+
+# (weight_var, bias_var): variance-preserving for ReLU, and Appendix G.1's critical point for erf.
+_BUILT_IN = {"relu": (2.0, 0.01), "erf": (1.7562, 0.1841)}
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A network with its repeats written out, and the images that it is run on.
+
+    A built-in subject stands for a family, so a claim may give it another readout.
+    """
+
+    name: str
+    network: Network
+    images: Array
+    built_in: bool
+    standardised: bool
+
+    @property
+    def layers(self) -> list[nn.Primitive]:
+        return [layer for _, layer in unrolled(self.network)]
+
+    @property
+    def readout(self) -> nn.Readout | None:
+        return next((layer for layer in self.layers if isinstance(layer, nn.Readout)), None)
+
+    def changed(self, change: Callable[[nn.Primitive], nn.Primitive]) -> "Subject":
+        return dataclasses.replace(self, network=Network(*map(change, self.layers)))
+
+    def with_readout(self, readout: nn.Readout) -> "Subject":
+        old = self.readout
+        return self.changed(lambda layer: readout if layer is old else layer)
+
+    def with_filters(self, kind: type[nn.Conv | nn.Local] | None = None, **keys: str) -> "Subject":
+        """The same with each filtered layer of the given class, or with the given arguments."""
+        return self.changed(
+            lambda layer: (
+                (kind or type(layer))(**vars(layer) | keys)
+                if isinstance(layer, nn.Conv | nn.Local)
+                else layer
+            )
+        )
+
+    def at(self, pixels: tuple[int, ...]) -> Array:
+        images = datasets.downsample(self.images, pixels)
+        return datasets.standardise(images) if self.standardised else images
+
+    def small(self, least: int = _SMALL) -> tuple[int, ...]:
+        """The smallest size, from `least` up, that leaves the readout two pixels along each axis."""
+        full = self.images.shape[1:-1]
+        wanted = np.minimum(readout_pixels(self.network, full) or (), 2)
+        for pixels in _capped(full, range(least, 65)):
+            reached = readout_pixels(self.network, pixels)
+            if reached is not None and (reached >= wanted).all():
+                return pixels
+        return full
+
+    def large(self) -> tuple[int, ...]:
+        full = self.images.shape[1:-1]
+        for pixels in _capped(full, range(min(max(full, default=0), _LARGE), 1, -1)):
+            if math.prod(pixels) <= _LARGE and readout_pixels(self.network, pixels) is not None:
+                return pixels
+        return self.small()
+
+    def describe(self, x: Array) -> str:
+        size = f" downsampled to {by(x.shape[1:-1])}" if x.shape != self.images.shape else ""
+        return f"{len(x)} inputs of {by(self.images.shape[1:])}{size}"
+
+
+def readout_pixels(network: Network, pixels: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The pixels that reach the readout, or None if the network does not fit the size."""
+    try:
+        body = Plan(network, (*pixels, 1)).body
+    except InputError:
+        return None
+    return body[-1].shape if body else pixels
+
+
+def _capped(full: tuple[int, ...], caps: range) -> Iterator[tuple[int, ...]]:
+    return iter(dict.fromkeys(tuple(min(size, cap) for size in full) for cap in caps))
+
+
+def subjects(model: Network | None, data: Array | None, seed: int) -> list[Subject]:
+    """The user's model or the two built-in ones, on the user's data or the bundled images."""
+    pool = _bundled(model) if data is None else as_inputs(data, "data", model)
+    images = _choose(pool, seed)
+    if model is None:
+        networks = {name: _built_in(name, images.shape) for name in _BUILT_IN}
+    else:
+        Plan(model, images.shape[1:])  # refuses with the user's own layer numbers
+        layers = [layer for _, layer in unrolled(model)]
+        # Outputs need a final dense layer. This one leaves the kernel as it is.
+        networks = {"model": Network(*layers, *[nn.Dense()] * (type(layers[-1]) is not nn.Dense))}
+    return [
+        Subject(name, network, images, built_in=model is None, standardised=data is None)
+        for name, network in networks.items()
+    ]
+
+
+def _built_in(activation: str, shape: tuple[int, ...]) -> Network:
+    if len(shape) == 3:
+        raise InputError(
+            f"each input in the data has shape {shape[1:]}: images with no channel axis, or "
+            "sequences with channels? Save images as data[..., None]; for sequences give --model"
+        )
+    weight_var, bias_var = _BUILT_IN[activation]
+    dense = nn.Dense(weight_var=weight_var, bias_var=bias_var)
+    if len(shape) == 2:
+        return Network(*[dense, nn.Activation(activation)] * 3, dense)
+    filter_ = (3,) * (len(shape) - 2)
+    conv = nn.Conv(filter_, padding="circular", weight_var=weight_var, bias_var=bias_var)
+    return Network(*[conv, nn.Activation(activation)] * 3, nn.Flatten(), dense)
+
+
+def _bundled(model: Network | None) -> Array:
+    """Fashion-MNIST as images, as rows with a channel for each column, or as vectors."""
+    images = datasets.fashion_mnist()
+    if model is None:
+        return images
+    layers = [layer for _, layer in unrolled(model)]
+    has_readout = any(isinstance(layer, nn.Readout) for layer in layers)
+    axes = next(filter(None, map(pixel_axes, layers)), 2 * has_readout)
+    if axes > 2:
+        raise InputError(f"the model has {axes} pixel axes and the bundled images 2; give --data")
+    images = images.reshape(len(images), *images.shape[1 : 1 + axes], -1)
+    check_input_shape(model, images.shape, "the bundled data")
+    full = images.shape[1:-1]
+    try:
+        Plan(model, images.shape[1:])
+    except InputError as error:
+        # A projection fits one size alone, and it may be a smaller one.
+        for pixels in itertools.product(*(range(size, 0, -1) for size in full)):
+            if readout_pixels(model, pixels) is not None:
+                return datasets.downsample(images, pixels)
+        raise InputError(f"on the bundled {by(full)} images, {error}. Or give --data") from None
+    return images
+
+
+def _choose(pool: Array, seed: int) -> Array:
+    """A few different images that are not blank, picked by the seed."""
+    chosen: list[Array] = []
+    for index in np.random.default_rng(seed).permutation(len(pool)):
+        image = pool[index]
+        if image.any() and not any(np.array_equal(image, other) for other in chosen):
+            chosen.append(image)
+        if len(chosen) == IMAGES:
+            break
+    if len(chosen) < 2:
+        raise InputError("the data must hold at least two different inputs that are not all zero")
+    return np.array(chosen)
