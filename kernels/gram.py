@@ -164,7 +164,7 @@ class _Job:
                 )
             return len(k) * (len(k) + 1) // 2 if same and rows == columns else k.size
 
-        tiles = _tiles(*out.shape, _MATRIX_TILE, upper=same)
+        tiles = _tiles(len(left.head), len(right.head), _MATRIX_TILE, upper=same)
         for pairs in machine.in_parallel(one_tile, tiles, self.runner.threads):
             self.bar.advance(pairs * (readout is None))
 

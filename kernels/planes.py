@@ -72,7 +72,7 @@ def strand(windows: tuple[Window, ...], offset: int, only: int | None = None) ->
 
 def _pair(left: Array, right: Array, size: int) -> Array:
     """One number for a pair, such that sorting puts neighbours at the same offset together."""
-    return (right - left) % size * size + left
+    return np.asarray((right - left) % size * size + left)
 
 
 def _pixels(pairs: Array, size: int) -> tuple[Array, Array]:
@@ -97,7 +97,7 @@ def _slots(sources: Array, window: Window) -> Array:
     for gap in range(min(apart - 1, _LARGEST_GAP_TRIED), 0, -1):
         shift = gap * window.stride
         gaps[1:][(sources[:-1, shift:] == sources[1:, :-shift]).all(axis=1)] = gap
-    return np.cumsum(gaps) - apart
+    return np.asarray(np.cumsum(gaps) - apart)
 
 
 def _level(window: Window, pairs: Array, slots: Array, sources: Array) -> Level:

@@ -100,7 +100,7 @@ def _written_out(step: Step) -> sp.Expr:
     sizes = (rules.channels, rules.filter_size, rules.pixels)
     rule = step.rule.subs({s: step.constants[str(s)] for s in sizes if str(s) in step.constants})
     shares = np.atleast_1d(step.constants.get("filter_var", []))
-    exact = {rules.filter_var[n]: sp.nsimplify(v, rational=True) for n, v in enumerate(shares)}
+    exact = {rules.filter_var[n]: sp.Rational(v) for n, v in enumerate(shares)}
     return rule.xreplace({total: total.doit() for total in rule.atoms(sp.Sum)}).xreplace(exact)
 
 

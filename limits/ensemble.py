@@ -67,7 +67,9 @@ class Ensemble:
         normals = generator.standard_normal((block.draws, network.normals))
         if self.tail_index:
             readout = normals[:, network.normals - network.readout_normals :]
-            readout[:] = generator.standard_t(self.tail_index, readout.shape)
+            readout /= np.sqrt(
+                generator.chisquare(self.tail_index, readout.shape) / self.tail_index
+            )
         with np.errstate(all="ignore"):
             return list(map(self._batch, batches(normals, len(self.x) * network.largest_array)))
 

@@ -26,13 +26,19 @@ def directions(kernel: Array) -> Array:
     return np.asarray(rows[resolved] / np.sqrt(variances[resolved, None]))
 
 
+def projected(kernels: Array, directions: Array) -> Array:
+    """The variance a K a along each direction a, for each kernel K."""
+    outer = directions[:, :, None] * directions[:, None, :]
+    return np.asarray(kernels.reshape(len(kernels), -1) @ outer.reshape(len(outer), -1).T)
+
+
 def characteristic_gap(kernels: Array, directions: Array) -> Estimate:
     """E cos(f / sd f) - exp(-1/2), which is 0 for a Gaussian f, averaged over projections f.
 
     Given K_n, f is exactly N(0, s) with s = a K_n a (Eq. 8), so the first term is the mean of
     exp(-s / (2 E s)). That removes the noise of drawing f, which would swamp a gap of order 1/n.
     """
-    variances = ((directions @ kernels) * directions).sum(axis=2)
+    variances = projected(kernels, directions)
     relative = variances / variances.mean(axis=0)
     values = np.exp(-relative / 2)
     # The second term averages to 0. It carries the noise of having estimated E s.

@@ -17,7 +17,7 @@ from widelimit.limits.weights import Block, block_size
 
 Summary = TypeVar("Summary")
 
-VALUES_IN_A_BATCH = 2**19
+VALUES_IN_A_BATCH = 2**18
 
 
 @dataclass(frozen=True, eq=False)

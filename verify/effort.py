@@ -22,8 +22,8 @@ class Effort:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 0.015, 0.03, 0.3, 4, 0.5, 400_000, 120),
-        Effort("standard", 0.01, 0.02, 0.2, 8, 0.3, 1_500_000, 900),
-        Effort("thorough", 0.005, 0.01, 0.1, 16, 0.15, 6_000_000, 15_000),
+        Effort("quick", 0.015, 0.03, 0.3, 4, 0.5, 50_000, 120),
+        Effort("standard", 0.01, 0.02, 0.2, 8, 0.3, 160_000, 900),
+        Effort("thorough", 0.005, 0.01, 0.1, 16, 0.15, 600_000, 15_000),
     )
 }

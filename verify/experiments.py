@@ -71,9 +71,13 @@ def rate_test(
 
 def narrow_layer_control(test: Test) -> Test:
     """A rate test on networks whose last hidden layer does not grow. Its exponent is near 0."""
+    # Each layer adds noise of order 1/width. The growing ones start out wide enough to add at most
+    # half of what the fixed one does, which keeps the exponent above -0.3.
+    growing = len(test.rungs[0].widths) - 1
+    factor = max(-(-2 * _NARROW * growing // test.rungs[0].width), 1)
     rungs = [
-        Rung(rung.network, (*rung.widths[:-1], _NARROW), str(rung.width)) for rung in test.rungs
+        Rung(rung.network, (*[factor * rung.width] * growing, _NARROW), f"control {rung.width}")
+        for rung in test.rungs
     ]
-    # The other layers still grow, which may take the exponent as low as -0.3.
     name = f"last hidden layer fixed at width {_NARROW}"
     return dataclasses.replace(test, name=name, rungs=rungs, room=0.7 - test.margin)

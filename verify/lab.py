@@ -24,7 +24,6 @@ from widelimit.verify.claim import Check, Findings, Verdict
 from widelimit.verify.effort import Effort
 from widelimit.verify.subjects import Subject
 
-OUTPUTS = 8  # of each network
 RUNGS = 4  # widths, each twice the one before
 # The share of a margin set aside for the terms in 1/n^2 that a fit leaves out.
 TRUNCATION = 0.4
@@ -49,6 +48,11 @@ class Rung:
     def width(self) -> int:
         return max(self.widths)
 
+    @property
+    def outputs(self) -> int:
+        """More outputs cut the noise of sampling them, until that of K_n, O(1/n), is left."""
+        return 4 if self.tail_index else min(max(min(self.widths) // 2, 8), 64)
+
 
 @dataclass(frozen=True)
 class Test:
@@ -65,6 +69,7 @@ class Test:
     target: float = 0
     room: float | None = None
     groups: Sequence[int] = (1,) * RUNGS
+    asymptotic: bool = True  # false where the statement is exact at every width
     exponentiate: bool = False  # the measure is a logarithm; show the ratio
 
 
@@ -151,7 +156,7 @@ class Lab:
         with np.errstate(all="ignore"):
             fit = test.measure(draws)
         target = decide.stderr_needed(
-            test.room or test.margin * (1 - TRUNCATION), rate / len(fit.value)
+            test.room or test.margin * (1 - TRUNCATION * test.asymptotic), rate / len(fit.value)
         )
         variances = np.nan_to_num(fit.variances, posinf=0) * [[len(d.kernels)] for d in draws]
         costs = np.array([[self._ensemble(rung).cost] for rung in test.rungs])
@@ -208,9 +213,11 @@ class Lab:
 
     def _ensemble(self, rung: Rung) -> Ensemble:
         if rung not in self._ensembles:
-            arguments = (rung.network, self.x.shape[1:], rung.widths, OUTPUTS)
+            arguments = (rung.network, self.x.shape[1:], rung.widths, rung.outputs)
             network = FiniteNetwork(*arguments)
-            if network.normals > self.effort.explicit_weights:
+            # Pilots and controls need only the right law, which the span gives at less cost.
+            auxiliary = rung.stream.startswith(("pilot", "control"))
+            if network.normals > self.effort.explicit_weights / (4 if auxiliary else 1):
                 network = FiniteNetwork(*arguments, span=len(self.x))
             size = 8 * machine.cores() * (network.normals + 4 * len(self.x) * network.largest_array)
             try:

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Subject:
         old = self.readout
         return self.changed(lambda layer: readout if layer is old else layer)
 
-    def with_filters(self, kind: type[nn.Conv | nn.Local] | None = None, **keys: str) -> "Subject":
+    def with_filters(self, kind: type[nn.Conv | nn.Local] | None = None, **keys: Any) -> "Subject":
         """The same with each filtered layer of the given class, or with the given arguments."""
         return self.changed(
             lambda layer: (
@@ -66,7 +67,7 @@ class Subject:
         return datasets.standardise(images) if self.standardised else images
 
     def small(self, least: int = _SMALL) -> tuple[int, ...]:
-        """The smallest size, from `least` up, that leaves the readout two pixels along each axis."""
+        """The smallest size, from `least` up, that leaves the readout two pixels on each axis."""
         full = self.images.shape[1:-1]
         wanted = np.minimum(readout_pixels(self.network, full) or (), 2)
         for pixels in _capped(full, range(least, 65)):
@@ -83,7 +84,9 @@ class Subject:
         return self.small()
 
     def describe(self, x: Array) -> str:
-        size = f" downsampled to {by(x.shape[1:-1])}" if x.shape != self.images.shape else ""
+        size = (
+            f" downsampled to {by(x.shape[1:-1])}" if x.shape[1:] != self.images.shape[1:] else ""
+        )
         return f"{len(x)} inputs of {by(self.images.shape[1:])}{size}"
 
 
@@ -126,10 +129,10 @@ def _built_in(activation: str, shape: tuple[int, ...]) -> Network:
     weight_var, bias_var = _BUILT_IN[activation]
     dense = nn.Dense(weight_var=weight_var, bias_var=bias_var)
     if len(shape) == 2:
-        return Network(*[dense, nn.Activation(activation)] * 3, dense)
+        return Network(*(dense, nn.Activation(activation)) * 3, dense)
     filter_ = (3,) * (len(shape) - 2)
     conv = nn.Conv(filter_, padding="circular", weight_var=weight_var, bias_var=bias_var)
-    return Network(*[conv, nn.Activation(activation)] * 3, nn.Flatten(), dense)
+    return Network(*(conv, nn.Activation(activation)) * 3, nn.Flatten(), dense)
 
 
 def _bundled(model: Network | None) -> Array:

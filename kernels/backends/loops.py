@@ -208,9 +208,9 @@ def head(steps: Any, constants: Any, kernel: Any, left: Any, right: Any, spread:
 
 
 def _compiled(function: Any, real: Any, arrays: str) -> Any:
-    """Compile for C-ordered arrays, each given as r(eal), i(nt64), u(int32) or d(ouble) and rank."""
+    """Compile for C-ordered arrays, each written r(eal), i(nt64), u(int32) or d(ouble), rank."""
     kinds = {"r": real, "i": types.int64, "u": types.uint32, "d": types.float64}
-    arguments = (types.Array(kinds[kind], int(rank), "C") for kind, rank in arrays.split())
+    arguments = (types.Array(kinds[code[0]], int(code[1]), "C") for code in arrays.split())
     return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
 
 

@@ -29,8 +29,8 @@ def _loops(dtype: np.dtype) -> ModuleType:
 
 def source(step: Step, dtype: np.dtype) -> str:
     """The step's generated module. It depends on the rule, not on variances or image sizes."""
-    size = step.constants.get("filter_size")
-    small = isinstance(size, int) and size <= numba_source.LARGEST_UNROLLED_FILTER
+    size = math.prod(window.span for window in step.windows)
+    small = "filter_size" in step.constants and size <= numba_source.LARGEST_UNROLLED_FILTER
     unrolled = size if small else None
     return numba_source.source(step.rule, dtype, unrolled=unrolled, windowed=bool(step.windows))
 

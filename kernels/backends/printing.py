@@ -67,7 +67,8 @@ class Dialect:
             (factor for factor in factors if not factor.is_number),
             key=lambda factor: (factor != k12, bool(factor.is_Indexed), str(factor)),
         )
-        above, below = [self.code(number)] * (number != 1), []
+        above = [self.code(number)] * (number != 1)
+        below: list[str] = []
         for factor in ordered:
             base, power = factor.as_base_exp()
             text = f"({self.code(base)})" if base.is_Add else self.code(base)

@@ -10,7 +10,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.claim import Claim, Findings
 from widelimit.verify.experiments import WRONG_BY, in_the_limit
-from widelimit.verify.lab import OUTPUTS, Lab, Test
+from widelimit.verify.lab import Lab, Test
 
 _TAIL_INDEX = 1.5  # below 2 the variance is infinite, and the central limit theorem fails
 
@@ -24,12 +24,12 @@ def examine(lab: Lab) -> Findings:
         def mean(draws: Draws) -> rates.Estimate:
             return rates.mean(draws.outputs.mean(axis=2) / sd + shift)
 
-        return Test(name, ladder, in_the_limit(ladder, mean), mean_margin)
+        return Test(name, ladder, in_the_limit(ladder, mean), mean_margin, asymptotic=False)
 
     def sampled_covariance(draws: Sequence[Draws]) -> rates.Fit:
         # The other checks of covariance and rate read K_n. This one ties K_n to real outputs.
         kernels, outputs, _ = draws[0]
-        excess = outputs @ outputs.swapaxes(1, 2) / OUTPUTS - kernels
+        excess = outputs @ outputs.swapaxes(1, 2) / outputs.shape[2] - kernels
         return rates.combine(np.ones(1), [rates.mean(experiments.relative(excess, limit))])
 
     # The shift of the mean, and the change of variance, that the margin on the law would allow.
@@ -46,13 +46,19 @@ def examine(lab: Lab) -> Findings:
         ladder,
         lambda draws: gaussianity.characteristic_gap(draws.kernels, directions),
     )
-    heavy = [dataclasses.replace(rung, tail_index=_TAIL_INDEX) for rung in ladder]
+    heavy = [dataclasses.replace(rung, stream="control", tail_index=_TAIL_INDEX) for rung in ladder]
     shift = 2 * mean_margin
     return lab.run(
         [
             mean_test("mean / GP's sd", 0),
             experiments.kernel_test(lab, "covariance K_n - GP's", ladder, limit),
-            Test("sampled covariance - K_n", ladder[:1], sampled_covariance, variance_margin),
+            Test(
+                "sampled covariance - K_n",
+                ladder[:1],
+                sampled_covariance,
+                variance_margin,
+                asymptotic=False,
+            ),
             law,
             rate,
             dataclasses.replace(mean_test(f"mean {shift:.2g} sd off", shift), room=mean_margin),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from widelimit.kernels.inputs import Array
-from widelimit.limits import rates
+from widelimit.limits import gaussianity, rates
 from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.claim import Claim, Findings
@@ -30,23 +30,26 @@ def _one_network_repeated(kernels: Array, draws: int) -> Array:
 def examine(lab: Lab) -> Findings:
     network, margin = lab.subject.network, lab.effort.exponent
     limit, ladder = lab.limit(network), lab.ladder(network)
-    scale = np.abs(limit).max()
-    counts = [2**step for step in range(RUNGS)]
+    directions, counts = gaussianity.directions(limit), [2**step for step in range(RUNGS)]
+
+    def errors(draws: Draws) -> Array:
+        """K_n - K, relative to K along each direction. The rates are the same in every norm, and
+        this one needs half the draws of Frobenius's, which one direction dominates."""
+        return gaussianity.projected(draws.kernels - limit, directions)
 
     def in_draws(name: str, estimator: _Estimator, room: float | None = None) -> Test:
         def measure(draws: Sequence[Draws]) -> rates.Fit:
-            estimates = (
-                estimator(d.kernels / scale, m) for d, m in zip(draws, counts, strict=True)
-            )
+            estimates = map(estimator, map(errors, draws), counts)
             return rates.exponent(counts, list(map(rates.total_variance, estimates)))
 
         rungs = [dataclasses.replace(ladder[0], stream=f"M = {count}") for count in counts]
-        return Test(name, rungs, measure, margin, target=-1, room=room, groups=counts)
+        return Test(
+            name, rungs, measure, margin, target=-1, room=room, groups=counts, asymptotic=False
+        )
 
     def at_constant_product(name: str, estimator: _Estimator, room: float | None = None) -> Test:
-        def error(draws: Draws, count: int) -> rates.Estimate:  # Eq. 126, up to a constant
-            differences = (estimator(draws.kernels, count) - limit) / scale
-            return rates.mean(np.square(differences).sum(axis=(1, 2))).log()
+        def error(draws: Draws, count: int) -> rates.Estimate:  # Eq. 126, in the norm above
+            return rates.mean(np.square(estimator(errors(draws), count)).sum(axis=1)).log()
 
         def measure(draws: Sequence[Draws]) -> rates.Fit:
             against_widest = np.vstack([np.eye(RUNGS - 1), -np.ones(RUNGS - 1)])
@@ -59,7 +62,7 @@ def examine(lab: Lab) -> Findings:
 
     span = math.log(counts[-1])
     in_width = experiments.rate_test(
-        lab, "variance: exponent in n", ladder, lambda d: rates.total_variance(d.kernels / scale)
+        lab, "variance: exponent in n", ladder, lambda draws: rates.total_variance(errors(draws))
     )
     repeated = "one network reused M times"
     return lab.run(

@@ -80,7 +80,7 @@ def _output_change(lab: Lab, net: Network, x: Array, shifts: list[tuple[int, ...
 
 def examine(lab: Lab) -> Findings:
     subject = lab.subject.with_readout(nn.GlobalAvgPool())
-    x = subject.at(_size(subject))
+    x = subject.at(_size(subject))[:2]
     shifts = _shifts(lab, x.shape[1:-1])
     detail = f"{len(shifts)} shifts of {subject.describe(x)}, circular padding"
     on_networks = f"{_DRAWS} networks of width {_WIDTH}; {detail}"
