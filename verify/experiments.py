@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.layers import Dense
+from widelimit.kernels.network import Network
 from widelimit.limits import control_variates, rates
 from widelimit.limits.ensemble import Draws
 from widelimit.limits.finite import hidden_layers
@@ -70,14 +72,10 @@ def rate_test(
 
 
 def narrow_layer_control(test: Test) -> Test:
-    """A rate test on networks whose last hidden layer does not grow. Its exponent is near 0."""
-    # Each layer adds noise of order 1/width. The growing ones start out wide enough to add at most
-    # half of what the fixed one does, which keeps the exponent above -0.3.
-    growing = len(test.rungs[0].widths) - 1
-    factor = max(-(-2 * _NARROW * growing // test.rungs[0].width), 1)
-    rungs = [
-        Rung(rung.network, (*[factor * rung.width] * growing, _NARROW), f"control {rung.width}")
-        for rung in test.rungs
-    ]
-    name = f"last hidden layer fixed at width {_NARROW}"
+    """A rate test with one more hidden layer, which does not grow. Its exponent is near 0."""
+    # Var(s) / E(s)^2 is then 1 + 2 f, where f, that of the rest, is at most 1/2 and falls as 1/n.
+    # That keeps the exponent above -0.3 for every architecture.
+    network = Network(*test.rungs[0].network.layers, Dense())
+    rungs = [Rung(network, (*rung.widths, _NARROW), "control") for rung in test.rungs]
+    name = f"a hidden layer fixed at width {_NARROW}"
     return dataclasses.replace(test, name=name, rungs=rungs, room=0.7 - test.margin)

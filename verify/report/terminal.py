@@ -82,9 +82,8 @@ def _number(value: float | None) -> str:
         return ""
     if math.isnan(value):
         return "undefined"
-    return (
-        f"{value:.4f}" if 1e-4 <= abs(value) < 0.1 else f"{value:.{3 if abs(value) >= 0.1 else 1}g}"
-    )
+    size = abs(value)
+    return format(value, ".4f" if 1e-4 <= size < 0.1 else ".3f" if 0.1 <= size < 100 else ".1g")
 
 
 def _range(ends: tuple[float, float] | None) -> str:

@@ -1,0 +1,141 @@
+"""What goes wrong in tools of this kind: NaN, overflow, exhausted memory, silent misreading."""
+
+import re
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+from widelimit.kernels import gram, machine
+
+from helpers import assert_close, cnn, fcn, normal
+
+
+@pytest.mark.parametrize("activation", ["relu", "erf"])
+@pytest.mark.parametrize("readout", [wl.Flatten(), wl.GlobalAvgPool()])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_blank_images_and_patches(backend, activation, readout, dtype):
+    x = np.zeros((3, 8, 8, 1))
+    x[1, 0, 0], x[2] = 1, normal(8, 8, 1)
+    kernel = wl.nngp(cnn(activation, readout), x, backend=backend, dtype=dtype)
+    assert (kernel[0] == 0).all()
+    assert (np.diag(kernel)[1:] > 0).all()
+
+
+def test_identical_and_opposite_inputs(backend):
+    v = normal(7)
+    kernel = wl.nngp(fcn(), [v, v, -v], backend=backend)
+    assert_close(kernel[0], np.mean(v**2) * np.array([0.5, 0.5, 0]), 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [(1e150, "float64"), (1e-150, "float64"), (1e17, "f4"), (1e-17, "f4")]
+)
+def test_extreme_variances_that_fit(backend, scale, dtype):
+    x = normal(3, 4, 4, 2)
+    kernel = wl.nngp(cnn(), x * scale, backend=backend, dtype=dtype)
+    assert_close(kernel / scale**2, wl.nngp(cnn(), x), 50 * np.finfo(dtype).eps)
+
+
+def test_erf_is_linear_at_tiny_variance(backend):
+    x = normal(3, 5)
+    kernel = wl.nngp(fcn("erf"), x * 1e-100, backend=backend)
+    assert_close(kernel * 1e200, 4 / np.pi * x @ x.T / 5, 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("net", "scale", "dtype", "message"),
+    [
+        (fcn(), 1e160, "float64", "too large for float64"),
+        (fcn(), 1e-170, "float64", "too small for float64"),
+        (fcn(), 1e25, "float32", "use float64"),
+        (
+            fcn(depth=400, weight_var=0.1),
+            1,
+            "float64",
+            r"layer 1\.1 \(dense, pass \d+\).*too small",
+        ),
+    ],
+)
+def test_variances_that_do_not_fit(net, scale, dtype, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.nngp(net, normal(2, 3) * scale, dtype=dtype)
+
+
+def test_a_kernel_that_cannot_fit_is_refused_with_its_size():
+    x = np.broadcast_to(np.ones(1, np.uint8), (3_000_000, 1))
+    with pytest.raises(wl.InputError, match=r"needs 72,000,\d{3},\d{3},\d{3} bytes.*float32"):
+        wl.nngp(fcn(), x)
+
+
+def working_memory(net, x1, x2=None):
+    wl.nngp(net, normal(1, *x1.shape[1:]))  # compiles
+    tracemalloc.start()
+    kernel = wl.nngp(net, x1, x2, backend="numba")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak - kernel.nbytes
+
+
+def test_working_memory_does_not_grow_with_the_inputs(monkeypatch):
+    monkeypatch.setattr(gram, "BYTES_IN_A_BLOCK", 2**20)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    x = normal(2000, 16, 16, 3)
+    assert working_memory(cnn(), x, x[:3]) < 1.2 * working_memory(cnn(), x[:200], x[:3])
+
+
+def test_pooling_never_holds_all_pixel_pairs(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    all_pairs = 8 * 64**4
+    assert working_memory(cnn(readout=wl.GlobalAvgPool()), normal(1, 64, 64, 3)) < all_pairs / 10
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (np.full((2, 4, 4, 1), np.nan), "x1[0, 0, 0, 0] is NaN"),
+        (np.full((2, 4, 4, 1), np.inf), "is infinite"),
+        (np.zeros((0, 4, 4, 1)), "is empty"),
+        (np.zeros((2, 4, 4)), "x1[..., None]"),
+        (np.zeros(4), "(count, *pixels, channels)"),
+        (np.zeros((2, 4, 4, 1), complex), "real numbers"),
+        ([[1, 2], [3]], "not a rectangular array"),
+        (np.ma.masked_all((2, 4, 4, 1)), "masked"),
+    ],
+)
+def test_bad_inputs(x, message):
+    with pytest.raises(wl.InputError, match=re.escape(message)):
+        wl.nngp(cnn(), x)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"x2": np.ones((2, 5, 5, 1))}, "must agree"),
+        ({"backend": "numbaa"}, "Did you mean 'numba'"),
+        ({"dtype": "int8"}, "dtype must be"),
+    ],
+)
+def test_bad_arguments(keys, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.nngp(cnn(), np.ones((2, 4, 4, 1)), **keys)
+
+
+def test_a_valid_filter_larger_than_its_input():
+    with pytest.raises(wl.InputError, match=r"layer 1\.1 \(conv, pass 2\).*3x3 filter.*2x2 input"):
+        wl.nngp(cnn(padding="valid"), normal(2, 4, 4, 1))
+
+
+def test_any_real_array_is_read_as_its_values():
+    x = np.random.default_rng(0).integers(256, size=(3, 4, 4, 2))
+    expected = wl.nngp(cnn(), x.astype(float))
+    for same in (x.astype(np.uint8), x.astype(">f2"), np.asfortranarray(x), x.tolist()):
+        assert (wl.nngp(cnn(), same) == expected).all()
+
+
+def test_importing_compiles_nothing_and_opens_no_gpu():
+    code = "import sys, widelimit; print(sorted({'numba', 'cupy'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

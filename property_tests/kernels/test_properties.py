@@ -1,0 +1,106 @@
+import json
+from unittest import mock
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import widelimit as wl
+from widelimit.kernels import gram, machine
+
+from helpers import assert_close, cnn, edited, normal
+from strategies import generators, problems
+
+
+@given(problems())
+def test_swapping_the_inputs_transposes(backend, problem):
+    net, x = problem
+    forward = wl.nngp(net, x, x[:-1], backend=backend)
+    assert_close(wl.nngp(net, x[:-1], x, backend=backend).T, forward, 1e-12)
+    square = wl.nngp(net, x, backend=backend)
+    assert (square == square.T).all()
+    assert_close(square[:, :-1], forward, 1e-12)
+
+
+@given(problems())
+def test_positive_semi_definite_and_cauchy_schwarz(backend, problem):
+    kernel = wl.nngp(*problem, backend=backend)
+    assert np.linalg.eigvalsh(kernel).min() >= -1e-12 * kernel.max()
+    assert (kernel**2 <= np.outer(*[np.diag(kernel)] * 2) + 1e-12 * kernel.max() ** 2).all()
+
+
+@given(problems(activations=["relu"], biases=False), generators)
+def test_relu_kernels_are_homogeneous(backend, problem, generator):
+    net, x = problem
+    factors = 10 ** generator.uniform(-60, 60, len(x))
+    scaled = wl.nngp(net, (x.T * factors).T, backend=backend)
+    assert_close(scaled / factors / factors[:, None], wl.nngp(net, x, backend=backend), 1e-12)
+
+
+@given(problems())
+def test_back_ends_agree(backend, problem):
+    reference = wl.nngp(*problem, backend="numpy")
+    if backend != "numpy":
+        assert_close(wl.nngp(*problem, backend=backend), reference, 1e-12)
+    assert_close(wl.nngp(*problem, backend=backend, dtype="float32"), reference, 1e-4)
+
+
+@given(problems(), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
+def test_tiling_changes_nothing(backend, problem, block, tile, threads):
+    net, x = problem
+    x = np.concatenate([x, x / 2, -x[:1]])
+    whole = wl.nngp(net, x, backend=backend)
+    with (
+        mock.patch.multiple(gram, LARGEST_BLOCK=block, _MATRIX_TILE=tile),
+        mock.patch.object(machine, "cores", return_value=threads),
+    ):
+        assert_close(wl.nngp(net, x, backend=backend), whole, 1e-13)
+        assert_close(wl.nngp(net, x[1:], x, backend=backend), whole[1:], 1e-12)
+
+
+def unshared(net):
+    return edited(net, lambda t: t | {"type": "local"} if t["type"] == "conv" else t)
+
+
+@given(problems(readouts=["flatten", "pixel"], kinds=["conv"], axes=[1, 2, 3]))
+def test_cnn_equals_lcn_without_pooling(backend, problem):
+    net, x = problem
+    assert_close(
+        wl.nngp(unshared(net), x, backend=backend), wl.nngp(net, x, backend=backend), 1e-13
+    )
+
+
+def test_cnn_differs_from_lcn_with_pooling():
+    net, x = cnn(readout=wl.GlobalAvgPool(), bias_var=1), normal(2, 4, 4, 1)
+    assert np.abs(wl.nngp(unshared(net), x) / wl.nngp(net, x) - 1).min() > 0.1
+
+
+@given(
+    problems(
+        readouts=["global_avg_pool"],
+        paddings=["circular"],
+        kinds=["conv", "dense"],
+        axes=[1, 2, 3],
+        largest_stride=1,
+    ),
+    generators,
+)
+def test_pooled_kernels_ignore_shifts(backend, problem, generator):
+    net, x = problem
+    axes = tuple(range(1, x.ndim - 1))
+    moved = np.roll(x, generator.integers(1, 5, len(axes)), axes)
+    assert_close(wl.nngp(net, x, moved, backend=backend), wl.nngp(net, x, backend=backend), 1e-12)
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+@given(problems())
+def test_model_files_round_trip(tmp_path, problem):
+    net = wl.Network(wl.Repeat(1, *problem[0].layers), wl.Repeat(2, wl.Dense()))
+    (tmp_path / "m.json").write_text(json.dumps(net.to_dict()))
+    (tmp_path / "m.toml").write_text(f"layers = {toml(net.to_dict()['layers'])}")
+    assert wl.load_model(tmp_path / "m.json") == net == wl.load_model(tmp_path / "m.toml")

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from scipy import stats
+
+import widelimit as wl
+from widelimit.kernels import machine
+from widelimit.limits import monte_carlo
+from widelimit.limits.ensemble import Ensemble
+from widelimit.limits.finite import FiniteNetwork
+
+from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal, z_limit
+from strategies import problems
+
+DEEPEST_RUN = 1000  # examples in the deep profile
+
+
+def assert_tends_to(expected, net, x, width=32, draws=400):
+    """2 K_2n - K_n has no bias of order 1/n. The allowance is for that of order 1/n^2."""
+    narrow = wl.monte_carlo(net, x, width=width, draws=draws, seed=1)
+    wide = wl.monte_carlo(net, x, width=2 * width, draws=draws, seed=2)
+    stderr = np.hypot(2 * wide.stderr, narrow.stderr)
+    allowed = z_limit(DEEPEST_RUN * expected.size) * stderr + 10 / width**2 * expected.max()
+    assert (np.abs(2 * wide.mean - narrow.mean - expected) <= allowed).all()
+
+
+@given(problems())
+def test_finite_networks_tend_to_the_kernel(problem):
+    assert_tends_to(wl.nngp(*problem), *problem)
+
+
+def test_that_comparison_can_fail():
+    net, x = cnn("erf"), normal(2, 4, 4, 1)
+    with pytest.raises(AssertionError):
+        assert_tends_to(wl.nngp(cnn("erf", padding="circular"), x), net, x)
+
+
+@pytest.mark.parametrize("width", [4, 16])
+def test_the_variance_is_right_at_every_width_but_the_law_is_not(width):
+    net = wl.Network(wl.Dense(), wl.Activation("relu"), wl.Dense(weight_var=2))
+    outputs = wl.sample(net, [[1.0]], width=width, draws=1_000_000, seed=0).ravel()
+    for power, moment in ((2, 1), (4, 3 + 15 / width)):
+        values = outputs**power
+        assert abs(values.mean() - moment) < z_limit(4) * stats.sem(values) < 0.5 * 15 / width
+
+
+def test_the_seed_alone_fixes_the_networks(monkeypatch):
+    net, x = cnn(bias_var=0.1), normal(3, 4, 4, 2)
+    outputs = wl.sample(net, x, width=(3, 5), draws=300, seed=7, outputs=2)
+    assert outputs.shape == (300, 3, 2)
+    assert (outputs != wl.sample(net, x, width=(3, 5), draws=300, seed=8, outputs=2)).all()
+    monkeypatch.setattr(machine, "cores", lambda: 3)
+    monkeypatch.setattr(monte_carlo, "VALUES_IN_A_BATCH", 1)
+    fewer = wl.sample(net, x[1:], width=(3, 5), draws=150, seed=7, outputs=2)
+    assert_close(fewer, outputs[:150, 1:], 1e-13)
+
+
+def test_the_standard_error_is_that_of_the_mean():
+    # K_n is chi-squared with n degrees of freedom, over n. Its excess kurtosis is 12/n.
+    width, draws = 8, 20_000
+    net = wl.Network(wl.Dense(), wl.Dense())
+    result = wl.monte_carlo(net, [[1.0]], width=width, draws=draws, seed=0)
+    ratio = result.stderr.item() ** 2 / (2 / width / draws)
+    assert abs(ratio - 1) < z_limit(1) * np.sqrt((2 + 12 / width) / draws)
+    assert np.isinf(wl.monte_carlo(net, [[1.0]], width=width, draws=1, seed=0).stderr).all()
+
+
+@pytest.mark.parametrize("kind", [wl.Conv, wl.Local])
+def test_drawing_within_the_span_keeps_the_law(kind):
+    layers = kind([3], bias_var=0.1), wl.Activation("relu")
+    net, x = wl.Network(wl.Repeat(3, *layers), wl.GlobalAvgPool(), wl.Dense()), normal(2, 3, 2)
+    networks = [FiniteNetwork(net, x.shape[1:], 4, span=span) for span in (None, len(x))]
+    assert [network.explicit for network in networks] == [True, False]
+    a, b = (Ensemble(n, x, seed).first(20_000).kernels for seed, n in enumerate(networks))
+    assert stats.ks_2samp(a, b).pvalue.min() > FALSE_ALARM / 8
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"width": 0}, "width must be"),
+        ({"width": [4, 4, 4]}, "each of the 2 hidden layers"),
+        ({"width": 10**7}, "bytes of memory"),
+        ({"draws": 0}, "draws must be"),
+        ({"seed": -1}, "seed must be"),
+    ],
+)
+@pytest.mark.parametrize("function", [wl.sample, wl.monte_carlo])
+def test_bad_arguments(function, keys, message):
+    with pytest.raises(wl.InputError, match=message):
+        function(fcn(depth=2), normal(2, 3), **{"width": 4, "draws": 2, "seed": 0} | keys)

@@ -1,0 +1,79 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+from widelimit.kernels import geometry, rules
+from widelimit.verify import effort
+from widelimit.verify.claim import Verdict
+from widelimit.verify.run import run
+
+from helpers import cnn, fcn, normal
+
+SMALL = wl.Network(wl.Conv([3], bias_var=0.2), wl.Activation("erf"), wl.GlobalAvgPool(), wl.Dense())
+
+
+def verdicts(*ids, **keys):
+    return {o.claim.id: o.verdict for o in run(ids, effort="quick", **keys).outcomes}
+
+
+def test_the_claims_that_apply_run_on_a_users_network_and_data():
+    report = run(model=SMALL, data=normal(5, 6, 2), effort="quick")
+    assert [o.verdict for o in report.outcomes] == [Verdict.CONFIRMED] * 3
+    assert list(report.skipped) == ["cnn-equals-lcn"]
+
+
+def test_a_claim_gives_the_same_evidence_alone():
+    keys = {"model": fcn("erf"), "data": normal(4, 3), "effort": "quick"}
+    together, alone = run(**keys).outcomes[1], run(["mc-variance-rate"], **keys).outcomes[0]
+    assert together.findings == alone.findings
+
+
+def test_a_dropped_bias_in_the_kernel_is_refuted(monkeypatch):
+    monkeypatch.setattr(rules, "CONV", rules.CONV - rules.bias_var)
+    found = verdicts("convergence-in-distribution", model=SMALL, data=normal(5, 4, 2))
+    assert found == {"convergence-in-distribution": Verdict.REFUTED}
+
+
+def test_padding_that_does_not_wrap_is_refuted(monkeypatch):
+    sources = geometry.Window.sources
+
+    def zero_padded(window, outputs):
+        return sources(dataclasses.replace(window, padding="same"), outputs)
+
+    monkeypatch.setattr(geometry.Window, "sources", zero_padded)
+    net, x = cnn(readout=wl.GlobalAvgPool()), normal(3, 6, 6, 1)
+    assert (
+        verdicts("pooling-invariance", model=net, data=x)["pooling-invariance"] is Verdict.REFUTED
+    )
+
+
+def test_a_control_that_slips_makes_the_claim_inconclusive():
+    constant = np.arange(1.0, 4).reshape(3, 1, 1, 1) * np.ones((6, 6, 1))  # shifts change nothing
+    assert (
+        verdicts("pooling-invariance", data=constant)["pooling-invariance"] is Verdict.INCONCLUSIVE
+    )
+
+
+def test_too_small_a_budget_is_inconclusive_and_says_so(monkeypatch):
+    poor = dataclasses.replace(effort.EFFORTS["quick"], budget=1e-3)
+    monkeypatch.setitem(effort.EFFORTS, "quick", poor)
+    report = run(["mc-variance-rate"], effort="quick")
+    assert report.exit_status == 3
+    assert "budget" in report.outcomes[0].findings.evidence[0].detail
+
+
+@pytest.mark.parametrize(
+    ("ids", "keys", "message"),
+    [
+        (["pooling"], {}, "unknown claim"),
+        (["cnn-equals-lcn"], {"model": fcn()}, "does not apply"),
+        ([], {"model": wl.Network(wl.Dense())}, "no claim applies"),
+        ([], {"data": np.zeros((5, 4, 4, 1))}, "not all zero"),
+        ([], {"data": normal(5, 4, 4)}, "no channel axis"),
+    ],
+)
+def test_bad_requests(ids, keys, message):
+    with pytest.raises(wl.InputError, match=message):
+        run(ids, **keys)
