@@ -1,4 +1,4 @@
-"""The one exception users catch, and the checks on single values that raise it."""
+"""The exception and the warning that users catch, and checks on single values."""
 
 import difflib
 import math
@@ -9,6 +9,10 @@ from collections.abc import Collection
 
 class InputError(ValueError):
     """Bad input. The message names the argument or layer, the value and the fix."""
+
+
+class AccuracyWarning(UserWarning):
+    """A kernel was computed, but its error estimate is larger than usual."""
 
 
 def shown(value: object) -> str:

@@ -18,25 +18,53 @@ class Window:
     span: int = 1
     stride: int = 1
     padding: str = "valid"
+    dilation: int = 1
     shared: bool = True  # whether all positions use the same weights
+    crossed: bool = False  # whether the two pixels of a pair move on their own, as in pooling
+
+    @property
+    def extent(self) -> int:
+        return (self.span - 1) * self.dilation + 1
+
+    @property
+    def positions(self) -> int:
+        """How many input pairs an output pair reads."""
+        return self.span**2 if self.crossed else self.span
 
     @property
     def outputs(self) -> int:
-        reach = self.size - self.span if self.padding == "valid" else self.size - 1
+        reach = self.size - self.extent if self.padding == "valid" else self.size - 1
         return reach // self.stride + 1
 
     def sources(self, outputs: Array) -> Array:
         """The input pixel under each filter position, with shape (outputs, span)."""
-        excess = max((self.outputs - 1) * self.stride + self.span - self.size, 0)
-        pixels: Array = outputs[:, None] * self.stride + np.arange(self.span) - excess // 2
+        excess = max((self.outputs - 1) * self.stride + self.extent - self.size, 0)
+        steps = np.arange(self.span) * self.dilation
+        pixels: Array = outputs[:, None] * self.stride + steps - excess // 2
         if self.padding == "circular":
             return pixels % self.size
         return np.where((pixels >= 0) & (pixels < self.size), pixels, NOTHING)
 
+    def pairs(self, left: Array, right: Array) -> tuple[Array, Array]:
+        """The two input pixels at each position, each with shape (outputs, positions)."""
+        left, right = self.sources(left), self.sources(right)
+        if self.crossed:
+            return np.repeat(left, self.span, axis=1), np.tile(right, self.span)
+        return left, right
+
 
 def windows(layer: nn.Conv | nn.Local, shape: tuple[int, ...]) -> tuple[Window, ...]:
     """The layer's window on each axis of its input."""
+    axes = zip(shape, layer.filter, layer.strides, layer.dilations, strict=True)
     return tuple(
-        Window(size, span, stride, layer.padding, shared=isinstance(layer, nn.Conv))
-        for size, span, stride in zip(shape, layer.filter, layer.strides, strict=True)
+        Window(size, span, stride, layer.padding, dilation, shared=isinstance(layer, nn.Conv))
+        for size, span, stride, dilation in axes
     )
+
+
+def pooling(layer: nn.AvgPool, shape: tuple[int, ...], axis: int) -> tuple[Window, ...]:
+    """Windows that pool one axis. A mean separates, so the axes can take turns."""
+    pooled = Window(
+        shape[axis], layer.window[axis], layer.strides[axis], layer.padding, crossed=True
+    )
+    return tuple(pooled if n == axis else Window(size) for n, size in enumerate(shape))

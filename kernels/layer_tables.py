@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy as sp
+
 from widelimit.kernels import layers as nn
 from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.kernels.errors import InputError, one_of, shown, whole_number
@@ -13,11 +15,17 @@ _CLASSES: dict[str, type[nn.Layer]] = {
     "conv": nn.Conv,
     "local": nn.Local,
     **dict.fromkeys(ACTIVATIONS, nn.Activation),
+    "activation": nn.Activation,
+    "avg_pool": nn.AvgPool,
+    "max_pool": nn.MaxPool,
+    "layer_norm": nn.LayerNorm,
+    "dropout": nn.Dropout,
     "flatten": nn.Flatten,
     "global_avg_pool": nn.GlobalAvgPool,
     "pixel": nn.Pixel,
     "project": nn.Project,
     "repeat": nn.Repeat,
+    "residual": nn.Residual,
 }
 _TYPES = {kind: name for name, kind in _CLASSES.items()}
 
@@ -25,9 +33,6 @@ _TYPES = {kind: name for name, kind in _CLASSES.items()}
 _NO_KERNEL = {
     "softmax": "softmax mixes channels, so its output has no Gaussian limit; remove it and use "
     "the kernel of the logits",
-    "max_pool": "max pooling has no exact kernel; use global_avg_pool, or a conv with a stride",
-    "avg_pool": "pooling over windows is not supported; use global_avg_pool, or a conv with a "
-    "stride",
 }
 
 
@@ -38,7 +43,7 @@ def type_name(layer: nn.Layer) -> str:
 
 def to_table(layer: nn.Layer) -> dict[str, Any]:
     """The layer as plain dicts, lists and numbers."""
-    values = {key: getattr(layer, key) for key in _keys(type(layer))}
+    values = {key: getattr(layer, key) for key in _keys(type_name(layer))}
     plain = {key: _plain(value) for key, value in values.items() if value is not None}
     return {"type": type_name(layer), **plain}
 
@@ -46,12 +51,18 @@ def to_table(layer: nn.Layer) -> dict[str, Any]:
 def _plain(value: object) -> object:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, sp.Expr):
+        raise InputError(f"a model file holds numbers, but a variance is the symbol {value}")
     return to_table(value) if isinstance(value, nn.Layer) else value
 
 
-def _keys(kind: type[nn.Layer]) -> dict[str, bool]:
+def _keys(name: str) -> dict[str, bool]:
     """The keys of a layer's table, each with whether it is required."""
-    fields = () if kind is nn.Activation else dataclasses.fields(kind)
+    if name in ACTIVATIONS:
+        return dict.fromkeys(ACTIVATIONS[name].defaults, False)
+    if name == "activation":
+        return {"expr": True}
+    fields = dataclasses.fields(_CLASSES[name])
     ordered = sorted(fields, key=lambda field: bool(field.kw_only))
     return {field.name: field.default is dataclasses.MISSING for field in ordered if field.repr}
 
@@ -68,13 +79,14 @@ def known_keys(table: Mapping[Any, Any], allowed: Sequence[str]) -> dict[str, An
 
 
 def from_tables(tables: object, within: str = "") -> list[nn.Layer]:
-    """The layers that a list of tables describes. `within` numbers the enclosing repeats."""
+    """The layers that a list of tables describes. `within` numbers the enclosing layers."""
     if not isinstance(tables, list | tuple):
-        where = f"layer {within[:-1]} (repeat): " if within else ""
+        where = f"layer {within[:-1]}: " if within else ""
         raise InputError(
             f"{where}'layers' must be a list of tables ([[layers]] in TOML); got {shown(tables)}"
         )
-    whole_number("the nesting of repeats", within.count("."), least=0, most=nn.MAX_NESTING)
+    depth = within.count(".") - within.count("shortcut")
+    whole_number("the nesting of repeats and residuals", depth, least=0, most=nn.MAX_NESTING)
     whole_number("the number of layers", len(tables), least=0, most=nn.MAX_LAYERS)
     return [_from_table(table, f"{within}{number}") for number, table in enumerate(tables, 1)]
 
@@ -85,14 +97,18 @@ def _from_table(table: object, number: str) -> nn.Layer:
         name = _type_of(table)
         label += f" ({name})"
         kind: Any = _CLASSES[name]
-        values = _arguments(table, _keys(kind))
-        if kind is not nn.Repeat:
-            layer: nn.Layer = nn.Activation(name) if kind is nn.Activation else kind(**values)
+        values = _arguments(table, _keys(name))
+        if kind not in (nn.Repeat, nn.Residual):
+            layer: nn.Layer = kind(name, **values) if kind is nn.Activation else kind(**values)
             return layer
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
-    inner = from_tables(values["layers"], f"{number}.")  # its errors carry their own label
+    # Errors in these carry their own label.
+    inner = from_tables(values["layers"], f"{number}.")
+    shortcut = from_tables(values.get("shortcut", []), f"{number}.shortcut.")
     try:
+        if kind is nn.Residual:
+            return nn.Residual(*inner, shortcut=shortcut)
         return nn.Repeat(values["times"], *inner)
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
@@ -114,6 +130,6 @@ def _arguments(table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
     values = known_keys(table, ["type", *keys])
     del values["type"]
     for key, required in keys.items():
-        if required and key not in values:
+        if required and values.get(key) is None:
             raise InputError(f"the key '{key}' is missing")
     return values

@@ -6,22 +6,18 @@ padding and stride arithmetic, so that they cannot share a mistake in it.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import sympy as sp
 
+from widelimit.kernels import latex
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError, by, shown
+from widelimit.kernels.layer_order import Labelled, check_order, pixel_axes, walk
 from widelimit.kernels.layer_tables import from_tables, known_keys, to_table, type_name
 
 FORMAT = 1
-
-
-class Labelled(NamedTuple):
-    """A layer, and what messages call it."""
-
-    label: str
-    layer: nn.Primitive
 
 
 @dataclass(frozen=True, init=False)
@@ -41,11 +37,13 @@ class Network:
         nn.count_layers(layers)
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "_unrolled", tuple(_unroll(layers)))
-        _check_activations(self._unrolled)
-        _check_pixel_axes(self._unrolled)
+        check_order(self._unrolled)
 
     def __repr__(self) -> str:
         return "Network(\n" + "".join(f"    {layer!r},\n" for layer in self.layers) + ")"
+
+    def _repr_latex_(self) -> str:
+        return latex.table(self.layers)
 
     @classmethod
     def from_dict(cls, model: Mapping[str, Any]) -> "Network":
@@ -76,20 +74,25 @@ def unrolled(network: Network) -> tuple[Labelled, ...]:
     return network._unrolled
 
 
-def pixel_axes(layer: nn.Primitive) -> int | None:
-    """How many pixel axes the layer needs, or None if it does not say."""
-    if isinstance(layer, nn.Filtered):
-        return len(layer.filter)
-    if isinstance(layer, nn.Pixel):
-        return len(layer.index)
-    return np.ndim(layer.weights) if isinstance(layer, nn.Project) else None
+def every_layer(network: Network) -> list[nn.Primitive]:
+    """The layers in the order in which they run, those inside residuals too."""
+    return [labelled.layer for labelled in walk(unrolled(network))]
+
+
+def require_numbers(network: Network) -> None:
+    for label, layer, _ in walk(unrolled(network)):
+        for name, value in vars(layer).items():
+            if isinstance(value, sp.Expr):
+                raise InputError(
+                    f"{label}: {name} is the symbol {value}. Only symbolic_kernel takes symbols"
+                )
 
 
 def check_input_shape(network: Network, shape: Sequence[int], name: str) -> None:
     """Refuse inputs that have the wrong number of axes for the network."""
     axes = len(shape) - 2
     given = f"{name} has shape {tuple(shape)}, which as (count, *pixels, channels) has {axes}"
-    for label, layer in unrolled(network):
+    for label, layer, _ in walk(unrolled(network)):
         needed = pixel_axes(layer)
         if needed is not None and needed != axes:
             hint = f". If it has no channel axis, add one: {name}[..., None]"
@@ -110,12 +113,14 @@ def check_input_shape(network: Network, shape: Sequence[int], name: str) -> None
 
 def check_fits(label: str, layer: nn.Primitive, pixels: tuple[int, ...]) -> None:
     """Refuse a layer that cannot act on the `pixels` that reach it."""
-    if isinstance(layer, nn.Filtered):
-        if layer.padding == "valid" and any(np.greater(layer.filter, pixels)):
+    if isinstance(layer, nn.Filtered | nn.Pool):
+        what = "window" if isinstance(layer, nn.Pool) else "filter"
+        if layer.padding == "valid" and any(np.greater(layer.extent, pixels)):
+            dilated = isinstance(layer, nn.Filtered) and layer.extent != layer.filter
             raise InputError(
-                f"{label}: its {by(layer.filter)} filter is larger than its {by(pixels)} input, "
-                "and valid padding adds nothing. Use a smaller filter, same padding or larger "
-                "inputs, and check that channels come last"
+                f"{label}: its {by(layer.extent)} {'dilated ' * dilated}{what} is larger than its "
+                f"{by(pixels)} input, and valid padding adds nothing. Use a smaller {what}, same "
+                "padding or larger inputs, and check that channels come last"
             )
     elif isinstance(layer, nn.Pixel):
         if any(np.greater_equal(layer.index, pixels)):
@@ -130,47 +135,22 @@ def check_fits(label: str, layer: nn.Primitive, pixels: tuple[int, ...]) -> None
         )
 
 
+def check_branches(label: str, pixels: tuple[int, ...], shortcut: tuple[int, ...]) -> None:
+    if pixels != shortcut:
+        raise InputError(
+            f"{label}: its layers give {by(pixels)} pixels and its shortcut {by(shortcut)}. Use "
+            "same padding, and give the shortcut the same stride"
+        )
+
+
 def _unroll(layers: Sequence[nn.Layer], within: str = "", passes: str = "") -> Iterator[Labelled]:
     for number, layer in enumerate(layers, 1):
         if isinstance(layer, nn.Repeat):
             for time in range(1, layer.times + 1):
                 yield from _unroll(layer.layers, f"{within}{number}.", f"{passes}, pass {time}")
-        else:
-            yield Labelled(f"layer {within}{number} ({type_name(layer)}{passes})", layer)
-
-
-def _check_activations(layers: Sequence[Labelled]) -> None:
-    not_gaussian: str | None = "the input"
-    for label, layer in layers:
-        if isinstance(layer, nn.Affine):
-            not_gaussian = None
-        elif isinstance(layer, nn.Activation):
-            if not_gaussian:
-                raise InputError(
-                    f"{label} needs Gaussian input (Eq. 10), but it follows {not_gaussian}. "
-                    "Put a dense, conv or local layer before it"
-                )
-            not_gaussian = label
-
-
-def _check_pixel_axes(layers: Sequence[Labelled]) -> None:
-    first: tuple[str, int] | None = None
-    readout = None
-    for label, layer in layers:
-        axes = pixel_axes(layer)
-        if readout and (axes or isinstance(layer, nn.GlobalAvgPool)):
-            raise InputError(
-                f"{label} needs pixel axes, but {readout} has removed them. Only dense layers "
-                "and activations can follow a readout"
-            )
-        if axes:
-            first = first or (label, axes)
-            if axes != first[1]:
-                raise InputError(f"{label} has {axes} pixel axes, but {first[0]} has {first[1]}")
-        if isinstance(layer, nn.Readout):
-            readout = readout or label
-    if first and not readout:
-        raise InputError(
-            f"the network keeps the pixel axes of {first[0]} to the end. Add a readout: flatten, "
-            "global_avg_pool, pixel or project"
-        )
+            continue
+        inner = {}
+        if isinstance(layer, nn.Residual):
+            inner = {"": layer.layers, "shortcut.": layer.shortcut}
+        branches = (tuple(_unroll(v, f"{within}{number}.{k}", passes)) for k, v in inner.items())
+        yield Labelled(f"layer {within}{number} ({type_name(layer)}{passes})", layer, (*branches,))

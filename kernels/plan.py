@@ -1,111 +1,152 @@
-"""A network on inputs of one shape, as the list of steps that a back end runs.
-
-The *body* runs from the input to the readout, once for each plane of pixel pairs. The *head*
-runs on the resulting matrix. A network on vectors has a head alone.
-"""
+"""The graph as steps on registers, and the planes of pixel pairs that its body runs on."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import sympy as sp
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels import rules
-from widelimit.kernels.geometry import Window, windows
-from widelimit.kernels.network import Labelled, Network, check_fits, unrolled
-from widelimit.kernels.planes import Plane, strand
+from widelimit.kernels import maps, rules
+from widelimit.kernels.activations import k12
+from widelimit.kernels.backends.lowering import lower
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.expectations.conditions import has_tangent_kernel
+from widelimit.kernels.expectations.pieces import derivative
+from widelimit.kernels.graph import Graph, Node
+from widelimit.kernels.planes import Link, Plane, strand
+from widelimit.kernels.steps import KERNEL, SLOPE, TANGENT, Step
 
 _PLANES_IN_A_BATCH = 32
 _CACHED_SLOTS = 2**20
 
 
-@dataclass(frozen=True)
-class Step:
-    """One rule, with the values of its constants."""
+class Placed(NamedTuple):
+    """A step, its node, and where its terms lie in an input's row.
 
-    label: str
-    layer: nn.Primitive | None  # None for the input
-    rule: sp.Expr
-    constants: Mapping[str, float | list[float]]
-    shape: tuple[int, ...] = ()  # of the pixels that the result is indexed by
-    level: int = 0  # of the strands
-    windows: tuple[Window, ...] = ()  # one for each axis, if the step opens a new level
+    That part of the row is (terms, 1 + pixels), with a zero first; in the head it is (terms,).
+    """
+
+    node: Node
+    step: Step
+    span: slice
 
 
 class Plan:
-    """The steps of `network` on one input of shape (*pixels, channels)."""
+    """With `tangent`, the NTK is carried beside the covariance.
 
-    def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
-        layers = _normalised(unrolled(network), has_pixels=len(input_shape) > 1)
-        if layers and isinstance(layers[0].layer, nn.Flatten):
-            layers, input_shape = layers[1:], (math.prod(input_shape),)
-        self.input_shape = input_shape
-        self.input = Step(
-            "the input", None, rules.INPUT, {"channels": input_shape[-1]}, input_shape[:-1]
-        )
-        self.body = [self.input] if self.input.shape else []
-        self.head: list[Step] = []
-        in_body = bool(self.body)
-        for label, layer in layers:
-            if in_body:
-                self.body.append(_step_after(self.body[-1], label, layer))
-                in_body = not isinstance(layer, nn.Readout)
-            else:
-                self.head.append(Step(label, layer, rules.rule(layer), rules.constants(layer, ())))
+    An activation's steps depend on the variances that reach it. Until `ranges` has those, it has
+    no steps, and the plan serves only to find them (see variances.py).
+    """
 
-        readout = self.body[-1].layer if self.body else None
-        shape = self.body[-1].shape if self.body else ()
+    def __init__(
+        self,
+        graph: Graph,
+        dtype: np.dtype,
+        *,
+        tangent: bool = False,
+        ranges: Mapping[Node, maps.Range] | None = None,
+    ) -> None:
+        self.graph, self.dtype, self.tangent, self.ranges = graph, dtype, tangent, ranges or {}
+        self.errors: dict[Node, float] = {}  # of activations, relative to the diagonal
+        self.steps = {node: self._steps(node) for node in (*graph.body, *graph.head)}
+        self.body, self.head = self._placed(graph.body), self._placed(graph.head)
+        self.results = [KERNEL, TANGENT] if tangent else [KERNEL]
+        self.registers = TANGENT + 1 + 2 * max(node.depth for node in graph.nodes)
+
+        readout = graph.body[-1].layer if graph.body else None
+        shape = graph.body[-1].shape if graph.body else ()
         self.crosses_pixels = isinstance(readout, nn.GlobalAvgPool | nn.Project)
         self._offsets = shape if self.crosses_pixels else (1,) * len(shape)
         self.plane_count = math.prod(self._offsets)
         self.batch_size = min(self.plane_count, _PLANES_IN_A_BATCH)
         self._only = readout.index if isinstance(readout, nn.Pixel) else (None,) * len(shape)
-        self._axes = list(zip(*(step.windows for step in self.body if step.windows), strict=True))
-        slots = sum(window.size + window.span for axis in self._axes for window in axis)
-        self._strand = functools.lru_cache(_CACHED_SLOTS // (slots + 64) + 8)(strand)
-
-    def plane(self, offsets: tuple[int, ...]) -> Plane:
-        """The pixel pairs that lie `offsets` apart at the readout, and all that they need."""
-        return tuple(map(self._strand, self._axes, offsets, self._only))
+        self._axes = list(zip(*map(_links, (n for n in graph.body if n.windows)), strict=True))
+        # The plane at offset 0 is the largest.
+        self.own_plane = tuple(map(strand, self._axes, (0,) * len(shape), self._only))
+        lengths = [[len(level.source) for level in axis.levels] for axis in self.own_plane]
+        self.slots = [math.prod(level) for level in zip(*lengths, strict=True)]
+        self._strand = functools.lru_cache(_CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8)(
+            strand
+        )
 
     def batches(self) -> Iterator[list[Plane]]:
         """Every plane that the readout needs, a few at a time. The grouping fixes the rounding."""
         offsets = itertools.product(*map(range, self._offsets))
         while batch := list(itertools.islice(offsets, self.batch_size)):
-            yield [self.plane(offset) for offset in batch]
+            yield [tuple(map(self._strand, self._axes, offset, self._only)) for offset in batch]
+
+    @property
+    def term_slots(self) -> int:
+        """How many values one input's terms come to, laid out on a plane."""
+        return sum(step.terms * self.slots[node.level] for node, step, _ in self.body)
+
+    def awaits_range(self, node: Node) -> bool:
+        layer = node.layer
+        varies = isinstance(layer, nn.Activation) and maps.depends_on_range(layer.function)
+        return varies and node not in self.ranges
+
+    def _placed(self, nodes: list[Node]) -> list[Placed]:
+        placed, start = [], 0
+        for node in nodes:
+            for step in self.steps[node]:
+                size = step.terms * (math.prod(node.shape) + bool(node.shape))
+                placed.append(Placed(node, step, slice(start, start + size)))
+                start += size
+        return placed
+
+    def _steps(self, node: Node) -> list[Step]:
+        if isinstance(node.layer, nn.Activation):
+            return self._activation(node, node.layer.function)
+        source, target = register(node.source or node), register(node)
+        other = register(node.other) if node.other else None
+        forward = Step(lower(node.rule), source, target, other, node.constants)
+        if not self.tangent:
+            return [forward]
+        if node.source is None:
+            return [forward, Step(lower(sp.S.Zero), KERNEL, TANGENT, tangent=True)]
+        own = target if isinstance(node.layer, nn.Affine) else other and other + 1
+        formula = lower(rules.tangent(node.rule))
+        return [forward, Step(formula, source + 1, target + 1, own, node.constants, tangent=True)]
+
+    def _activation(self, node: Node, function: sp.Expr) -> list[Step]:
+        if self.tangent and not has_tangent_kernel(function):
+            raise InputError(
+                f"{node.label} jumps or is infinitely steep, so its NTK is infinite. Only the NNGP "
+                "kernel exists"
+            )
+        if self.awaits_range(node):
+            return []
+        kernel, variances = register(node), self.ranges.get(node)
+        value = maps.choose(function, variances, self.dtype)
+        self.errors[node] = value.error
+        if not self.tangent:
+            return value.on(kernel, kernel)
+        # By Price's theorem, the map's derivative in k12 is the map of phi'. Where a variance is
+        # 0 the NTK is too, so the slope there does not matter.
+        variances = variances and replace(variances, has_zero=False)
+        slack = maps.TANGENT_SLACK[self.dtype.itemsize]
+        slope = maps.choose(derivative(function), variances, self.dtype, math.sqrt(slack))
+        self.errors[node] = max(value.error, slope.error / slack)
+        carry = Step(lower(k12 * rules.other), kernel + 1, kernel + 1, SLOPE)
+        carried = [replace(step, tangent=True) for step in (*slope.on(kernel, SLOPE), carry)]
+        return carried + value.on(kernel, kernel)
 
 
-def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:
-    """Drop a flatten of vectors, and move an activation in front of the flatten that it follows.
-
-    Flattened units keep their own pixel's variance, so the activation must see each (Eq. 14).
-    """
-    kept: list[Labelled] = []
-    for labelled in layers:
-        if isinstance(labelled.layer, nn.Activation) and isinstance(kept[-1].layer, nn.Flatten):
-            kept.insert(-1, labelled)
-        elif has_pixels or not isinstance(labelled.layer, nn.Flatten):
-            kept.append(labelled)
-        has_pixels &= not isinstance(labelled.layer, nn.Readout)
-    return kept
+def register(node: Node) -> int:
+    """Where the node's covariance is kept. Its NTK is in the next register."""
+    return KERNEL + 2 * node.depth
 
 
-def _step_after(before: Step, label: str, layer: nn.Primitive) -> Step:
-    check_fits(label, layer, before.shape)
-    opened: tuple[Window, ...] = ()
-    if isinstance(layer, nn.Conv | nn.Local):
-        opened = windows(layer, before.shape)
-    elif isinstance(layer, nn.Readout):
-        opened = tuple(map(Window, before.shape))  # closes the gaps before the sum
-    return Step(
-        label,
-        layer,
-        rules.rule(layer),
-        rules.constants(layer, before.shape),
-        shape=tuple(window.outputs for window in opened) or before.shape,
-        level=before.level + bool(opened),
-        windows=opened,
-    )
+def row_length(placed: list[Placed]) -> int:
+    return placed[-1].span.stop if placed else 0
+
+
+def _links(node: Node) -> list[Link]:
+    assert node.source is not None
+    twin = node.other.level if node.other else None
+    return [Link(window, node.source.level, twin) for window in node.windows]

@@ -2,18 +2,20 @@
 
 A convolution shifts both pixels of a pair together (Eq. 7), so the pairs at one offset never mix
 with the rest. They form a *plane* about as large as an image. A pooled kernel is a sum over
-planes, in O(d) memory; a flatten kernel needs the plane at offset 0 alone.
+planes, in O(d) memory; a flatten kernel needs the plane at offset 0 alone. Average
+pooling does mix offsets, so before it a plane takes in its neighbours.
 
 A plane is a product over the pixel axes of *strands*. A strand lists its axis's pairs at every
-*level*: the input, the output of each filtered layer, and last the readout. Copying the previous
-level into place turns any stride and padding into a sum of shifted slices, which vectorises.
+*level*: the input, the output of each layer with windows, and last the readout. Copying the
+previous level into place turns any stride and padding into a sum of shifted slices, for SIMD.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from widelimit.kernels import machine
 from widelimit.kernels.geometry import NOTHING, Window
 from widelimit.kernels.inputs import Array
 
@@ -33,6 +35,7 @@ class Level:
     right: Array
     source: Array
     shifts: Array
+    source_length: int  # of that previous level
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,28 +48,52 @@ class Strand:
 Plane: TypeAlias = tuple[Strand, ...]
 
 
-def strand(windows: tuple[Window, ...], offset: int, only: int | None = None) -> Strand:
+class Link(NamedTuple):
+    """How a level follows from an earlier one, on one axis."""
+
+    window: Window
+    parent: int
+    twin: int | None = None  # a level that is added to this one, and so needs the same slots
+
+
+def strand(links: tuple[Link, ...], offset: int, only: int | None = None) -> Strand:
     """What the pairs (a, a + offset) need, for every output pixel a or for `only` that one.
 
-    Offsets wrap around, so that circular padding stays inside a plane and planes are of one size.
+    Link n makes level n + 1. Offsets wrap around, so that circular padding stays inside a plane
+    and planes are of one size.
     """
-    size = windows[-1].outputs
+    size = links[-1].window.outputs
     pixels = np.arange(size) if only is None else np.array([only])
-    pairs = _pair(pixels, (pixels + offset) % size, size)
+    pairs = {len(links): _pair(pixels, (pixels + offset) % size, size)}
+    needs = {}
+    for level in range(len(links), 0, -1):
+        window, parent, twin = links[level - 1]
+        needs[level] = wanted = _needs(pairs[level], window)
+        pairs[parent] = np.union1d(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
+        if twin is not None:
+            pairs[twin] = pairs[level]
 
-    layouts = []
-    for window in reversed(windows):
-        needs = _needs(pairs, window)
-        layouts.append((window, pairs, needs))
-        pairs = np.unique(needs[needs != NOTHING])
-
-    slots = np.arange(len(pairs))
-    levels = [Level(len(pairs), *_pixels(pairs, windows[0].size), slots, np.zeros(1, int))]
-    for window, outputs, needs in reversed(layouts):
-        sources = np.full(needs.shape, NOTHING)
-        sources[needs != NOTHING] = slots[np.searchsorted(pairs, needs[needs != NOTHING])]
-        pairs, slots = outputs, _slots(sources, window)
-        levels.append(_level(window, pairs, slots, sources))
+    slots = [np.arange(len(pairs[0]))]
+    levels = [
+        Level(
+            len(pairs[0]),
+            *_pixels(pairs[0], links[0].window.size),
+            slots[0],
+            np.zeros(1, int),
+            len(pairs[0]),
+        )
+    ]
+    for level, (window, parent, _) in enumerate(links, 1):
+        wanted, sources = needs[level], np.full(needs[level].shape, NOTHING)
+        found = np.searchsorted(pairs[parent], wanted[wanted != NOTHING])
+        sources[wanted != NOTHING] = slots[parent][found]
+        # Pooling shares nothing between pairs. Dilated windows overlap `dilation` pixels apart.
+        layout = Window(0, window.positions, window.positions) if window.crossed else window
+        order = np.argsort(pairs[level] % window.outputs % window.dilation, kind="stable")
+        slots.append(np.empty_like(order))
+        slots[level][order] = _slots(sources[order], layout)
+        at = _pixels(pairs[level], window.outputs)
+        levels.append(_level(layout, at, slots[level], sources, levels[parent]))
     return Strand(tuple(levels))
 
 
@@ -83,7 +110,10 @@ def _pixels(pairs: Array, size: int) -> tuple[Array, Array]:
 def _needs(pairs: Array, window: Window) -> Array:
     """The input pair under each filter position of each output pair."""
     left, right = _pixels(pairs, window.outputs)
-    under_left, under_right = window.sources(left), window.sources(right)
+    if window.crossed:
+        size = 64 * len(pairs) * window.positions
+        machine.require_memory(size, "average pooling", "Use smaller inputs or windows")
+    under_left, under_right = window.pairs(left, right)
     needed = (under_left != NOTHING) & (under_right != NOTHING)
     if not window.shared:
         needed &= (left == right)[:, None]  # independent weights: the rest have covariance 0
@@ -100,13 +130,15 @@ def _slots(sources: Array, window: Window) -> Array:
     return np.asarray(np.cumsum(gaps) - apart)
 
 
-def _level(window: Window, pairs: Array, slots: Array, sources: Array) -> Level:
-    used = int(slots[-1]) + 1 if len(slots) else 0
+def _level(
+    window: Window, pixels: tuple[Array, Array], slots: Array, sources: Array, parent: Level
+) -> Level:
+    used = int(slots.max(initial=-1)) + 1
     # A stride s deals the input into s runs, in each of which the step is 1.
     within, run = np.divmod(np.arange(window.span), window.stride)
     run_length = used + within[-1]
     shifts = run * run_length + within
     left, right, source = np.full((3, (run.max() + 1) * run_length), NOTHING)
-    left[slots], right[slots] = _pixels(pairs, window.outputs)
+    left[slots], right[slots] = pixels
     source[slots[:, None] + shifts] = sources
-    return Level(used, left, right, source, shifts)
+    return Level(used, left, right, source, shifts, len(parent.source))

@@ -1,24 +1,32 @@
 """The forward pass of finite networks with explicit weights (Eq. 1 and 4), batched over draws.
 
-Padding and strides are done here by padding and slicing an image of pixel numbers. Nothing is
-shared with the kernels' index arithmetic, since a bug on both sides would pass every check.
+Nothing here is shared with the kernels' arithmetic, since a bug on both sides would pass every
+check.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, assert_never
 
 import numpy as np
-import sympy as sp
-from numpy.lib.stride_tricks import sliding_window_view
 
-from widelimit.kernels import activations, machine
 from widelimit.kernels import layers as nn
+from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.errors import InputError, shown, whole_number
 from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network, check_fits, unrolled
+from widelimit.kernels.layer_order import Labelled
+from widelimit.kernels.network import (
+    Network,
+    check_branches,
+    check_fits,
+    every_layer,
+    require_numbers,
+    unrolled,
+)
+from widelimit.limits import operations
+from widelimit.limits.weighted import Weighted, weighted
+from widelimit.limits.weights import uniforms
 
 MAX_WIDTH = 2**31
 
@@ -34,28 +42,22 @@ class Pass(NamedTuple):
     outputs: Array  # (draws, inputs, outputs)
 
 
-@dataclass(frozen=True)
-class _Weighted:
-    """A layer whose weights are standard normals times `weight_std`."""
+class _Sum(NamedTuple):
+    layers: "list[_Step]"
+    shortcut: "list[_Step]"
 
-    weight_std: Array  # for each filter position
-    bias_std: float
-    patches: Array | None  # the pixel under each filter position, at each output position
-    zero_padded: bool
-    positions: int
-    fan_in: int
-    copies: int  # of the filter: 1, or one for each position
-    rows: int  # of each weight matrix; see `span`
-    width: int
 
-    @property
-    def normals(self) -> int:
-        return self.copies * (self.rows + 1) * self.width
+class _Dropout(NamedTuple):
+    rate: float
+
+
+_Step: TypeAlias = Weighted | _Sum | _Dropout | Callable[[Array], Array]
+_Shape: TypeAlias = tuple[tuple[int, ...], int]  # pixels and channels
 
 
 def hidden_layers(network: Network) -> int:
     """How many layers take a width: all that have weights, except a dense layer at the very end."""
-    layers = [layer for _, layer in unrolled(network)]
+    layers = every_layer(network)
     return sum(isinstance(layer, nn.Affine) for layer in layers) - isinstance(layers[-1], nn.Dense)
 
 
@@ -75,39 +77,22 @@ class FiniteNetwork:
         outputs: int = 1,
         span: int | None = None,
     ) -> None:
-        layers = unrolled(network)
-        widths = iter([*_widths(width, hidden_layers(network)), outputs])
-        self._steps: list[_Weighted | nn.Activation | nn.Flatten | Array] = []
-        pixels, channels = input_shape[:-1], input_shape[-1]
+        require_numbers(network)
+        self._widths = iter([*_widths(width, hidden_layers(network)), outputs])
+        self._span, self._final = span, unrolled(network)[-1]
+        self._weighted: list[Weighted] = []
+        self._masks = 0
         self.largest_array = math.prod(input_shape)  # for one draw and one input
-        for number, (label, layer) in enumerate(layers, 1):
-            check_fits(label, layer, pixels)
-            match layer:
-                case nn.Dense() | nn.Conv() | nn.Local():
-                    inputs = None if number == len(layers) else span
-                    step, pixels = _weighted(layer, pixels, channels, next(widths), inputs)
-                    channels = step.width
-                    size = step.positions * max(step.fan_in, step.width)
-                    self.largest_array = max(self.largest_array, size)
-                    self._steps.append(step)
-                case nn.Activation():
-                    self._steps.append(layer)
-                case nn.Flatten():
-                    self._steps.append(layer)
-                    pixels, channels = (), math.prod(pixels) * channels
-                case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
-                    self._steps.append(_pixel_weights(layer, pixels).reshape(1, -1))
-                    pixels = ()
-                case _:
-                    assert_never(layer)
+        self._steps, (_, channels) = self._build(
+            unrolled(network), (input_shape[:-1], input_shape[-1])
+        )
 
-        weighted = [step for step in self._steps if isinstance(step, _Weighted)]
-        last = self._steps[-1]
-        self._readout = last if isinstance(last, _Weighted) else None
+        weighted, last = self._weighted, self._steps[-1]
+        self._readout = last if isinstance(last, Weighted) else None
         self.outputs = channels
         self.features = self._readout.fan_in if self._readout else channels
         self.bias_var = self._readout.bias_std**2 if self._readout else 0.0
-        self.normals = sum(step.normals for step in weighted)
+        self.normals = sum(step.normals for step in weighted) + self._masks
         self.explicit = all(step.rows == step.fan_in for step in weighted)
         self.readout_normals = self._readout.normals if self._readout else 0
         self.values = sum(step.positions * (step.fan_in + 8 * step.width) for step in weighted)
@@ -116,24 +101,84 @@ class FiniteNetwork:
             for step in weighted
         )
 
-    def forward(self, x: Array, normals: Array, observe: Observer | None = None) -> Pass:
-        """Run one network for each row of `normals` on the inputs `x`."""
+    def _build(self, layers: Sequence[Labelled], shape: _Shape) -> tuple[list[_Step], _Shape]:
+        steps = []
+        for labelled in layers:
+            check_fits(labelled.label, labelled.layer, shape[0])
+            step, shape = self._step(labelled, *shape)
+            steps.append(step)
+        return steps, shape
+
+    def _step(
+        self, labelled: Labelled, pixels: tuple[int, ...], channels: int
+    ) -> tuple[_Step, _Shape]:
+        label, layer, branches = labelled
+        match layer:
+            case nn.Dense() | nn.Conv() | nn.Local():
+                span = None if labelled is self._final else self._span
+                step, pixels = weighted(layer, pixels, channels, next(self._widths), span)
+                size = step.positions * max(step.fan_in, step.width)
+                self.largest_array = max(self.largest_array, size)
+                self._weighted.append(step)
+                return step, (pixels, step.width)
+            case nn.Activation():
+                return on_arrays(layer.function), (pixels, channels)
+            case nn.AvgPool() | nn.MaxPool():
+                patches, pixels = operations.patches(layer, pixels)
+                self.largest_array = max(self.largest_array, patches.size * channels)
+                pool = operations.mean if isinstance(layer, nn.AvgPool) else operations.maximum
+                return functools.partial(pool, patches), (pixels, channels)
+            case nn.LayerNorm():
+                return operations.normalise, (pixels, channels)
+            case nn.Dropout():
+                self._masks += 1
+                return _Dropout(layer.rate), (pixels, channels)
+            case nn.Residual():
+                (a, shape), (b, other) = (self._build(b, (pixels, channels)) for b in branches)
+                check_branches(label, shape[0], other[0])
+                if shape[1] != other[1]:
+                    raise InputError(
+                        f"{label}: its layers end at width {shape[1]} and its shortcut at "
+                        f"{other[1]}; give the layers whose outputs are added the same width"
+                    )
+                return _Sum(a, b), shape
+            case nn.Flatten():
+                return operations.flatten, ((), math.prod(pixels) * channels)
+            case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
+                return operations.pixel_weights(layer, pixels).__matmul__, ((), channels)
+            case _:
+                assert_never(layer)
+
+    def forward(
+        self, x: Array, normals: Array, observe: Observer | None = None, first: int = 0
+    ) -> Pass:
+        """Run one network for each row of `normals` on `x`, whose inputs count from `first`."""
+        used, features = 0, x
+
+        def take(count: int) -> Array:
+            nonlocal used
+            used += count
+            return normals[:, used - count : used]
+
+        def run(steps: list[_Step], y: Array) -> Array:
+            nonlocal features
+            for step in steps:
+                if isinstance(step, Weighted):
+                    features = step.scaled_patches(y)
+                    y = step.apply(features, take(step.normals))
+                    if observe and step is not self._readout:
+                        observe(features, step.bias_std, y)
+                elif isinstance(step, _Sum):
+                    y = run(step.layers, y) + run(step.shortcut, y)
+                elif isinstance(step, _Dropout):
+                    kept = uniforms(take(1), first * y[0, 0].size, y[0].size) >= step.rate
+                    y = y * kept.reshape(y.shape) / (1 - step.rate)
+                else:
+                    y = step(y)
+            return y
+
         # Throughout: (draws or 1, inputs, pixels, channels).
-        y = np.asarray(x, np.float64).reshape(1, len(x), -1, x.shape[-1])
-        start = 0
-        for step in self._steps:
-            if isinstance(step, _Weighted):
-                features = _scaled_patches(step, y)
-                y = _affine(step, features, normals[:, start : start + step.normals])
-                start += step.normals
-                if observe and step is not self._readout:
-                    observe(features, step.bias_std, y)
-            elif isinstance(step, nn.Activation):
-                y = _function(step.name)(y)
-            elif isinstance(step, nn.Flatten):
-                y = y.reshape(len(y), len(x), 1, -1)
-            else:
-                y = step @ y
+        y = run(self._steps, np.asarray(x, np.float64).reshape(1, len(x), -1, x.shape[-1]))
         if self._readout is None:
             features = y / math.sqrt(self.outputs)  # Eq. 21
         shape = (len(normals), len(x))
@@ -151,111 +196,3 @@ def _widths(width: object, count: int) -> list[int]:
             f"weights, except a final dense layer); got {shown(width)}"
         )
     return [whole_number("width", each, most=MAX_WIDTH) for each in width]
-
-
-def _weighted(
-    layer: nn.Dense | nn.Conv | nn.Local,
-    pixels: tuple[int, ...],
-    channels: int,
-    width: int,
-    span: int | None,
-) -> tuple[_Weighted, tuple[int, ...]]:
-    patches, shares, zero_padded = None, np.ones(1), False
-    if not isinstance(layer, nn.Dense):
-        grid = _patches(layer, pixels)
-        size = math.prod(layer.filter)
-        patches, zero_padded = grid.reshape(-1, size), layer.padding == "same"
-        pixels = grid.shape[: len(pixels)]
-        shares = np.full(size, 1 / size) if layer.filter_var is None else np.ravel(layer.filter_var)
-    positions, fan_in = math.prod(pixels), len(shares) * channels
-    copies = positions if isinstance(layer, nn.Local) else 1
-    step = _Weighted(
-        weight_std=np.sqrt(shares * layer.weight_var / channels),
-        bias_std=math.sqrt(layer.bias_var),
-        patches=patches,
-        zero_padded=zero_padded,
-        positions=positions,
-        fan_in=fan_in,
-        copies=copies,
-        rows=fan_in if span is None else min(fan_in, span * positions // copies),
-        width=width,
-    )
-    return step, pixels
-
-
-def _patches(layer: nn.Conv | nn.Local, pixels: tuple[int, ...]) -> Array:
-    """Pixel numbers, with shape (*output pixels, *filter). One past the last stands for zero."""
-    count = math.prod(pixels)
-    machine.require_memory(
-        8 * count * math.prod(layer.filter) // math.prod(layer.strides),
-        f"a {shown(layer.filter)} filter on {count:,} pixels",
-        "Use smaller inputs or filters",
-    )
-    image = np.arange(count).reshape(pixels)
-    if layer.padding != "valid":
-        margins = []
-        for size, length, stride in zip(pixels, layer.filter, layer.strides, strict=True):
-            last_start = range(0, size, stride)[-1]
-            overhang = max(last_start + length - size, 0)
-            margins.append((overhang // 2, overhang - overhang // 2))
-        if layer.padding == "circular":
-            image = np.pad(image, margins, mode="wrap")
-        else:
-            image = np.pad(image, margins, constant_values=count)
-    every = tuple(slice(None, None, stride) for stride in layer.strides)
-    return sliding_window_view(image, tuple(layer.filter))[every]
-
-
-def _pixel_weights(
-    layer: nn.GlobalAvgPool | nn.Pixel | nn.Project, pixels: tuple[int, ...]
-) -> Array:
-    if isinstance(layer, nn.Project):
-        return np.asarray(layer.weights)
-    chosen = np.zeros(pixels)
-    chosen[tuple(layer.index) if isinstance(layer, nn.Pixel) else ...] = 1
-    return chosen / np.count_nonzero(chosen)
-
-
-def _scaled_patches(step: _Weighted, y: Array) -> Array:
-    """What the standard normals multiply. Scaling this is cheaper than scaling the weights."""
-    uniform = (step.weight_std == step.weight_std[0]).all()
-    if uniform:
-        y = y * step.weight_std[0]
-    if step.zero_padded:
-        y = np.concatenate([y, np.zeros_like(y[:, :, :1])], axis=2)
-    if step.patches is not None:
-        y = np.take(y, step.patches, axis=2)
-    if not uniform:
-        y *= step.weight_std[:, None]
-    return y.reshape(*y.shape[:3], -1)
-
-
-def _affine(step: _Weighted, features: Array, normals: Array) -> Array:
-    draws, inputs = len(normals), features.shape[1]
-    parameters = normals.reshape(draws, step.copies, step.rows + 1, step.width)
-    weights, biases = parameters[:, :, :-1], parameters[:, :, -1:]
-    shared = step.copies == 1
-    rows = (
-        features.reshape(len(features), 1, -1, step.fan_in) if shared else features.swapaxes(1, 2)
-    )
-    if step.rows < step.fan_in:
-        rows = _in_own_span(rows)
-    z: Array = rows @ weights
-    z += step.bias_std * biases
-    return z.reshape(draws, inputs, -1, step.width) if shared else z.swapaxes(1, 2)
-
-
-def _in_own_span(rows: Array) -> Array:
-    """The rows' coordinates in an orthonormal basis of their span."""
-    gram = rows @ rows.swapaxes(-1, -2)
-    diagonal = np.einsum("...ii->...i", gram)
-    diagonal += 1e-10 * diagonal + np.finfo(float).tiny  # patches may be equal, or blank
-    return np.linalg.cholesky(gram)
-
-
-@functools.cache
-def _function(name: str) -> Callable[[Array], Array]:
-    function: Callable[[Array], Array] = sp.lambdify(
-        activations.x, activations.ACTIVATIONS[name].function, ["scipy", "numpy"]
-    )
-    return function

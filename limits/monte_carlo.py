@@ -136,7 +136,7 @@ def _forward(network: FiniteNetwork, x: Array, normals: Array, field: str) -> Ar
     for some in batches(normals, len(x) * network.largest_array):
         rows, first_input = result[first_draw : first_draw + len(some)], 0
         for inputs in batches(x, network.largest_array):
-            values = getattr(network.forward(inputs, some), field)
+            values = getattr(network.forward(inputs, some, first=first_input), field)
             rows[:, first_input : first_input + len(inputs)] = values
             first_input += len(inputs)
         first_draw += len(some)

@@ -29,6 +29,19 @@ class Block(NamedTuple):
         return self.generator().standard_normal((self.draws, count))
 
 
+def uniforms(keys: Array, start: int, count: int) -> Array:
+    """Numbers `start` onwards of an endless uniform stream for each normal in the column `keys`.
+
+    Dropout needs a mask for every input, however the inputs are batched. This is SplitMix64
+    (Steele, Lea and Flood 2014), whose nth number can be had without those before it.
+    """
+    counters = np.arange(start + 1, start + count + 1, dtype=np.uint64)
+    bits = keys.copy().view(np.uint64) + counters * 0x9E3779B97F4A7C15
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift)) * multiplier
+    return np.asarray((bits ^ (bits >> 31)) / 2.0**64)
+
+
 def block_size(normals: int) -> int:
     """How many networks of that many weights share a stream."""
     return min(max(_NORMALS_IN_A_BLOCK // max(normals, 1), 1), _LARGEST_BLOCK)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import widelimit as wl
 
 READOUTS = ("flatten", "global_avg_pool", "pixel", "project")
+EXTRAS = ("avg_pool", "residual", "layer_norm", "dropout")
 PADDINGS = ("same", "valid", "circular")
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -18,14 +19,20 @@ def scales(draw, biases=True):
 
 
 @st.composite
-def windows(draw, pixels, paddings, largest_stride):
-    """Sizes, strides and a padding that fit `pixels`, and the pixels that come out."""
+def windows(draw, pixels, paddings, largest_stride, dilate=False):
+    """Sizes, the other arguments of a window that fits `pixels`, and the pixels that come out."""
     padding = draw(st.sampled_from(paddings))
-    sizes = [draw(st.integers(1, min(n, 3) if padding == "valid" else 4)) for n in pixels]
-    strides = [draw(st.integers(1, largest_stride)) for _ in pixels]
-    starts = [n - k + 1 if padding == "valid" else n for n, k in zip(pixels, sizes, strict=True)]
-    after = tuple(len(range(0, n, s)) for n, s in zip(starts, strides, strict=True))
-    return sizes, {"stride": strides, "padding": padding}, after
+    sizes, strides, holes, after = [], [], [], []
+    for n in pixels:
+        holes.append(draw(st.sampled_from([1, 1, 2, 3])) if dilate else 1)
+        sizes.append(
+            draw(st.integers(1, min((n - 1) // holes[-1] + 1, 3) if padding == "valid" else 4))
+        )
+        strides.append(draw(st.integers(1, largest_stride)))
+        starts = n - (sizes[-1] - 1) * holes[-1] if padding == "valid" else n
+        after.append(len(range(0, starts, strides[-1])))
+    keys = {"stride": strides, "padding": padding} | ({"dilation": holes} if dilate else {})
+    return sizes, keys, tuple(after)
 
 
 @st.composite
@@ -53,27 +60,57 @@ def problems(
     axes=(0, 1, 1, 2, 2, 3),
     largest_stride=3,
     biases=True,
+    extras=(),
 ):
     """A network and its inputs."""
     count = draw(st.sampled_from(axes))
     pixels = tuple(draw(st.integers(1, (0, 9, 5, 3)[count])) for _ in range(count))
     x, layers = draw(inputs(pixels)), []
 
-    def activate():
-        layers.append(wl.Activation(draw(st.sampled_from(activations))))
+    def activation():
+        return wl.Activation(draw(st.sampled_from(activations)))
 
-    for _ in range(draw(st.integers(1, 3))):
+    def wanted(extra):
+        return extra in extras and draw(st.integers(0, 3)) == 3
+
+    def affine(pixels, paddings, largest_stride):
         kind, keys = draw(st.sampled_from(kinds)) if pixels else "dense", draw(scales(biases))
         if kind == "dense":
-            layers.append(wl.Dense(**keys))
-        else:
-            sizes, window, pixels = draw(windows(pixels, paddings, largest_stride))
-            if draw(st.booleans()):
-                shares = draw(generators).uniform(0.1, 1, sizes)
-                keys["filter_var"] = shares / shares.sum()
-            layers.append((wl.Conv if kind == "conv" else wl.Local)(sizes, **window, **keys))
+            return wl.Dense(**keys), pixels
+        sizes, window, pixels = draw(windows(pixels, paddings, largest_stride, dilate=True))
+        if draw(st.booleans()):
+            shares = draw(generators).uniform(0.1, 1, sizes)
+            keys["filter_var"] = shares / shares.sum()
+        return (wl.Conv if kind == "conv" else wl.Local)(sizes, **window, **keys), pixels
+
+    def residual(pixels, depth=0):
+        keeping = [padding for padding in paddings if padding != "valid"]
+        branch = [activation(), affine(pixels, keeping, 1)[0]]
+        if depth == 0 and wanted("residual"):
+            branch.append(residual(pixels, 1))
+        shortcut = [affine(pixels, keeping, 1)[0]] if draw(st.booleans()) else []
+        if pixels and wanted("avg_pool"):
+            shortcut.append(wl.AvgPool([2] * len(pixels), stride=1, padding=keeping[0]))
+        return wl.Residual(*branch, shortcut=shortcut)
+
+    def block(pixels):
+        layer, pixels = affine(pixels, paddings, largest_stride)
+        layers.append(layer)
+        if wanted("residual"):
+            layers.append(residual(pixels))
+        if wanted("layer_norm"):
+            layers.append(wl.LayerNorm())
         if draw(st.integers(0, 4)) < 4:
-            activate()
+            layers.append(activation())
+        if wanted("dropout"):
+            layers.append(wl.Dropout(draw(st.sampled_from([0.1, 0.5]))))
+        if pixels and wanted("avg_pool"):
+            sizes, window, pixels = draw(windows(pixels, paddings, largest_stride))
+            layers.append(wl.AvgPool(sizes, **window))
+        return pixels
+
+    for _ in range(draw(st.integers(1, 3))):
+        pixels = block(pixels)
 
     match draw(st.sampled_from(readouts)) if pixels else None:
         case "flatten":
@@ -85,6 +122,5 @@ def problems(
         case "project":
             layers.append(wl.Project(draw(generators).uniform(-0.3, 1, pixels)))
     if draw(st.booleans()):
-        layers.append(wl.Dense(**draw(scales(biases))))
-        activate()
+        block(())
     return wl.Network(*layers, wl.Dense(**draw(scales(biases)))), x

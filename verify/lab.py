@@ -29,6 +29,8 @@ RUNGS = 4  # widths, each twice the one before
 TRUNCATION = 0.4
 _PILOT_ERROR = 1.25  # a pilot may underestimate a variance
 _PILOT_SHARE = 0.25  # of the budget
+_PILOT_ONLY = "pilot only"
+_SECOND_LOOK = 4  # times as wide
 
 
 class UndecidableError(Exception):
@@ -88,7 +90,7 @@ class Lab:
         self.subject, self.effort, self.seed, self.backend = subject, effort, seed, backend
         self.error_rate = error_rate  # for one claim on this subject
         self.x = subject.at(subject.small())
-        self.bar = bar
+        self.bar, self._widening = bar, 1
         self._ensembles: dict[Rung, Ensemble] = {}
 
     def kernel(self, network: Network, x1: Array, x2: Array | None = None) -> Array:
@@ -105,6 +107,29 @@ class Lab:
         text = repr((self.seed, self.subject.name, purpose))
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:16])
 
+    def settle(self, examine: Callable[["Lab"], Findings]) -> Findings:
+        """The findings on the usual widths or, if those leave a doubt, on wider networks.
+
+        The claims are about a limit, so networks that are too narrow must not refute them.
+        """
+        findings = self.attempt(examine)
+        doubts = [c for c in findings.evidence if c.interval and c.verdict is not Verdict.CONFIRMED]
+        if not doubts or doubts[0].detail.startswith(_PILOT_ONLY):
+            return findings
+        self._widening = _SECOND_LOOK
+        try:
+            return self.attempt(examine)
+        finally:
+            self._widening = 1
+
+    def attempt(self, examine: Callable[["Lab"], Findings]) -> Findings:
+        """The findings, or one inconclusive check that says why there are none."""
+        try:
+            return examine(self)
+        except UndecidableError as error:
+            check = Check("finite networks", "statistical", Verdict.INCONCLUSIVE, detail=str(error))
+            return Findings([check])
+
     def ladder(self, network: Network) -> list[Rung]:
         """The narrowest widths at which the expansion in 1/n can be trusted."""
         directions = gaussianity.directions(self.limit(network))
@@ -116,8 +141,13 @@ class Lab:
             kernels = self._draw({_pilot(rungs[0]): 4 * decide.FEWEST_DRAWS})[0].kernels
             with np.errstate(all="ignore"):
                 gap = gaussianity.characteristic_gap(kernels, directions).value[0]
-            if gap <= self.effort.fluctuation * gaussianity.GAP_PER_RELATIVE_VARIANCE:
-                return rungs
+                # Where the limit nearly merges two inputs, noise can outweigh their difference.
+                low, high = np.quantile(gaussianity.projected(kernels, directions), [0.25, 0.75], 0)
+                spread = (high - low) / 1.349  # a standard deviation that heavy tails leave alone
+            fluctuation = max(gap / gaussianity.GAP_PER_RELATIVE_VARIANCE, spread.max() ** 2)
+            if fluctuation <= self.effort.fluctuation:
+                widths = (self._widening * rung.width for rung in rungs)
+                return [Rung(network, (width,) * depth) for width in widths]
         raise UndecidableError("the networks' kernels do not settle at any width")
 
     def run(self, tests: Sequence[Test]) -> Findings:
@@ -145,7 +175,7 @@ class Lab:
         for test in tests:
             check = self._check(test, [drawn[rung] for rung in test.rungs], rate)
             if shortfall > 1:
-                detail = f"pilot only: deciding takes {shortfall:.1f} times this effort's budget"
+                detail = f"{_PILOT_ONLY}: deciding takes {shortfall:.1f} times this effort's budget"
                 check = dataclasses.replace(check, verdict=Verdict.INCONCLUSIVE, detail=detail)
             (findings.evidence if test.room is None else findings.controls).append(check)
         return findings
@@ -229,15 +259,6 @@ class Lab:
             )
             self._ensembles[rung] = Ensemble(network, self.x, seed, rung.tail_index)
         return self._ensembles[rung]
-
-
-def undecided_if_impossible(examine: Callable[[Lab], Findings], lab: Lab) -> Findings:
-    """The findings, or one inconclusive check that says why there are none."""
-    try:
-        return examine(lab)
-    except UndecidableError as error:
-        check = Check("finite networks", "statistical", Verdict.INCONCLUSIVE, detail=str(error))
-        return Findings([check])
 
 
 def _pilot(rung: Rung) -> Rung:

@@ -14,7 +14,7 @@ from widelimit.verify import decide
 from widelimit.verify.catalog import catalog
 from widelimit.verify.claim import Claim, Findings, Verdict
 from widelimit.verify.effort import EFFORTS
-from widelimit.verify.lab import Lab, undecided_if_impossible
+from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject, subjects
 
 
@@ -81,7 +81,7 @@ def run(
             start, findings = time.perf_counter(), Findings()
             for lab in labs:
                 with bar.stage(f"{claim.id} ({lab.subject.name})"):
-                    findings += _labelled(undecided_if_impossible(claim.examine, lab), lab.subject)
+                    findings += _labelled(lab.settle(claim.examine), lab.subject)
             outcomes.append(Outcome(claim, findings, time.perf_counter() - start))
     return Report(seed, settings.name, backend, chosen, outcomes, skipped)
 

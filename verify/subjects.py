@@ -3,17 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError, by
+from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.network import Network, check_input_shape, pixel_axes, unrolled
-from widelimit.kernels.plan import Plan
+from widelimit.kernels.layer_order import Labelled, pixel_axes
+from widelimit.kernels.network import Network, check_input_shape, every_layer, unrolled
 from widelimit.verify import datasets
 
 IMAGES = 3
@@ -39,25 +39,36 @@ class Subject:
 
     @property
     def layers(self) -> list[nn.Primitive]:
-        return [layer for _, layer in unrolled(self.network)]
+        return every_layer(self.network)
 
     @property
     def readout(self) -> nn.Readout | None:
         return next((layer for layer in self.layers if isinstance(layer, nn.Readout)), None)
 
     def changed(self, change: Callable[[nn.Primitive], nn.Primitive]) -> "Subject":
-        return dataclasses.replace(self, network=Network(*map(change, self.layers)))
+        return dataclasses.replace(self, network=Network(*_changed(unrolled(self.network), change)))
 
     def with_readout(self, readout: nn.Readout) -> "Subject":
         old = self.readout
         return self.changed(lambda layer: readout if layer is old else layer)
 
-    def with_filters(self, kind: type[nn.Conv | nn.Local] | None = None, **keys: Any) -> "Subject":
-        """The same with each filtered layer of the given class, or with the given arguments."""
+    def flattened(self) -> "Subject":
+        """With a flatten for its readout, and a dense layer that lets any layer follow that."""
+        layers = list(self.with_readout(nn.GlobalAvgPool()).network.layers)
+        at = layers.index(nn.GlobalAvgPool())
+        layers[at : at + 1] = nn.Flatten(), nn.Dense()
+        return dataclasses.replace(self, network=Network(*layers))
+
+    def with_filters(self, kind: type[nn.Conv | nn.Local]) -> "Subject":
+        return self.changed(
+            lambda layer: kind(**vars(layer)) if isinstance(layer, nn.Filtered) else layer
+        )
+
+    def with_padding(self, padding: str) -> "Subject":
         return self.changed(
             lambda layer: (
-                (kind or type(layer))(**vars(layer) | keys)
-                if isinstance(layer, nn.Conv | nn.Local)
+                dataclasses.replace(layer, padding=padding)
+                if isinstance(layer, nn.Filtered | nn.Pool)
                 else layer
             )
         )
@@ -90,10 +101,20 @@ class Subject:
         return f"{len(x)} inputs of {by(self.images.shape[1:])}{size}"
 
 
+def _changed(
+    layers: Sequence[Labelled], change: Callable[[nn.Primitive], nn.Primitive]
+) -> Iterator[nn.Primitive]:
+    for _, layer, branches in layers:
+        if branches:
+            inner, shortcut = (list(_changed(branch, change)) for branch in branches)
+            layer = nn.Residual(*inner, shortcut=shortcut)
+        yield change(layer)
+
+
 def readout_pixels(network: Network, pixels: tuple[int, ...]) -> tuple[int, ...] | None:
     """The pixels that reach the readout, or None if the network does not fit the size."""
     try:
-        body = Plan(network, (*pixels, 1)).body
+        body = Graph(network, (*pixels, 1)).body
     except InputError:
         return None
     return body[-1].shape if body else pixels
@@ -105,13 +126,15 @@ def _capped(full: tuple[int, ...], caps: range) -> Iterator[tuple[int, ...]]:
 
 def subjects(model: Network | None, data: Array | None, seed: int) -> list[Subject]:
     """The user's model or the two built-in ones, on the user's data or the bundled images."""
+    if model and any(isinstance(layer, nn.MaxPool) for layer in every_layer(model)):
+        raise InputError("max pooling has no exact kernel to verify; use avg_pool")
     pool = _bundled(model) if data is None else as_inputs(data, "data", model)
     images = _choose(pool, seed)
     if model is None:
         networks = {name: _built_in(name, images.shape) for name in _BUILT_IN}
     else:
-        Plan(model, images.shape[1:])  # refuses with the user's own layer numbers
-        layers = [layer for _, layer in unrolled(model)]
+        Graph(model, images.shape[1:])  # refuses with the user's own layer numbers
+        layers = list(_changed(unrolled(model), lambda layer: layer))
         # Outputs need a final dense layer. This one leaves the kernel as it is.
         networks = {"model": Network(*layers, *[nn.Dense()] * (type(layers[-1]) is not nn.Dense))}
     return [
@@ -140,7 +163,7 @@ def _bundled(model: Network | None) -> Array:
     images = datasets.fashion_mnist()
     if model is None:
         return images
-    layers = [layer for _, layer in unrolled(model)]
+    layers = every_layer(model)
     has_readout = any(isinstance(layer, nn.Readout) for layer in layers)
     axes = next(filter(None, map(pixel_axes, layers)), 2 * has_readout)
     if axes > 2:
@@ -149,7 +172,7 @@ def _bundled(model: Network | None) -> Array:
     check_input_shape(model, images.shape, "the bundled data")
     full = images.shape[1:-1]
     try:
-        Plan(model, images.shape[1:])
+        Graph(model, images.shape[1:])
     except InputError as error:
         # A projection fits one size alone, and it may be a smaller one.
         for pixels in itertools.product(*(range(size, 0, -1) for size in full)):

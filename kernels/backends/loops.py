@@ -12,8 +12,8 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 # Columns of the table of steps, and of the table of each strand's levels.
-ADDRESS, CONSTANTS, TERMS, TERM_START, LEVEL, OPENS_LEVEL = range(6)
-START, USED, LENGTH, SPAN = range(4)
+ADDRESS, CONSTANTS, TERMS, TERM_START, LEVEL, OPENS_LEVEL, SOURCE, TARGET, OTHER = range(9)
+START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
 # Loops run over whole blocks, so none ends in scalar code. A block of zeros leads each buffer.
 BLOCK = 16
 
@@ -23,15 +23,15 @@ _inner = njit(no_cpython_wrapper=True, **_OPTIONS)
 
 @intrinsic
 def _call(context: Any, address: Any, arguments: Any) -> Any:
-    """step(count, k, padded, shifts, left, right, constants), given their addresses."""
+    """step(count, k, padded, second, shifts, left, right, constants), given their addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        count, *addresses = (builder.extract_value(values[1], n) for n in range(7))
+        count, *addresses = (builder.extract_value(values[1], n) for n in range(8))
         pointers = [builder.inttoptr(value, ir.IntType(8).as_pointer()) for value in addresses]
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in (count, *pointers)])
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), [count, *pointers])
 
-    return types.void(types.int64, types.UniTuple(types.int64, 7)), generate
+    return types.void(types.int64, types.UniTuple(types.int64, 8)), generate
 
 
 @_inner
@@ -93,7 +93,7 @@ def _lay_out(strands: Any, data: Any, level: int, shape: Any, tables: Any, shift
     for axis in range(len(strands)):
         start, length = strands[axis, level, START], strands[axis, level, LENGTH]
         for table in range(3):  # left, right, source
-            radix = shape[axis] if table < 2 else strands[axis, max(level - 1, 0), LENGTH]
+            radix = shape[axis] if table < 2 else strands[axis, level, SOURCE_LENGTH]
             part = data[start + table * length : start + (table + 1) * length]
             _extend(tables[table], size, part, radix)
         positions = strands[axis, level, SPAN]
@@ -122,11 +122,15 @@ def body(
     counts: Any,
     terms: Any,
     buffers: Any,
+    results: Any,
     totals: Any,
 ) -> None:
-    """Add each plane's readout to `totals`. `tables` to `buffers` are working memory."""
-    k, padded = buffers[0, BLOCK:], buffers[1, BLOCK:]
-    k_from_one = buffers[0, BLOCK - 1 :]
+    """Add each plane's readout, from the registers `results`, to `totals`.
+
+    `tables` to `buffers` are working memory. `buffers` is (pairs that take each step together,
+    registers and one more, slots).
+    """
+    padded, length = buffers[0, -1, BLOCK:], buffers.shape[2]
     for plane in range(len(planes)):
         for level in range(len(shapes)):
             counts[level, 0], counts[level, 1] = _lay_out(
@@ -150,31 +154,37 @@ def body(
                     _gather(terms[row, done:], source[start:], tables[level, side, :count])
                     done += count
 
-        for pair in range(len(totals)):
-            on_left = pairs[0, pair] * terms.shape[1]
-            on_right = (len(left) + pairs[1, pair]) * terms.shape[1]
+        for first in range(0, pairs.shape[1], len(buffers)):
+            batch, done = min(len(buffers), pairs.shape[1] - first), 0
             for step in range(len(steps)):
                 level = steps[step, LEVEL]
                 count = -(-counts[level, 0] // BLOCK) * BLOCK
-                if steps[step, OPENS_LEVEL]:
-                    index = tables[level, 2, : counts[level, 1]]
-                    if counts[level, 3]:
-                        _shift(padded, k_from_one, index, counts[level, 2], counts[level, 3])
-                    else:
-                        _gather(padded, k_from_one, index)
-                arguments = (
-                    count,
-                    _at(k, 0),
-                    _at(padded, 0),
-                    _at(shifts, level * shifts.shape[1]),
-                    _at(terms, on_left),
-                    _at(terms, on_right),
-                    _at(constants, steps[step, CONSTANTS]),
-                )
-                _call(steps[step, ADDRESS], arguments)
-                on_left += count * steps[step, TERMS]
-                on_right += count * steps[step, TERMS]
-            totals[pair] += _total(k[: counts[len(shapes) - 1, 0]])
+                index = tables[level, 2, : counts[level, 1]]
+                for pair in range(batch):
+                    own = pair * buffers.shape[1] * length + BLOCK
+                    reads = _at(buffers, own + steps[step, SOURCE] * length)
+                    if steps[step, OPENS_LEVEL]:
+                        reads, k = _at(padded, 0), buffers[pair, steps[step, SOURCE], BLOCK - 1 :]
+                        if counts[level, 3]:
+                            _shift(padded, k, index, counts[level, 2], counts[level, 3])
+                        else:
+                            _gather(padded, k, index)
+                    arguments = (
+                        count,
+                        _at(buffers, own + steps[step, TARGET] * length),
+                        reads,
+                        _at(buffers, own + steps[step, OTHER] * length),
+                        _at(shifts, level * shifts.shape[1]),
+                        _at(terms, pairs[0, first + pair] * terms.shape[1] + done),
+                        _at(terms, (len(left) + pairs[1, first + pair]) * terms.shape[1] + done),
+                        _at(constants, steps[step, CONSTANTS]),
+                    )
+                    _call(steps[step, ADDRESS], arguments)
+                done += count * steps[step, TERMS]
+            for pair in range(batch):
+                for result in range(len(results)):
+                    k = buffers[pair, results[result], BLOCK:]
+                    totals[result, first + pair] += _total(k[: counts[len(shapes) - 1, 0]])
 
 
 @njit(fastmath={"reassoc"}, no_cpython_wrapper=True, **_OPTIONS)
@@ -185,10 +195,24 @@ def _total(values: Any) -> float:
     return total
 
 
-def head(steps: Any, constants: Any, kernel: Any, left: Any, right: Any, spread: Any) -> None:
-    """Apply the steps to `kernel` in place, a row at a time. `right` is (terms, columns)."""
-    columns = kernel.shape[1]
-    for row in range(len(kernel)):
+def head(
+    steps: Any,
+    constants: Any,
+    kernels: Any,
+    left: Any,
+    right: Any,
+    spread: Any,
+    buffers: Any,
+    places: Any,
+    results: Any,
+) -> None:
+    """Apply the steps to `kernels` in place, a row at a time. `right` is (terms, columns)."""
+    columns = kernels.shape[2]
+    for register in range(len(buffers)):
+        places[register] = _at(buffers, register * columns)
+    for row in range(len(left)):
+        for result in range(len(results)):
+            places[results[result]] = _at(kernels, (result * len(left) + row) * columns)
         for step in range(len(steps)):
             start = steps[step, TERM_START]
             for term in range(steps[step, TERMS]):
@@ -197,8 +221,9 @@ def head(steps: Any, constants: Any, kernel: Any, left: Any, right: Any, spread:
                     spread[term, column] = value
             arguments = (
                 columns,
-                _at(kernel, row * columns),
-                0,
+                places[steps[step, TARGET]],
+                places[steps[step, SOURCE]],
+                places[steps[step, OTHER]],
                 0,
                 _at(spread, 0),
                 _at(right, start * columns),
@@ -217,6 +242,6 @@ def _compiled(function: Any, real: Any, arrays: str) -> Any:
 def compile_for(dtype: str) -> tuple[Any, Any]:
     real = getattr(types, dtype)
     return (
-        _compiled(body, real, "i2 r1 i2 i4 i1 r2 r2 i2 u3 i2 i2 r2 r2 d1"),
-        _compiled(head, real, "i2 r1 r2 r2 r2 r2"),
+        _compiled(body, real, "i2 r1 i2 i4 i1 r2 r2 i2 u3 i2 i2 r2 r3 i1 d2"),
+        _compiled(head, real, "i2 r1 r3 r2 r2 r2 r2 i1 i1"),
     )

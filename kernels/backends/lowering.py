@@ -12,8 +12,12 @@ left, right = sp.IndexedBase("left"), sp.IndexedBase("right")
 correlation = sp.Symbol("correlation", real=True)
 clip = sp.Function("clip")  # to [-1, 1]
 saturate = sp.Function("saturate")  # the same, and +-1 when within rounding of it
+nonnegative = sp.Function("nonnegative")  # under a root, where rounding may have crossed 0
+orientation = sp.Symbol("orientation")
+SATURATION = 32  # units of eps; more than one layer's rounding
 
-_MIRROR = {k22: k11, rules.h2: rules.h1, rules.alpha2: rules.alpha1}
+_FUNCTIONS = (sp.exp, sp.sin, sp.cos, sp.erf, sp.acos, sp.asin)  # that every back end has
+_MIRROR = {k22: k11, rules.h2: rules.h1, rules.alpha2: rules.alpha1, rules.input2: rules.input1}
 _LEFT, _RIGHT = set(_MIRROR.values()), set(_MIRROR)
 
 
@@ -28,6 +32,14 @@ class Formula:
     lines: tuple[tuple[sp.Symbol, sp.Expr], ...]
     result: sp.Expr
     terms: tuple[sp.Expr, ...] = ()
+
+    @property
+    def expressions(self) -> sp.Tuple:
+        return sp.Tuple(*(value for _, value in self.lines), self.result)
+
+
+def can_lower(form: sp.Expr) -> bool:
+    return all(isinstance(f, _FUNCTIONS) or f.is_number for f in form.atoms(sp.Function))
 
 
 @functools.cache
@@ -46,26 +58,44 @@ def lower(rule: sp.Expr) -> Formula:
 
     rule = rule.xreplace({rules.x1: left, rules.x2: right})
     lines = []
-    if arcs := rule.atoms(sp.acos, sp.asin):
-        (argument,) = {arc.args[0] for arc in arcs}
+    arguments = sorted({arc.args[0] for arc in rule.atoms(sp.acos, sp.asin)}, key=str)
+    if len(arguments) == 1 and not (k12 / arguments[0]).has(k12):
         # In terms of the correlation, no two variances are ever multiplied.
-        rule = rule.subs(k12, correlation * k12 / argument)
+        rule = _factored(rule.subs(k12, correlation * k12 / arguments[0]))
         # An infinite slope at 1 would turn an error of eps into one of sqrt(eps).
         steep = rule.diff(correlation).expand().subs(correlation, 1).has(sp.zoo, sp.nan)
         ratio = sp.Symbol("ratio")
-        lines += [(ratio, hoist(argument)), (correlation, (saturate if steep else clip)(ratio))]
+        lines += [(ratio, hoist(arguments[0])), (correlation, (saturate if steep else clip)(ratio))]
         rule = rule.subs(1 - correlation**2, (1 - correlation) * (1 + correlation))  # no cancelling
-    result = hoist(rule)
+    else:
+        for number, argument in enumerate(arguments):
+            ratio = sp.Symbol(f"ratio{number}")
+            lines.append((ratio, hoist(_under_roots(argument))))
+            rule = rule.xreplace(
+                {arc(argument): arc(saturate(ratio)) for arc in (sp.acos, sp.asin)}
+            )
+    result = hoist(_under_roots(rule))
     return Formula(tuple(lines), result, tuple(terms))
 
 
+def _factored(rule: sp.Expr) -> sp.Expr:
+    """With the variances in front, if they separate from the correlation."""
+    factored = sp.factor_terms(rule)
+    _, shape = factored.as_independent(correlation, as_Add=False)
+    return factored if shape.free_symbols == {correlation} else rule
+
+
+def _under_roots(rule: sp.Expr) -> sp.Expr:
+    def is_risky(part: sp.Expr) -> bool:
+        fractional = part.is_Pow and not part.exp.is_Integer
+        return bool(fractional and part.base.is_Add and part.base.has(k12, correlation))
+
+    return rule.replace(is_risky, lambda root: nonnegative(root.base) ** root.exp)
+
+
 @functools.cache
-def on_diagonal(rule: sp.Expr) -> Formula:
-    """An activation's rule for a pixel with itself, where k12 is the variance."""
-    return Formula((), rule.subs({k12: k11, k22: k11}).xreplace({k11: k12}))
-
-
-def constants(formula: Formula) -> list[str]:
-    """The names of the layer constants that the formula uses. `filter_var`, a list, comes last."""
-    named = (rules.bias_var, rules.weight_var, rules.channels, rules.pixels, rules.filter_size)
-    return [str(symbol) for symbol in (*named, rules.filter_var) if formula.result.has(symbol)]
+def constants(formula: Formula) -> tuple[str, ...]:
+    """The names of the constants that the formula uses. `filter_var`, a list, comes last."""
+    sizes = rules.channels, rules.pixels, rules.filter_size
+    named = (rules.bias_var, rules.weight_var, *sizes, rules.rate, orientation, rules.filter_var)
+    return tuple(str(symbol) for symbol in named if formula.expressions.has(symbol))

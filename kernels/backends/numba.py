@@ -10,15 +10,18 @@ import numpy as np
 
 from widelimit.kernels import machine
 from widelimit.kernels.backends import cache, numba_source
-from widelimit.kernels.backends.lowering import constants, lower
-from widelimit.kernels.backends.numpy import input_kernel, term_count, term_starts
+from widelimit.kernels.backends.lowering import constants
+from widelimit.kernels.backends.numpy import input_kernel
+from widelimit.kernels.backends.printing import LARGEST_UNROLLED_FILTER
 from widelimit.kernels.inputs import Array
-from widelimit.kernels.plan import Plan, Step
+from widelimit.kernels.plan import Placed, Plan
 from widelimit.kernels.planes import Plane
 
 _BYTES_IN_A_TILE = 2**23  # of terms, which should stay in the last-level cache
+_BYTES_AT_MOST = 2**27
 _SLOTS_IN_A_CALL = 2**28  # a fraction of a second, so that Ctrl-C is prompt
 _LARGEST_TILE = 128
+_MANY_TERMS, _SIDE = 64, 4
 
 
 @functools.cache
@@ -27,34 +30,41 @@ def _loops(dtype: np.dtype) -> ModuleType:
     return cache.load(f"{source}\n\nrun_body, run_head = compile_for({dtype.name!r})\n")
 
 
-def source(step: Step, dtype: np.dtype) -> str:
+def source(placed: Placed, dtype: np.dtype) -> str:
     """The step's generated module. It depends on the rule, not on variances or image sizes."""
-    size = math.prod(window.span for window in step.windows)
-    small = "filter_size" in step.constants and size <= numba_source.LARGEST_UNROLLED_FILTER
-    unrolled = size if small else None
-    return numba_source.source(step.rule, dtype, unrolled=unrolled, windowed=bool(step.windows))
+    node, step, _ = placed
+    size = math.prod(window.positions for window in node.windows)
+    small = "filter_size" in step.constants and size <= LARGEST_UNROLLED_FILTER
+    in_place = step.source == step.target and not node.windows
+    return numba_source.source(
+        step.formula, dtype, unrolled=size if small else None, in_place=in_place
+    )
 
 
-def _compile(steps: Sequence[Step], dtype: np.dtype) -> tuple[Array, Array]:
+def _compile(steps: Sequence[Placed], dtype: np.dtype) -> tuple[Array, Array]:
     """The table of steps that loops.py reads, and their constants."""
     table: list[tuple[int, ...]] = []
     values: list[float] = []
-    for step, start in zip(steps, term_starts(steps), strict=False):
-        address = cache.load(source(step, dtype)).step.address
-        table.append((address, len(values), term_count(step), start, step.level, len(step.windows)))
-        for name in constants(lower(step.rule)):
+    for placed in steps:
+        node, step, span = placed
+        address = cache.load(source(placed, dtype)).step.address
+        where = span.start, node.level, len(node.windows), step.source, step.target, step.other or 0
+        table.append((address, len(values), step.terms, *where))
+        for name in constants(step.formula):
             values.extend(np.atleast_1d(step.constants[name]))
-    return np.array(table, np.int64).reshape(-1, 6), np.array(values, dtype)
+    return np.array(table, np.int64).reshape(-1, 9), np.array(values, dtype)
 
 
 def _pack(planes: list[Plane]) -> tuple[Array, Array]:
-    """The strands as one array, and a (planes, axes, levels, 4) table of where things lie in it."""
+    """The strands as one array, and a (planes, axes, levels, 5) table of where things lie in it."""
     parts: list[Array] = []
     places, size = {}, 0
     for strand in dict.fromkeys(strand for plane in planes for strand in plane):
         rows = []
         for level in strand.levels:
-            rows.append((size, level.used, len(level.source), len(level.shifts)))
+            rows.append(
+                (size, level.used, len(level.source), len(level.shifts), level.source_length)
+            )
             parts += (level.left, level.right, level.source, level.shifts)
             size += 3 * len(level.source) + len(level.shifts)
         places[strand] = np.array(rows, np.int64)
@@ -70,21 +80,21 @@ def _aligned(rows: int, columns: int, dtype: np.dtype) -> Array:
 
 
 class Runner:
-    def __init__(self, plan: Plan, dtype: np.dtype) -> None:
-        self.dtype, self.threads = dtype, machine.cores()
-        self._loops = _loops(dtype)
+    def __init__(self, plan: Plan) -> None:
+        self.dtype = dtype = plan.dtype
+        self.threads, self._loops = machine.cores(), _loops(dtype)
         self._body, self._head = _compile(plan.body, dtype), _compile(plan.head, dtype)
-        shapes = {step.level: step.shape for step in plan.body}
+        shapes = {node.level: node.shape for node in plan.graph.body}
         self._shapes = np.array(list(shapes.values()), np.int64)
-        terms = max(term_starts(plan.body)[-1], 1)
-        self.tile = max(
-            min(
-                _BYTES_IN_A_TILE // (2 * terms * dtype.itemsize),
-                math.isqrt(_SLOTS_IN_A_CALL // (terms * plan.batch_size)),
-                _LARGEST_TILE,
-            ),
-            1,
-        )
+        self._registers, self._results = plan.registers, np.array(plan.results, np.int64)
+        terms = max(plan.term_slots, 1)
+        pairs_of_rows = 2 * terms * dtype.itemsize
+        # Laying out an input's terms costs several pairs, so a small tile is the worse evil.
+        fits = max(_BYTES_IN_A_TILE // pairs_of_rows, min(_BYTES_AT_MOST // pairs_of_rows, 32))
+        prompt = math.isqrt(_SLOTS_IN_A_CALL // (terms * plan.batch_size))
+        # Where terms far outweigh the registers, pairs take each step together and share them.
+        self._side = _SIDE if terms > _MANY_TERMS * max(plan.slots, default=1) else 1
+        self.tile = max(min(fits, prompt, _LARGEST_TILE), 1)
 
     def body(self, planes: list[Plane], left: Array, right: Array, pairs: Array) -> Array:
         loops, (steps, _) = self._loops, self._body
@@ -94,25 +104,33 @@ class Runner:
         slots = (slots // loops.BLOCK + 2) * loops.BLOCK
         positions = table[0, ..., loops.SPAN].prod(axis=0).max()
         term_slots = slots[steps[:, loops.LEVEL]] @ steps[:, loops.TERMS]
-        buffers = _aligned(2, slots.max() + loops.BLOCK, self.dtype)
+        order = np.lexsort(pairs // self._side)
+        together = min(self._side**2, len(order))
+        buffers = _aligned(together * (self._registers + 1), slots.max() + loops.BLOCK, self.dtype)
         buffers[:] = 0
-        totals = np.zeros(pairs.shape[1])
+        totals = np.zeros((len(self._results), pairs.shape[1]))
         loops.run_body(
-            *(*self._body, self._shapes, table, data, left, right, pairs),
+            *(*self._body, self._shapes, table, data, left, right, pairs.take(order, axis=1)),
             np.empty((len(slots), 3, slots.max()), np.uint32),
             np.empty((len(slots), positions), np.int64),
             np.empty((len(slots), 4), np.int64),
             _aligned(len(left) + len(right), term_slots, self.dtype),
-            buffers,
+            buffers.reshape(together, -1, buffers.shape[1]),
+            self._results,
             totals,
         )
-        return totals
+        return totals[:, np.argsort(order)]
 
     def inputs(self, x1: Array, x2: Array) -> Array:
         return np.asarray(input_kernel(x1, x2))
 
-    def head(self, kernel: Array, left: Array, right: Array) -> Array:
+    def head(self, kernels: Array, left: Array, right: Array) -> Array:
         most_terms = self._head[0][:, self._loops.TERMS].max(initial=0)
-        spread = _aligned(most_terms, kernel.shape[1], self.dtype)
-        self._loops.run_head(*self._head, kernel, left, np.ascontiguousarray(right.T), spread)
-        return kernel
+        self._loops.run_head(
+            *(*self._head, kernels, left, np.ascontiguousarray(right.T)),
+            _aligned(most_terms, len(right), self.dtype),
+            _aligned(self._registers, len(right), self.dtype),
+            np.empty(self._registers, np.int64),
+            self._results,
+        )
+        return kernels

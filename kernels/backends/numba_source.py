@@ -6,25 +6,24 @@ import numpy as np
 import sympy as sp
 
 from widelimit.kernels import rules
-from widelimit.kernels.backends.lowering import Formula, constants, lower, saturate
+from widelimit.kernels.activations import k12
+from widelimit.kernels.backends.lowering import SATURATION, Formula, constants, saturate
 from widelimit.kernels.backends.polynomials import without_libm
 from widelimit.kernels.backends.printing import Dialect
 
-LARGEST_UNROLLED_FILTER = 27
-
 # No "reassoc": the printer's order of multiplication is what keeps products in range.
 _TEMPLATE = """\
-from math import sqrt
+from math import acos, asin, cos, erf, exp, sin, sqrt
 
 from numba import cfunc, types
 from numpy import {dtype} as real
 
 array = types.CPointer(types.{dtype})
-signature = types.void(types.int64, array, array, types.CPointer(types.int64), array, array, array)
+signature = types.void(types.int64, array, array, array, types.CPointer(types.int64), *[array] * 3)
 
 
 @cfunc(signature, cache=True, error_model="numpy", fastmath={{"contract", "nsz"}})
-def step(count, k, padded, shifts, left, right, constants):
+def step(count, k, padded, second, shifts, left, right, constants):
     {body}
 """
 
@@ -39,7 +38,8 @@ _SCALARS = Dialect(
     number="real({})",
     element=_element,
     calls={
-        "sqrt": "sqrt({})",
+        **{name: name + "({})" for name in ("sqrt", "exp", "sin", "cos", "erf", "acos", "asin")},
+        "nonnegative": "max({}, real(0))",
         "Abs": "abs({})",
         "clip": "(real(1) if {0} > real(1) else real(-1) if {0} < real(-1) else {0})",
         "saturate": "(real(1) if {0} > edge else real(-1) if {0} < -edge else {0})",
@@ -50,36 +50,44 @@ _SCALARS = Dialect(
 
 
 @functools.cache
-def source(rule: sp.Expr, dtype: np.dtype, *, unrolled: int | None, windowed: bool) -> str:
-    """The module that defines `step`. `unrolled` is the filter's size, if it is written out."""
+def source(formula: Formula, dtype: np.dtype, *, unrolled: int | None, in_place: bool) -> str:
+    """The module that defines `step`. `unrolled` is the filter's size, if it is written out.
+
+    A step that works in place reads `k` itself: given two names for it, LLVM would not vectorise.
+    """
     eps = float(np.finfo(dtype).eps)
-    formula = without_libm(lower(rule), eps)
+    formula = without_libm(formula, eps)
     scalars = [name for name in constants(formula) if name != "filter_var"]
     # Values are read before a loop, since inside it they might alias `k`.
     lines = [f"{name} = constants[{n}]" for n, name in enumerate(scalars)]
-    if any(value.has(saturate) for _, value in formula.lines):
-        lines.append(f"edge = real({1 - 4 * eps!r})")
+    if formula.expressions.has(saturate):
+        lines.append(f"edge = real({1 - SATURATION * eps!r})")
 
-    def read_position(index: object) -> list[str]:
-        return [
-            f"shift_{index} = shifts[{index}]",
-            f"filter_var_{index} = constants[{len(scalars)} + {index}]",
-        ]
+    def read_positions(expr: sp.Basic) -> list[str]:
+        reads = {
+            rules.window: "shift_{0} = shifts[{0}]",
+            rules.filter_var: f"filter_var_{{0}} = constants[{len(scalars)} + {{0}}]",
+        }
+        used = sorted(expr.atoms(sp.Indexed), key=sp.default_sort_key)
+        return [reads[item.base].format(*item.indices) for item in used if item.base in reads]
 
     result = formula.result
-    k12 = "padded[slot]" if windowed else "k[slot]"
     for total in result.atoms(sp.Sum):
         ((index, _, last),) = total.limits
         if unrolled:
-            lines += [line for position in range(unrolled) for line in read_position(position)]
             result = result.xreplace({total: total.subs(rules.filter_size, unrolled).doit()})
         else:  # a pass for each term, summed in `k`
             add = _over_slots([f"k[slot] += {_SCALARS.code(total.function)}"])
             lines += _over_slots(["k[slot] = 0"])
-            lines += _loop(index, f"int({last + 1})", read_position(index) * windowed + add)
-            result, k12 = result.xreplace({total: sp.Symbol("k12")}), "k[slot]"
-    body = _SCALARS.body(Formula(formula.lines, result), "k[slot] =")
-    lines += _over_slots([f"k12 = {k12}"] * (not unrolled) + body)
+            lines += _loop(index, f"int({last + 1})", read_positions(total) + add)
+            result, in_place = result.xreplace({total: k12}), True
+    formula = Formula(formula.lines, result)
+    loads = {k12: "k" if in_place else "padded", rules.other: "second"}
+    body = [
+        f"{name} = {array}[slot]" for name, array in loads.items() if formula.expressions.has(name)
+    ]
+    lines += read_positions(formula.expressions)
+    lines += _over_slots(body + _SCALARS.body(formula, "k[slot] ="))
     return _TEMPLATE.format(dtype=dtype.name, body="\n    ".join(lines))
 
 

@@ -21,7 +21,7 @@ _Lines = list[tuple[sp.Symbol, sp.Expr]]
 @functools.cache
 def without_libm(formula: Formula, eps: float) -> Formula:
     """An equal formula, to within `eps`, that needs only arithmetic, square roots and selection."""
-    if not formula.result.has(sp.acos, sp.asin):
+    if not formula.result.has(sp.acos(correlation), sp.asin(correlation)):
         return formula
     scale, shape = formula.result.as_independent(correlation, as_Add=False)
     # Constants go into the fit: 1/(2 pi) and pi, rounded apart, would bias every layer alike.
@@ -45,6 +45,8 @@ def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None
     ]
     plain = [side.subs({angle: 0, sine: 0}) for side in sides]
     singular = sides[0] - plain[0]
+    if shape.free_symbols - {correlation, sine} or not singular.is_polynomial(_size, angle, sine):
+        return None
     if not all(part.is_polynomial(_size) for part in plain) or sides[1] - plain[1] != singular:
         return None
     singular = singular.subs({angle: sp.acos(_size), sine: sp.sqrt(1 - _size**2)})

@@ -1,4 +1,4 @@
-"""Print lowered rules as Python source. This is the one gate on which expressions are supported.
+"""Print lowered rules as source. This is the one gate on which expressions are supported.
 
 SymPy's own printers cut floats to 15 digits and call the scalar `math` module on arrays.
 """
@@ -11,6 +11,8 @@ import sympy as sp
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula
 
+LARGEST_UNROLLED_FILTER = 27
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -19,10 +21,11 @@ class Dialect:
     number: str
     calls: Mapping[str, str]
     element: Callable[[str, str], str]
+    declaration: str = ""
 
     def body(self, formula: Formula, target: str) -> list[str]:
         """The formula's lines, the last of which starts with `target`."""
-        lines = [f"{name} = {self.code(value)}" for name, value in formula.lines]
+        lines = [f"{self.declaration}{name} = {self.code(value)}" for name, value in formula.lines]
         return [*lines, f"{target} {self.code(formula.result)}"]
 
     def code(self, expr: sp.Expr) -> str:
@@ -70,9 +73,9 @@ class Dialect:
         above = [self.code(number)] * (number != 1)
         below: list[str] = []
         for factor in ordered:
-            base, power = factor.as_base_exp()
+            base, power = factor.args if factor.is_Pow else (factor, sp.S.One)
             text = f"({self.code(base)})" if base.is_Add else self.code(base)
-            if abs(power) == sp.S.Half:
+            if (2 * power).is_odd:
                 text, power = self._call("sqrt", self.code(base)), 2 * power
             if not power.is_Integer:
                 raise NotImplementedError(f"{factor} cannot be lowered to this back end")

@@ -86,3 +86,11 @@ def test_a_full_disk_leaves_the_old_file(widelimit, monkeypatch):
 @pytest.mark.skipif(not cupy.what_is_missing(), reason="a GPU works here")
 def test_cupy_says_what_is_missing(widelimit):
     assert_refused(widelimit(*COMMAND, "--backend", "cupy"), "backend 'cupy' needs")
+
+
+def test_the_ntk_and_its_source(widelimit):
+    assert widelimit(*COMMAND, "--ntk")[0] == 0
+    assert (np.load("k.npy") == wl.ntk(cnn(), X)).all()
+    status, out, _ = widelimit("source", "m.json", "x.npy", "--backend", "cupy", "--ntk")
+    assert status == 0
+    assert "__device__ double" in out

@@ -84,6 +84,18 @@ def repeat(times, *layers):
         ([DENSE, RELU, RELU], "layer 3 (relu) needs Gaussian input"),
         ([DENSE, repeat(2, RELU)], "layer 2.1 (relu, pass 2)"),
         ([DENSE, {"type": "softmax"}], "no Gaussian limit"),
+        ([DENSE, {"type": "residual", "layers": [{"type": "identity"}]}], "correlated"),  # z + z
+        ([DENSE, RELU, {"type": "residual", "layers": [DENSE, RELU]}], "correlated"),
+        ([{"type": "residual", "layers": [DENSE]}], "adds the input itself"),
+        ([DENSE, {"type": "residual", "layers": [FLATTEN, DENSE]}], "readout inside a branch"),
+        ([DENSE, {"type": "residual", "layers": [DENSE], "shortcut": [{}]}], "layer 2.shortcut.1"),
+        ([DENSE, RELU, {"type": "layer_norm"}], "needs units of mean 0"),
+        ([DENSE, {"type": "dropout", "rate": 1}], "probability of dropping"),
+        ([DENSE, {"type": "dropout", "rate": 0.1}, RELU], "needs Gaussian input"),
+        ([{"type": "dropout", "rate": 0.1}], "acts on the input"),
+        ([DENSE, RELU | {"slope": 0.1}], "unknown key 'slope'"),
+        ([DENSE, {"type": "activation"}], "'expr' is missing"),
+        ([DENSE, {"type": "activation", "expr": "1/x"}], "layer 2 (activation): the activation"),
         ([repeat(10_000, repeat(10_000, DENSE))], "the limit is 20,000"),
     ],
 )

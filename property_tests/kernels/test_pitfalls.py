@@ -1,5 +1,6 @@
 """What goes wrong in tools of this kind: NaN, overflow, exhausted memory, silent misreading."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from widelimit.kernels import gram, machine
 from helpers import assert_close, cnn, fcn, normal
 
 
-@pytest.mark.parametrize("activation", ["relu", "erf"])
+@pytest.mark.parametrize("activation", ["relu", "erf", "gelu", "sign", "sin", "tanh", "hard_tanh"])
 @pytest.mark.parametrize("readout", [wl.Flatten(), wl.GlobalAvgPool()])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_blank_images_and_patches(backend, activation, readout, dtype):
@@ -127,6 +128,43 @@ def test_bad_arguments(keys, message):
 def test_a_valid_filter_larger_than_its_input():
     with pytest.raises(wl.InputError, match=r"layer 1\.1 \(conv, pass 2\).*3x3 filter.*2x2 input"):
         wl.nngp(cnn(padding="valid"), normal(2, 4, 4, 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (wl.AvgPool([5]), "layer 2 (avg_pool): its 5 window is larger than its 4 input"),
+        (wl.Conv([3], dilation=2, padding="valid"), "its 5 dilated filter is larger than its 4"),
+        (wl.Residual(wl.Conv([3], stride=2)), "its layers give 2 pixels and its shortcut 4"),
+    ],
+)
+def test_layers_that_do_not_fit(layer, message):
+    net = wl.Network(wl.Dense(), layer, wl.Flatten())
+    for run in (wl.nngp, functools.partial(wl.sample, width=2, draws=1, seed=0)):
+        with pytest.raises(wl.InputError, match=re.escape(message)):
+            run(net, normal(2, 4, 1))
+
+
+def test_the_relu_slope_at_identical_and_opposite_inputs(backend):
+    v = normal(7)
+    x, k = [v, v, -v], np.mean(v**2)
+    slopes = (wl.ntk(fcn(), x, backend=backend) - wl.nngp(fcn(), x, backend=backend))[0] / k
+    assert_close(slopes, [0.5, 0.5, 0], 1e-14)
+
+
+def test_identical_inputs_stay_identical_through_jumps(backend):
+    x = normal(1, 5, 5, 3).repeat(2, axis=0)
+    net = cnn("sign", depth=6, bias_var=0.3)
+    assert_close(wl.nngp(net, x, backend=backend), np.ones((2, 2)), 1e-13)
+    with pytest.raises(wl.InputError, match="NTK is infinite"):
+        wl.ntk(net, x, backend=backend)
+
+
+def test_dropout_scales_only_an_input_with_itself(backend):
+    net, x = wl.Network(wl.Dense(), wl.Dropout(0.75)), np.ones((2, 1))
+    assert_close(wl.nngp(net, x, backend=backend), [[4, 1], [1, 4]], 1e-15)
+    assert_close(wl.nngp(net, x, x.copy(), backend=backend), [[4, 1], [1, 4]], 1e-15)
+    assert_close(wl.nngp(net, x, x[:1], backend=backend), [[1], [1]], 1e-15)
 
 
 def test_any_real_array_is_read_as_its_values():

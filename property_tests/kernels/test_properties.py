@@ -6,13 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import widelimit as wl
-from widelimit.kernels import gram, machine
+from widelimit.kernels import gram, job, machine
+from widelimit.kernels.activations import ACTIVATIONS
 
 from helpers import assert_close, cnn, edited, normal
-from strategies import generators, problems
+from strategies import EXTRAS, generators, problems
+
+KERNELS = st.sampled_from([wl.nngp, wl.ntk])
+# Dropout tells an input from its copy, so a kernel is not a function of the two values alone.
+NO_DROPOUT = [extra for extra in EXTRAS if extra != "dropout"]
 
 
-@given(problems())
+@given(problems(extras=NO_DROPOUT))
 def test_swapping_the_inputs_transposes(backend, problem):
     net, x = problem
     forward = wl.nngp(net, x, x[:-1], backend=backend)
@@ -22,11 +27,23 @@ def test_swapping_the_inputs_transposes(backend, problem):
     assert_close(square[:, :-1], forward, 1e-12)
 
 
-@given(problems())
-def test_positive_semi_definite_and_cauchy_schwarz(backend, problem):
-    kernel = wl.nngp(*problem, backend=backend)
-    assert np.linalg.eigvalsh(kernel).min() >= -1e-12 * kernel.max()
-    assert (kernel**2 <= np.outer(*[np.diag(kernel)] * 2) + 1e-12 * kernel.max() ** 2).all()
+@given(problems(extras=EXTRAS), KERNELS)
+def test_positive_semi_definite_and_cauchy_schwarz(backend, problem, function):
+    kernel, rounding = function(*problem, backend=backend), 1e-12 if function is wl.nngp else 1e-6
+    assert np.linalg.eigvalsh(kernel).min() >= -rounding * kernel.max()
+    assert (kernel**2 <= np.outer(*[np.diag(kernel)] * 2) + rounding * kernel.max() ** 2).all()
+
+
+@given(problems(extras=[e for e in EXTRAS if e != "layer_norm"], activations=["identity"]))
+def test_a_linear_networks_ntk_is_the_kernels_derivative_in_all_variances(problem):
+    net, x = problem
+
+    def scaled(factor):
+        keys = "weight_var", "bias_var"
+        return edited(net, lambda t: t | {key: t[key] * factor for key in keys if key in t})
+
+    slope = (wl.nngp(scaled(1 + 1e-5), x) - wl.nngp(scaled(1 - 1e-5), x)) / 2e-5
+    assert_close(wl.ntk(net, x), slope, 1e-7)
 
 
 @given(problems(activations=["relu"], biases=False), generators)
@@ -37,25 +54,27 @@ def test_relu_kernels_are_homogeneous(backend, problem, generator):
     assert_close(scaled / factors / factors[:, None], wl.nngp(net, x, backend=backend), 1e-12)
 
 
-@given(problems())
+@given(problems(extras=EXTRAS, activations=["relu", "erf", "gelu", "sin", "tanh", "hard_tanh"]))
 def test_back_ends_agree(backend, problem):
     reference = wl.nngp(*problem, backend="numpy")
     if backend != "numpy":
+        assert_close(wl.ntk(*problem, backend=backend), wl.ntk(*problem, backend="numpy"), 1e-6)
         assert_close(wl.nngp(*problem, backend=backend), reference, 1e-12)
     assert_close(wl.nngp(*problem, backend=backend, dtype="float32"), reference, 1e-4)
 
 
-@given(problems(), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
+@given(problems(extras=EXTRAS), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
 def test_tiling_changes_nothing(backend, problem, block, tile, threads):
     net, x = problem
     x = np.concatenate([x, x / 2, -x[:1]])
-    whole = wl.nngp(net, x, backend=backend)
+    whole, part = wl.nngp(net, x, backend=backend), wl.nngp(net, x[1:], x, backend=backend)
     with (
-        mock.patch.multiple(gram, LARGEST_BLOCK=block, _MATRIX_TILE=tile),
+        mock.patch.multiple(gram, LARGEST_BLOCK=block, MATRIX_TILE=tile),
+        mock.patch.object(job, "MATRIX_TILE", tile),
         mock.patch.object(machine, "cores", return_value=threads),
     ):
         assert_close(wl.nngp(net, x, backend=backend), whole, 1e-13)
-        assert_close(wl.nngp(net, x[1:], x, backend=backend), whole[1:], 1e-12)
+        assert_close(wl.nngp(net, x[1:], x, backend=backend), part, 1e-13)
 
 
 def unshared(net):
@@ -98,7 +117,7 @@ def toml(value):
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
-@given(problems())
+@given(problems(extras=EXTRAS, activations=[*ACTIVATIONS, "x*tanh(x)"]))
 def test_model_files_round_trip(tmp_path, problem):
     net = wl.Network(wl.Repeat(1, *problem[0].layers), wl.Repeat(2, wl.Dense()))
     (tmp_path / "m.json").write_text(json.dumps(net.to_dict()))

@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
 from widelimit.kernels import machine
+from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.limits import monte_carlo
 from widelimit.limits.ensemble import Ensemble
 from widelimit.limits.finite import FiniteNetwork
 
 from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal, z_limit
-from strategies import problems
+from strategies import EXTRAS, inputs, problems, scales
 
 DEEPEST_RUN = 1000  # examples in the deep profile
 
@@ -24,9 +26,66 @@ def assert_tends_to(expected, net, x, width=32, draws=400):
     assert (np.abs(2 * wide.mean - narrow.mean - expected) <= allowed).all()
 
 
-@given(problems())
+@given(problems(extras=EXTRAS, activations=["relu", "erf", "gelu", "cos", "tanh"]))
 def test_finite_networks_tend_to_the_kernel(problem):
     assert_tends_to(wl.nngp(*problem), *problem)
+
+
+def assert_one_layer_matches(net, x):
+    """With one hidden layer E K_n = K at every width, so nothing is allowed for bias."""
+    finite = wl.monte_carlo(net, x, width=512, draws=300, seed=0)
+    allowed = z_limit(DEEPEST_RUN * len(x) ** 2) * finite.stderr + 1e-9
+    assert (np.abs(finite.mean - wl.nngp(net, x)) <= allowed).all()
+
+
+@pytest.mark.parametrize(
+    "name", [*ACTIVATIONS, "x*tanh(x)", "Max(x, 0) + sin(x)", "1 if x > 0 else 0"]
+)
+@settings(max_examples=settings().max_examples // 10)
+@given(inputs(pixels=()), scales())
+def test_every_activation_matches_finite_networks(name, x, keys):
+    assert_one_layer_matches(wl.Network(wl.Dense(**keys), wl.Activation(name)), x / 4)
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+@settings(max_examples=settings().max_examples // 4)
+@given(data=st.data())
+def test_every_layer_matches_finite_networks(extra, data):
+    def has_it(problem):
+        return extra in str(problem[0].to_dict())
+
+    problem = data.draw(problems(extras=[extra], axes=[1, 2]).filter(has_it))
+    assert_tends_to(wl.nngp(*problem), *problem)
+
+
+def test_max_pooling_goes_through_monte_carlo():
+    def model(pool):
+        return wl.Network(wl.Dense(), pool, wl.Pixel([1]))
+
+    x = np.sqrt(3) * np.eye(3)[None]  # three independent standard normal pixels
+    with pytest.raises(wl.InputError, match=r"layer 2 \(max_pool\).*monte_carlo"):
+        wl.nngp(model(wl.MaxPool([2])), x)
+    # E max(a, b, c)^2 = 1 + sqrt(3)/(2 pi). Padding never wins, so max(c) has mean square 1.
+    for pool, expected in (
+        (wl.MaxPool([3], stride=1, padding="same"), 1 + np.sqrt(3) / (2 * np.pi)),
+        (wl.MaxPool([2], padding="same"), 1),
+    ):
+        result = wl.monte_carlo(model(pool), x, width=256, draws=400, seed=0)
+        assert abs(result.mean - expected) < z_limit(2) * result.stderr < 0.05
+
+
+def test_dropout_masks_do_not_depend_on_batches(monkeypatch):
+    net, x = wl.Network(wl.Dense(), wl.Dropout(0.5)), np.ones((3, 2))
+    outputs = wl.sample(net, x, width=64, draws=5, seed=0)
+    assert (outputs[:, 0] != outputs[:, 1]).any(axis=1).all()
+    monkeypatch.setattr(monte_carlo, "VALUES_IN_A_BATCH", 1)
+    assert_close(wl.sample(net, x, width=64, draws=5, seed=0), outputs, 1e-14)
+
+
+def test_added_layers_need_one_width():
+    net = wl.Network(wl.Dense(), wl.Residual(wl.Dense()), wl.Dense())
+    with pytest.raises(wl.InputError, match=r"layer 2 \(residual\).*same width"):
+        wl.sample(net, [[1.0]], width=[4, 5], draws=1, seed=0)
 
 
 def test_that_comparison_can_fail():

@@ -24,6 +24,12 @@ def test_the_claims_that_apply_run_on_a_users_network_and_data():
     assert list(report.skipped) == ["cnn-equals-lcn"]
 
 
+def test_the_suite_takes_the_whole_layer_language():
+    block = wl.Residual(wl.Activation("tanh"), wl.Conv([2], dilation=2), shortcut=wl.Dense())
+    net = wl.Network(wl.Conv([3]), block, wl.LayerNorm(), wl.AvgPool([2]), wl.GlobalAvgPool())
+    assert set(verdicts(model=net, data=normal(5, 8, 2)).values()) == {Verdict.CONFIRMED}
+
+
 def test_a_claim_gives_the_same_evidence_alone():
     keys = {"model": fcn("erf"), "data": normal(4, 3), "effort": "quick"}
     together, alone = run(**keys).outcomes[1], run(["mc-variance-rate"], **keys).outcomes[0]

@@ -1,10 +1,12 @@
 """The `widelimit` command."""
 
 import sys
+import warnings
 
 import typer
 
-from widelimit.cli.kernel import kernel
+from widelimit.cli.derive import derive, phase
+from widelimit.cli.kernel import kernel, source
 from widelimit.cli.verify import claims, verify
 from widelimit.kernels.errors import InputError
 
@@ -15,13 +17,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, claims, kernel):
+for command in (verify, claims, kernel, source):
     app.command()(command)
+for takes_expression in (derive, phase):  # which may start with a minus sign
+    app.command(context_settings={"ignore_unknown_options": True})(takes_expression)
 
 
 def main() -> None:
     try:
-        app(prog_name="widelimit")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            app(prog_name="widelimit")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,4 +1,4 @@
-"""`widelimit kernel`."""
+"""`widelimit kernel` and `widelimit source`."""
 
 import sys
 from pathlib import Path
@@ -8,27 +8,44 @@ import numpy as np
 import typer
 
 from widelimit.cli import files
-from widelimit.kernels import backends
-from widelimit.kernels.gram import nngp
+from widelimit.kernels import backends, gram
 from widelimit.kernels.model_file import load_model
+from widelimit.kernels.source import generated_source
 
 Backend = Annotated[str, typer.Option(help=f"For exact kernels: {', '.join(backends.NAMES)}.")]
+_Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
+_Inputs = Annotated[Path, typer.Argument(help="Inputs, as .npy: (count, *pixels, channels).")]
+_Dtype = Annotated[str, typer.Option(help="float64 or float32.")]
+_Tangent = Annotated[bool, typer.Option("--ntk", help="The NTK, in place of the NNGP kernel.")]
 
 
 def kernel(
-    model: Annotated[Path, typer.Argument(help="A .toml or .json model file.")],
-    x1: Annotated[Path, typer.Argument(help="Inputs, as .npy: (count, *pixels, channels).")],
+    model: _Model,
+    x1: _Inputs,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
     x2: Annotated[Path | None, typer.Argument(help="Other inputs; X1 by default.")] = None,
     backend: Backend = "auto",
-    dtype: Annotated[str, typer.Option(help="float64 or float32.")] = "float64",
+    dtype: _Dtype = "float64",
+    ntk: _Tangent = False,
 ) -> None:
     """Compute the Gram matrix of an infinitely wide network."""
     network = load_model(model)
     first, second = files.read_array(x1), files.read_array(x2) if x2 else None
     files.check_writable(output, model, x1, x2)
-    matrix = nngp(network, first, second, backend=backend, dtype=dtype)
+    matrix = (gram.ntk if ntk else gram.nngp)(network, first, second, backend=backend, dtype=dtype)
     with files.replacing(output) as file:
         np.save(file, matrix)
     rows, columns = matrix.shape
     print(f"Wrote the {rows} x {columns} {matrix.dtype} kernel to {output}", file=sys.stderr)
+
+
+def source(
+    model: _Model,
+    x: _Inputs,
+    backend: Annotated[str, typer.Option(help="numpy, numba, or cupy for CUDA.")] = "numba",
+    dtype: _Dtype = "float64",
+    ntk: _Tangent = False,
+) -> None:
+    """Print the code that is generated for a model. It needs no GPU."""
+    network, inputs = load_model(model), files.read_array(x)
+    print(generated_source(network, inputs, backend=backend, dtype=dtype, ntk=ntk), end="")

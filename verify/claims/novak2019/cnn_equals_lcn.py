@@ -1,7 +1,6 @@
 """Without pooling, weight sharing makes no difference to the GP."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +12,7 @@ from widelimit.kernels.errors import by
 from widelimit.verify import decide, experiments
 from widelimit.verify.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.experiments import WRONG_BY
-from widelimit.verify.lab import Lab, undecided_if_impossible
+from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject, readout_pixels
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
@@ -22,13 +21,14 @@ _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
 def objection(subject: Subject) -> str | None:
     if not any(isinstance(layer, nn.Filtered) for layer in subject.layers):
         return "the model has no conv or local layer"
-    if not isinstance(subject.readout, nn.Flatten | nn.Pixel):
+    pools = any(isinstance(layer, nn.Pool) for layer in subject.layers)
+    if pools or not isinstance(subject.readout, nn.Flatten | nn.Pixel):
         return "the model pools over pixels, and the claim is about networks that do not"
     return None
 
 
 def examine(lab: Lab) -> Findings:
-    return _symbolic(lab) + _numeric(lab) + undecided_if_impossible(_finite, lab)
+    return _symbolic(lab) + _numeric(lab) + lab.attempt(_finite)
 
 
 def _symbolic(lab: Lab) -> Findings:
@@ -55,7 +55,7 @@ def _identity(
     pixels: tuple[int, ...],
     in_lcn: Mapping[sp.Symbol, sp.Expr] | None = None,
 ) -> Check:
-    steps, shape = symbolic.NamedSteps(), (*pixels, _SYMBOLIC_CHANNELS)
+    steps, shape = symbolic.NamedSteps(symbolic_variances=True), (*pixels, _SYMBOLIC_CHANNELS)
     try:
         cnn = steps.kernel(subject.with_filters(nn.Conv).network, shape)
         lcn = steps.kernel(subject.with_filters(nn.Local).network, shape, in_lcn)
@@ -67,9 +67,9 @@ def _identity(
         return Check(name, "symbolic", Verdict.CONFIRMED, detail=detail)
     # Different formulas may still be equal, so refuting takes a point where they are not.
     generator = np.random.default_rng(lab.seed_for("counterexample"))
-    a, b = steps.evaluate((cnn, lcn), defaultdict(lambda: generator.uniform(0.5, 1.5)))
+    a, b = symbolic.evaluate(steps.definitions(), (cnn, lcn), lambda _: generator.uniform(0.5, 1.5))
     difference = float(abs(a - b) / abs(a))
-    verdict = Verdict.REFUTED if difference > symbolic.RESOLUTION else Verdict.INCONCLUSIVE
+    verdict = Verdict.REFUTED if difference > steps.resolution else Verdict.INCONCLUSIVE
     return Check(name, "symbolic", verdict, difference, detail=detail)
 
 

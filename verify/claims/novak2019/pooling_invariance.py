@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.layer_order import Labelled
+from widelimit.kernels.network import Network, unrolled
 from widelimit.limits.monte_carlo import sample
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings, Verdict
@@ -21,11 +23,17 @@ _WIDTH, _DRAWS = 16, 8  # invariance holds for every network, so few and narrow 
 
 def _periods(subject: Subject) -> Array:
     """The product of the strides on each axis. Only shifts by its multiples commute with them."""
-    periods = np.ones(subject.images.ndim - 2, object)
-    for layer in subject.layers:
-        if isinstance(layer, nn.Filtered):
-            periods *= layer.strides
-    return periods
+
+    def along(layers: Sequence[Labelled]) -> Array:
+        periods = np.ones(subject.images.ndim - 2, object)
+        for _, layer, branches in layers:
+            if isinstance(layer, nn.Filtered | nn.Pool):
+                periods *= layer.strides
+            elif branches:
+                periods *= np.lcm(*map(along, branches))
+        return periods
+
+    return along(unrolled(subject.network))
 
 
 def _size(subject: Subject) -> tuple[int, ...]:
@@ -41,6 +49,8 @@ def objection(subject: Subject) -> str | None:
         return "the model has no global_avg_pool layer"
     if any(isinstance(layer, nn.Local) for layer in subject.layers):
         return "the model has a local layer, and those do not commute with shifts"
+    if any(isinstance(layer, nn.Dropout) for layer in subject.layers):
+        return "the model has dropout, which treats a shifted image as another input"
     if (_size(subject) < 2 * _periods(subject)).all():
         return "the model's strides leave no shift smaller than the images"
     return None
@@ -85,8 +95,8 @@ def examine(lab: Lab) -> Findings:
     detail = f"{len(shifts)} shifts of {subject.describe(x)}, circular padding"
     on_networks = f"{_DRAWS} networks of width {_WIDTH}; {detail}"
 
-    circular = subject.with_filters(padding="circular")
-    pooled, flattened = circular.network, circular.with_readout(nn.Flatten()).network
+    circular = subject.with_padding("circular")
+    pooled, flattened = circular.network, circular.flattened().network
     unpooled = decide.equal(
         "unpooled kernel", max(_kernel_changes(lab, flattened, x, shifts)), detail
     )
@@ -105,7 +115,7 @@ def examine(lab: Lab) -> Findings:
     ]
 
     # The paper's "modulo edge effects", which it does not quantify.
-    zero_padded = subject.with_filters(padding="same").network
+    zero_padded = subject.with_padding("same").network
     smallest = shifts[0]
     sizes = itertools.takewhile(lambda n: 2 * n * max(smallest) <= max(x.shape[1:-1]), (1, 4))
     edge_shifts = [tuple(n * step for step in smallest) for n in sizes]

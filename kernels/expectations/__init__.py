@@ -1,0 +1,1 @@
+"""E[phi(u) phi(v)] from the expression of phi: in closed form, or to a known error."""

@@ -1,0 +1,146 @@
+"""The part of a function that holds its kinks, and that part's expectation in closed form.
+
+A kink makes a Hermite series converge as a power of its length, and at correlation 1 that is far
+too slow. So the jumps of the first few derivatives are taken out, as a sum S of one-sided powers
+w (x - t)_+^k / k!, each facing away from 0. What is left is smooth enough for the series.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import sympy as sp
+from scipy.special import ndtr
+
+from widelimit.kernels import rules
+from widelimit.kernels.activations import k12
+from widelimit.kernels.backends.lowering import Formula, left, nonnegative, orientation, right
+from widelimit.kernels.expectations.pieces import pieces
+from widelimit.kernels.inputs import Array
+
+HIGHEST_ORDER = 6
+_MOST_KINKS = 6  # every pair of them is a step
+_OUT_OF_REACH = 12  # standard deviations
+_NODES, _WEIGHTS = (half[10:] for half in np.polynomial.legendre.leggauss(20))
+
+
+@dataclass(frozen=True)
+class Kink:
+    distance: float  # from 0
+    facing: int  # 1 or -1
+    weights: tuple[float, ...]  # by order
+
+    def at(self, x: Array) -> Array:
+        beyond = self.facing * x - self.distance
+        powers = [weight / math.factorial(k) for k, weight in enumerate(self.weights)]
+        return np.where(beyond > 0, np.polynomial.polynomial.polyval(beyond, powers), 0)
+
+    def terms(self, variances: Array) -> Array:
+        """In units of the standard deviation: the distance, and then the weights."""
+        sd = np.sqrt(variances)
+        felt = self.distance < _OUT_OF_REACH * sd
+        distance = np.divide(self.distance, sd, out=np.zeros_like(sd), where=felt)
+        return np.array([distance, *(w * sd**k * felt for k, w in enumerate(self.weights))])
+
+    def hermite(self, variances: Array, count: int) -> Array:
+        """E[S(sd z) h_n(z)] for n < count, with h_n orthonormal. Exact, by parts."""
+        h, *weights = self.terms(variances)
+        waves = np.empty((count, len(h)))  # the density times h_n, at the kink
+        before, waves[0] = np.zeros_like(h), np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+        for n in range(1, count):
+            before, waves[n] = (
+                waves[n - 1],
+                (h * waves[n - 1] - math.sqrt(n - 1) * before) / math.sqrt(n),
+            )
+        tails = [waves[0], ndtr(-h)]  # E (z - h)_+^k / k!, from k = -1
+        for k in range(1, len(weights)):
+            tails.append((tails[-2] - h * tails[-1]) / k)
+        result, orders = np.zeros_like(waves), np.arange(count, dtype=float)[:, None]
+        for k, weight in enumerate(weights):
+            for n in range(k + 1):
+                result[n] += weight * tails[k - n + 1] / math.sqrt(math.factorial(n))
+            falling = math.prod(orders[k + 1 :] - j for j in range(k + 1))
+            result[k + 1 :] += weight * waves[: -k - 1] / np.sqrt(falling)
+        return np.asarray(result * self.facing**orders)
+
+
+@functools.lru_cache(256)
+def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
+    """The kinks of the function's derivatives up to `order`."""
+    split, found = pieces(function), []
+    for number, edge in enumerate(split.edges if len(split.edges) <= _MOST_KINKS else ()):
+        facing, weights = -1 if edge < 0 else 1, []
+        for k in range(order + 1):
+            if (jump := split.jump(number, k)) is None:
+                break
+            weights.append(jump * facing ** (k + 1))
+        if any(weights):
+            found.append(Kink(abs(float(edge)), facing, tuple(np.trim_zeros(weights, "b"))))
+    return tuple(found)
+
+
+@functools.cache
+def formula(first: int, second: int, *, at_zero: bool) -> Formula:
+    """k12 + E[S1(u) S2(v)] for two kinks with that many weights; `other` is the correlation.
+
+    The terms are those of the first kink and then of the second. F[k, l] is
+    E[(z - h)_+^k (z' - g)_+^l] / (k! l!), by Stein's lemma; order -1 is a delta function.
+    """
+    lines: list[tuple[sp.Symbol, sp.Expr]] = []
+
+    def name(value: sp.Expr) -> sp.Expr:
+        if sp.S(value).is_number:
+            return sp.S(value)
+        lines.append((sp.Symbol(f"part{len(lines)}"), value))
+        return lines[-1][0]
+
+    def density(z: sp.Expr) -> sp.Expr:
+        return name(sp.exp(-(z**2) / 2) / sp.sqrt(2 * sp.pi))
+
+    def centre(z: sp.Expr) -> sp.Expr:  # P(0 < N(0, 1) < z)
+        return name(sp.erf(z / sp.sqrt(2)) / 2)
+
+    def triangle(a: sp.Expr, b: sp.Expr) -> sp.Expr:
+        """Nicholson's V: the normal measure of the triangle (0, 0), (a, 0), (a, b)."""
+        if a == 0:
+            return sp.S.Zero
+        flat = sp.Abs(b) < sp.Abs(a)
+        long = name(sp.Piecewise((a, flat), (b, True)))
+        safe = name(sp.Piecewise((long, sp.Abs(long) > 0), (1, True)))
+        ratio = name(sp.Piecewise((b, flat), (a, True)) / safe)
+        spreads = (name(1 + sp.Float(node**2, 17) * ratio**2) for node in _NODES)
+        parts = ((1 - sp.exp(-(long**2) * spread / 2)) / spread for spread in spreads)
+        area = name(
+            ratio
+            / (2 * sp.pi)
+            * sum(sp.Float(w, 17) * p for w, p in zip(_WEIGHTS, parts, strict=True))
+        )
+        return name(sp.Piecewise((area, flat), (centre(a) * centre(b) - area, True)))
+
+    h, g = (sp.S.Zero,) * 2 if at_zero else (left[0], right[first + 1])
+    c = name(orientation * rules.other)
+    s = name(sp.sqrt(nonnegative((1 - c) * (1 + c))) + sp.Float(1e-17))
+
+    def given(edge: sp.Expr, beyond: sp.Expr, count: int) -> tuple[sp.Expr, list[sp.Expr]]:
+        """F with a delta function at `edge`, for each order of the other factor."""
+        mean = name(c * edge - beyond)
+        score, weight = name(mean / s), density(edge)
+        moments = [name(sp.S.Half + centre(score))]
+        for k in range(1, count):
+            before = s**2 * moments[-2] if k > 1 else s * density(score)
+            moments.append(name((mean * moments[-1] + before) / k))
+        return score, [weight * moment for moment in moments]
+
+    (score_h, at_h), (score_g, at_g) = given(h, g, second), given(g, h, first)
+    orthant = triangle(h, -score_h) + triangle(g, -score_g) - (centre(h) + centre(g)) / 2
+    F = {(0, 0): name(orthant + sp.S.Half - sp.acos(c) / (2 * sp.pi))}  # Nicholson (1943)
+    F |= {(-1, n): value for n, value in enumerate(at_h)}
+    F |= {(m, -1): value for m, value in enumerate(at_g)}
+    for m, n in np.ndindex(first, second):
+        if m:
+            F[m, n] = name((F[m - 2, n] + c * F[m - 1, n - 1] - h * F[m - 1, n]) / m)
+        elif n:
+            F[0, n] = name((F[0, n - 2] + c * F[-1, n - 1] - g * F[0, n - 1]) / n)
+    products = (left[1 + m] * right[first + 2 + n] * F[m, n] for m, n in np.ndindex(first, second))
+    return Formula(tuple(lines), k12 + sp.Add(*products))

@@ -1,0 +1,77 @@
+"""Sums of (rational function) x (roots, exponentials and arcs), in a form in which terms cancel.
+
+SymPy's `simplify` would do this too, but slowly and with no promise of the result's shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import sympy as sp
+
+from widelimit.kernels.activations import k11, k12, k22
+from widelimit.kernels.expectations.atoms import NoClosedFormError
+
+# Each transcendental product, with its rational coefficient.
+Terms: TypeAlias = dict[sp.Expr, sp.Expr]
+
+
+def combined(parts: Iterable[tuple[sp.Expr, Terms]]) -> Terms:
+    """The sum of factor x terms over the parts."""
+    total: Terms = defaultdict(lambda: sp.S.Zero)
+    for factor, terms in parts:
+        for product, coefficient in terms.items() if factor != 0 else ():
+            transcendental, rational = _separated(factor * product)
+            total[transcendental] += rational * coefficient
+    return dict(total)
+
+
+def root(variance: sp.Expr) -> sp.Expr:
+    """The square root of a positive rational function, as a product over its factors."""
+    result = sp.S.One
+    for factor in sp.Mul.make_args(sp.factor(variance)):
+        base, power = factor.as_base_exp()
+        sign = sp.sign(base.subs({k11: 1, k12: 0, k22: 1}))
+        result *= (sign * base).expand() ** (power / 2)
+    return result
+
+
+def as_expression(terms: Terms) -> sp.Expr:
+    """The sum, whose imaginary parts must cancel."""
+    real = combined(
+        (part * coefficient, {sp.S.One: sp.S.One})
+        for product, coefficient in terms.items()
+        for part in _by_euler(product)
+    )
+    total = sp.Add(*(sp.factor(sp.cancel(c.expand())) * product for product, c in real.items()))
+    if total.has(sp.I):
+        raise NoClosedFormError("its expectation needs erf of a complex number")
+    return total
+
+
+def _by_euler(product: sp.Expr) -> list[sp.Expr]:
+    for factor in sp.Mul.make_args(product):
+        if isinstance(factor, sp.exp) and factor.has(sp.I):
+            exponent = factor.args[0].expand()
+            real, angle = exponent.subs(sp.I, 0), sp.factor(exponent.coeff(sp.I))
+            rest = product.xreplace({factor: sp.exp(real)})
+            return [rest * sp.cos(angle), sp.I * rest * sp.sin(angle)]
+    return [product]
+
+
+def _separated(product: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    transcendental, rational, exponent = sp.S.One, sp.S.One, sp.S.Zero
+    for factor in sp.Mul.make_args(product):
+        base, power = factor.as_base_exp()
+        if factor.is_number:
+            rational *= factor
+        elif base == sp.E:
+            exponent += power
+        elif power.is_Rational and power.q == 2:
+            transcendental *= sp.sqrt(base)
+            rational *= base ** (power - sp.S.Half)
+        elif base.is_Function:
+            transcendental *= factor
+        else:
+            rational *= factor
+    return transcendental * sp.exp(sp.cancel(exponent)), rational

@@ -1,0 +1,115 @@
+"""A network on inputs of one shape, as nodes that each apply one rule to earlier nodes.
+
+The *body* runs from the input to the readout, on pairs of pixels. The *head* runs on the matrix
+that results. A network on vectors has a head alone.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import sympy as sp
+
+from widelimit.kernels import geometry, rules
+from widelimit.kernels import layers as nn
+from widelimit.kernels.activations import k12
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.geometry import Window
+from widelimit.kernels.layer_order import Labelled
+from widelimit.kernels.network import Network, check_branches, check_fits, unrolled
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    label: str
+    layer: nn.Primitive | None  # None for the input, and for a copy at either end of a branch
+    rule: sp.Expr
+    constants: Mapping[str, float | list[float]] = field(default_factory=dict)
+    shape: tuple[int, ...] = ()  # of the pixels that the result is indexed by
+    windows: tuple[Window, ...] = ()  # one for each axis, if the node opens a new level
+    level: int = 0  # of the strands
+    depth: int = 0  # how many residual branches enclose it
+    source: "Node | None" = field(default=None, repr=False)  # gives k12 or window
+    other: "Node | None" = field(default=None, repr=False)
+
+
+class Graph:
+    """The nodes of `network` on one input of shape (*pixels, channels), in the order they run."""
+
+    def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
+        layers = _normalised(unrolled(network), has_pixels=len(input_shape) > 1)
+        if layers and isinstance(layers[0].layer, nn.Flatten):
+            layers, input_shape = layers[1:], (math.prod(input_shape),)
+        self.input_shape, pixels = input_shape, input_shape[:-1]
+        self.input = Node("the input", None, rules.INPUT, {"channels": input_shape[-1]}, pixels)
+        self.nodes, self._levels = [self.input], 0
+        self._follow(layers, self.input)
+        self.body = [node for node in self.nodes if node.shape]
+        self.head = [node for node in self.nodes[1:] if not node.shape]
+
+    def _follow(self, layers: Sequence[Labelled], node: Node) -> Node:
+        for label, layer, branches in layers:
+            shape = () if isinstance(node.layer, nn.Readout) else node.shape
+            check_fits(label, layer, shape)
+            try:
+                step = Node(label, layer, rules.rule(layer), rules.constants(layer, shape), shape)
+            except InputError as error:
+                raise InputError(f"{label}: {error}") from None
+            if isinstance(layer, nn.Conv | nn.Local):
+                node = self._add(step, node, geometry.windows(layer, shape))
+            elif isinstance(layer, nn.AvgPool):
+                for axis, size in enumerate(layer.window):
+                    pool = replace(step, constants={"filter_size": size**2})
+                    node = self._add(pool, node, geometry.pooling(layer, node.shape, axis))
+            elif isinstance(layer, nn.Residual):
+                node = self._residual(step, node, *branches)
+            else:
+                node = self._add(step, node, _in_place(shape) * isinstance(layer, nn.Readout))
+        return node
+
+    def _residual(
+        self, join: Node, fork: Node, layers: Sequence[Labelled], shortcut: Sequence[Labelled]
+    ) -> Node:
+        copy = Node(join.label, None, k12, shape=join.shape)
+        end = self._follow(layers, self._add(copy, fork, _in_place(join.shape), deeper=True))
+        if end.shape:
+            end = self._add(copy, end, _in_place(end.shape))
+        passed = self._follow(shortcut, fork)
+        shape = passed.shape if join.shape else ()
+        check_branches(join.label, end.shape, shape)
+        return self._add(replace(join, other=end), passed, _in_place(shape))
+
+    def _add(
+        self, node: Node, source: Node, windows: tuple[Window, ...], *, deeper: bool = False
+    ) -> Node:
+        self._levels += bool(windows)
+        placed = replace(
+            node,
+            shape=tuple(window.outputs for window in windows) or node.shape,
+            windows=windows,
+            level=self._levels if windows else source.level,
+            depth=source.depth + deeper,
+            source=source,
+        )
+        self.nodes.append(placed)
+        return placed
+
+
+def _in_place(shape: tuple[int, ...]) -> tuple[Window, ...]:
+    """Windows that move nothing. Their level has no gaps between its slots, as a sum needs."""
+    return tuple(map(Window, shape))
+
+
+def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:
+    """Drop a flatten of vectors, and move an activation in front of the flatten that it follows.
+
+    Flattened units keep their own pixel's variance, so the activation must see each (Eq. 14).
+    """
+    kept: list[Labelled] = []
+    for labelled in layers:
+        if isinstance(labelled.layer, nn.Activation) and isinstance(kept[-1].layer, nn.Flatten):
+            kept.insert(-1, labelled)
+        elif has_pixels or not isinstance(labelled.layer, nn.Flatten):
+            kept.append(labelled)
+        has_pixels &= not isinstance(labelled.layer, nn.Readout)
+    return kept

@@ -1,0 +1,34 @@
+"""What a back end runs: one formula over all slots, from registers to a register."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from widelimit.kernels.backends.lowering import Formula
+from widelimit.kernels.inputs import Array
+
+# The covariance and the NTK, each followed by one for every level of residual branch.
+CORRELATION, CHAIN, SLOPE, KERNEL, TANGENT = range(5)
+
+# From variances of any shape to one-sided terms, of shape (terms, *that shape).
+Table = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`source` holds the formula's k12 or window, and `other` its symbol of that name."""
+
+    formula: Formula
+    source: int
+    target: int
+    other: int | None = None
+    constants: Mapping[str, float | list[float]] = field(default_factory=dict)
+    # Where the terms come from, if they are not the formula's own expressions.
+    table: Table | None = None
+    rows: range = range(0)
+    tangent: bool = False  # it serves the NTK alone
+
+    @property
+    def terms(self) -> int:
+        """How many one-sided terms it reads at each pixel. The input's are its channels."""
+        channels = self.constants.get("channels")
+        return channels if isinstance(channels, int) else len(self.rows or self.formula.terms)

@@ -1,0 +1,76 @@
+"""Fit the plan to the inputs, by finding the variances that reach each activation."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from widelimit.kernels import machine, maps
+from widelimit.kernels.errors import AccuracyWarning
+from widelimit.kernels.graph import Graph, Node
+from widelimit.kernels.job import Inputs, Job, inputs_in_a_pass, slices
+from widelimit.kernels.plan import Plan
+from widelimit.kernels.progress import Progress
+from widelimit.kernels.variances import Variances
+
+
+def fitted_plan(
+    graph: Graph,
+    sides: Sequence[Inputs],
+    dtype: np.dtype,
+    backend: str,
+    *,
+    tangent: bool,
+    progress: bool,
+) -> Plan:
+    ranges: dict[Node, maps.Range] = {}
+    plan = Plan(graph, dtype, tangent=tangent)
+    _require_room(plan)
+
+    def in_body(inputs: Inputs) -> Variances:
+        variances = Variances(plan, *inputs)
+        variances.body()
+        return variances
+
+    def survey(measure: Callable[[Inputs], Variances], size: int) -> Plan:
+        parts = [side.part(rows) for side in sides for rows in slices(0, len(side.x), size)]
+        found = dict(ranges)
+        with Progress("variances", len(parts), show=progress) as bar:
+            for variances in machine.in_parallel(measure, parts, machine.cores()):
+                for node, seen in variances.ranges.items():
+                    found[node] = found.get(node, seen) | seen
+                bar.advance(1)
+        ranges.update(found)
+        return Plan(graph, dtype, tangent=tangent, ranges=found)
+
+    if any(map(plan.awaits_range, graph.body)):
+        plan = survey(in_body, max(inputs_in_a_pass(plan) // 4, 1))
+        _require_room(plan)
+    if any(map(plan.awaits_range, graph.head)):  # after pooling, these need the finished body
+        job = Job(plan, backend, Progress("", 1, show=False))
+        plan = survey(lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096))
+    _warn_of_errors(plan)
+    return plan
+
+
+def _require_room(plan: Plan) -> None:
+    slots = max(plan.slots, default=0)
+    machine.require_memory(
+        8 * machine.cores() * (2 * plan.term_slots + 2 * sum(plan.slots) + 12 * slots),
+        f"one pair of inputs, with {slots:,} pixel pairs at a time,",
+        "Use smaller inputs, fewer avg_pool layers, or widelimit.monte_carlo",
+    )
+
+
+def _warn_of_errors(plan: Plan) -> None:
+    node = max(plan.errors, key=plan.errors.__getitem__, default=None)
+    slack = maps.TANGENT_SLACK[plan.dtype.itemsize] if plan.tangent else 1
+    promise = slack * maps.PROMISE[plan.dtype.itemsize]
+    if node and not (error := slack * plan.errors[node]) <= promise:
+        warnings.warn(
+            f"{node.label}: its Gaussian expectation may be off by {error:.0e} of the diagonal, "
+            f"where {promise:.0e} is usual, at {plan.ranges.get(node)}. Variances nearer to 1, or "
+            "a smoother activation, do better",
+            AccuracyWarning,
+            stacklevel=5,
+        )

@@ -1,0 +1,30 @@
+"""Stop SymPy when it takes too long."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, because SymPy catches those and carries on."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise OutOfTime in the block. Unlike an alarm signal, this works on any thread."""
+    thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), True
+
+    def interrupt() -> None:
+        with lock:
+            if running:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(OutOfTime))
+
+    timer = threading.Timer(seconds, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        with lock:
+            running = False
+        timer.cancel()

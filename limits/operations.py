@@ -1,0 +1,85 @@
+"""The finite layers that have no weights, on arrays of shape (draws, inputs, pixels, channels).
+
+Padding and strides are done here by padding and slicing an image of pixel numbers.
+"""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels import machine
+from widelimit.kernels.errors import by
+from widelimit.kernels.inputs import Array
+
+
+def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
+    """The pixel under each window position at each output position, and the output's shape.
+
+    One past the last pixel stands for padding.
+    """
+    sizes = layer.filter if isinstance(layer, nn.Filtered) else layer.window
+    holes = layer.dilations if isinstance(layer, nn.Filtered) else (1,) * len(pixels)
+    spans = [size * hole - hole + 1 for size, hole in zip(sizes, holes, strict=True)]
+    count = math.prod(pixels)
+    machine.require_memory(
+        8
+        * (
+            count * math.prod(sizes) // math.prod(layer.strides)
+            + math.prod(np.add(pixels, spans).tolist())
+        ),
+        f"a {by(sizes)} window on {count:,} pixels",
+        "Use smaller inputs or windows",
+    )
+    image = np.arange(count).reshape(pixels)
+    if layer.padding != "valid":
+        margins = []
+        for size, length, stride in zip(pixels, spans, layer.strides, strict=True):
+            last_start = range(0, size, stride)[-1]
+            overhang = max(last_start + length - size, 0)
+            margins.append((overhang // 2, overhang - overhang // 2))
+        if layer.padding == "circular":
+            image = np.pad(image, margins, mode="wrap")
+        else:
+            image = np.pad(image, margins, constant_values=count)
+    every = tuple(slice(None, None, step) for step in (*layer.strides, *holes))
+    grid = sliding_window_view(image, tuple(spans))[every]
+    return grid.reshape(-1, math.prod(sizes)), grid.shape[: len(pixels)]
+
+
+def gather(patches: Array, y: Array, padding: float = 0) -> Array:
+    """The values under the patches: (draws, inputs, output positions, window, channels)."""
+    if patches.max() == y.shape[2]:
+        y = np.concatenate([y, np.full_like(y[:, :, :1], padding)], axis=2)
+    return np.asarray(np.take(y, patches, axis=2))
+
+
+def mean(patches: Array, y: Array) -> Array:
+    return np.asarray(gather(patches, y).mean(axis=3))
+
+
+def maximum(patches: Array, y: Array) -> Array:
+    return np.asarray(gather(patches, y, -np.inf).max(axis=3))
+
+
+def normalise(y: Array) -> Array:
+    """Mean 0 and variance 1 over the channels. A blank pixel stays blank."""
+    centred = y - y.mean(axis=3, keepdims=True)
+    spread = centred.std(axis=3, keepdims=True)
+    return np.asarray(centred / np.where(spread == 0, 1, spread))
+
+
+def flatten(y: Array) -> Array:
+    return y.reshape(*y.shape[:2], 1, -1)
+
+
+def pixel_weights(
+    layer: nn.GlobalAvgPool | nn.Pixel | nn.Project, pixels: tuple[int, ...]
+) -> Array:
+    """A row that the readout multiplies the pixels by."""
+    if isinstance(layer, nn.Project):
+        return np.asarray(layer.weights).reshape(1, -1)
+    chosen = np.zeros(pixels)
+    chosen[tuple(layer.index) if isinstance(layer, nn.Pixel) else ...] = 1
+    return chosen.reshape(1, -1) / np.count_nonzero(chosen)
