@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test test-deep lint bench seeds
+.PHONY: verify test test-deep lint notebooks bench seeds
 
 verify: .venv/.has-test
 	@$(BIN)/widelimit verify $(ARGS)
@@ -18,9 +18,15 @@ lint: .venv/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Reruns them in place, or into the folder INTO.
+notebooks: .venv/.has-notebooks
+	$(BIN)/python -m nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False \
+		--ExecutePreprocessor.timeout=600 --output-dir $(or $(INTO),notebooks) notebooks/*.ipynb
+
 bench: .venv/.has-test .venv-peer/.ready
 	$(BIN)/python benchmarks/against_peer.py --peer .venv-peer/bin/python $(ARGS)
 	$(BIN)/python benchmarks/resources.py $(ARGS)
+	$(BIN)/python benchmarks/activations.py $(ARGS)
 
 seeds: .venv/.has-test
 	$(BIN)/python benchmarks/seeds.py $(ARGS)

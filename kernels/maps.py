@@ -11,9 +11,9 @@ import sympy as sp
 
 from widelimit.kernels.activations import k11, k12, k22, on_arrays
 from widelimit.kernels.backends import arrays
-from widelimit.kernels.backends.lowering import can_lower, lower
+from widelimit.kernels.backends.lowering import Formula, can_lower, left, lower, right
 from widelimit.kernels.errors import InputError
-from widelimit.kernels.expectations import series
+from widelimit.kernels.expectations import hermite, series
 from widelimit.kernels.expectations.closed_form import closed_form, stored
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.steps import KERNEL, TANGENT, Step
@@ -24,6 +24,15 @@ PROMISE = {8: 1e-9, 4: 1e-4}
 TANGENT_SLACK = {8: 100, 4: 1}  # the slope is rougher than the function, so its series is slower
 _ROUNDING = {8: 1e-12, 4: 4e-6}  # that a closed form may have
 ROUGH = 1e6  # a slack that is enough to find the range of the variances further on
+
+# A closed form's terms cancel against a blank input only to within rounding.
+_ZERO_IF_BLANK = Step(
+    Formula((), k12 * left[0] * right[0]),
+    TANGENT,
+    TANGENT,
+    table=lambda variances: np.sign(variances)[None],
+    rows=range(1),
+)
 
 _lock = threading.RLock()  # mpmath's precision is global
 
@@ -88,7 +97,8 @@ def _choose(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: 
     form, exact = closed_form(function), None
     if form is not None and can_lower(form):
         error = _rounding(function, form, variances, dtype) if variances else 0
-        exact = Map((Step(lower(form), KERNEL, TANGENT),), error)
+        blank = variances and variances.has_zero and hermite.at_zero(function) == 0
+        exact = Map((Step(lower(form), KERNEL, TANGENT), *[_ZERO_IF_BLANK] * bool(blank)), error)
         if error <= slack * _ROUNDING[dtype.itemsize]:
             return exact
     variances = variances or Range(-4, 3, has_zero=True)
@@ -134,8 +144,8 @@ def _rounding_at(form: sp.Expr, first: int, second: int, dtype: np.dtype) -> flo
 def _in_floats(form: sp.Expr, first: float, k: float, second: float, dtype: np.dtype) -> float:
     step = Step(lower(form), KERNEL, KERNEL)
     with np.errstate(all="ignore"):
-        left, right = (
+        on_left, on_right = (
             arrays.terms(step.formula, dtype, np.array([variance], float)).astype(dtype)
             for variance in (first, second)
         )
-        return float(arrays.apply(step, [np.array([k]).astype(dtype)], None, left, right)[0])
+        return float(arrays.apply(step, [np.array([k]).astype(dtype)], None, on_left, on_right)[0])

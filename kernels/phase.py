@@ -1,6 +1,7 @@
 """The phase diagram of signal propagation, over the plane of weight and bias variance."""
 
 import functools
+import io
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,6 +85,12 @@ def phase_diagram(
     from matplotlib import colors
     from matplotlib.figure import Figure
 
+    class Diagram(Figure):
+        def _repr_png_(self) -> bytes:
+            """Notebooks show a plain figure only once pyplot has been used."""
+            self.savefig(image := io.BytesIO(), format="png")
+            return image.getvalue()
+
     function = function_of(activation)
     slope = propagation.mean_square_slope(function, 1)
     if not 0 < slope < np.inf:
@@ -100,7 +107,7 @@ def phase_diagram(
     line_weights, line_biases, stable = critical_line(function)
     line_biases[line_biases > 2 * max_bias_var] = np.nan
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Diagram(figsize=(10, 4.2), layout="constrained")
     panels = (
         (chi, r"$\chi$: ordered below 1, chaotic above", "RdBu_r", colors.Normalize(0, 2)),
         (

@@ -26,6 +26,7 @@ from widelimit.kernels.propagation import CriticalPoint, FixedPoint, critical_po
 from widelimit.kernels.source import generated_source
 from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
 from widelimit.limits.monte_carlo import MonteCarloKernel, monte_carlo, sample
+from widelimit.verify.datasets import fashion_mnist
 
 __all__ = [
     "AccuracyWarning",
@@ -52,6 +53,7 @@ __all__ = [
     "SymbolicKernel",
     "critical_point",
     "derive",
+    "fashion_mnist",
     "fixed_point",
     "generated_source",
     "load_model",
