@@ -129,7 +129,7 @@ def phase_diagram(
         figure.colorbar(mesh, ax=axes, extend="both" if shades == "viridis" else "max")
         axes.set(title=title, xlabel=r"weight variance $\sigma_\omega^2$", facecolor="0.85")
         axes.set(ylabel=r"bias variance $\sigma_b^2$")
-        axes.autoscale(False)
+        axes.set(xlim=(0, widest), ylim=(0, max_bias_var))
         axes.plot(line_weights, np.where(stable, line_biases, np.nan), "k-")
         axes.plot(line_weights, np.where(stable, np.nan, line_biases), "k--")
         if np.isfinite(line_biases[0]) and line_weights[0] <= widest:  # for ReLU, the whole line
