@@ -15,6 +15,7 @@ from widelimit.kernels.expectations import closed_form, conditions, quadrature
 from widelimit.kernels.expectations.closed_form import Line
 from widelimit.kernels.expressions import as_text, parse
 from widelimit.kernels.layers import Activation
+from widelimit.kernels.time_limit import within
 
 _SERIES = "Kernels use a Hermite series, with the kinks in closed form, and warn above 1e-9"
 
@@ -114,13 +115,11 @@ def derive(expr: Any) -> Derivation:
     """
     function = function_of(expr)
     found = closed_form.attempt(function)
-    return Derivation(
-        function,
-        found.closed_form,
-        found.lines + (Line(_SERIES),) * (found.closed_form is None),
-        conditions.has_linear_envelope(function),
-        conditions.has_exponentially_bounded_derivative(function),
-    )
+    lines = found.lines + (Line(_SERIES),) * (found.closed_form is None)
+    with within(conditions.SECONDS, "check the papers' conditions on the activation"):
+        envelope = conditions.has_linear_envelope(function)
+        derivative = conditions.has_exponentially_bounded_derivative(function)
+    return Derivation(function, found.closed_form, lines, envelope, derivative)
 
 
 def function_of(expr: Any) -> sp.Expr:

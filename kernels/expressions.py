@@ -12,7 +12,7 @@ import sympy as sp
 
 from widelimit.kernels.activations import ACTIVATIONS, x
 from widelimit.kernels.errors import InputError, one_of, shown
-from widelimit.kernels.time_limit import OutOfTime, time_limit
+from widelimit.kernels.time_limit import within
 
 MAX_LENGTH = 1000
 MAX_NESTING = 64
@@ -74,12 +74,10 @@ def parse(text: str) -> sp.Expr:
     if text.isidentifier() and text.lower() not in ("x", *_CONSTANTS):
         text = f"{one_of('activation', text, _FUNCTIONS)}(x)"
     try:
-        with time_limit(_SECONDS):
+        with within(_SECONDS, "read it"):
             return _read(text, {"x": x})
     except InputError as error:
         reason = str(error)
-    except OutOfTime:
-        reason = f"SymPy could not read it within {_SECONDS} s; simplify it"
     except (ValueError, TypeError, NotImplementedError):  # as when SymPy compares complex numbers
         reason = "it is not a real function of x"
     raise InputError(f"in the expression {shown(text)}: {reason}")

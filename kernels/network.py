@@ -55,7 +55,9 @@ class Network:
             model = known_keys(model, ["format", "layers"])
             version = model.get("format", FORMAT)
         if version != FORMAT or isinstance(version, bool):
-            raise InputError(f"format is {shown(version)}; this release reads format {FORMAT}")
+            raise InputError(
+                f"format is {shown(version)}; this release reads only format = {FORMAT}"
+            )
         if "layers" not in model:
             raise InputError("the key 'layers' is missing")
         return cls(*from_tables(model["layers"]))

@@ -159,4 +159,6 @@ def _settle(step: Callable[[float], float], start: float) -> tuple[float, float]
 def _depth_scale(factor: float) -> float:
     """The layers over which a deviation falls by e; infinite if it does not fall."""
     size = abs(factor)
-    return math.inf if not size < 1 - _CRITICAL else -1 / math.log(size) if size else 0.0
+    return (
+        math.inf if not size < 1 - _CRITICAL else -1 / math.log(size) if size > _ROUNDING else 0.0
+    )

@@ -5,6 +5,8 @@ import ctypes
 import threading
 from collections.abc import Iterator
 
+from widelimit.kernels.errors import InputError
+
 
 class OutOfTime(BaseException):
     """Not an Exception, because SymPy catches those and carries on."""
@@ -28,3 +30,13 @@ def time_limit(seconds: float) -> Iterator[None]:
         with lock:
             running = False
         timer.cancel()
+
+
+@contextlib.contextmanager
+def within(seconds: float, task: str) -> Iterator[None]:
+    """A time limit on work that has no other route, and so ends in a refusal."""
+    try:
+        with time_limit(seconds):
+            yield
+    except OutOfTime:
+        raise InputError(f"SymPy could not {task} within {seconds} s; simplify it") from None

@@ -14,7 +14,9 @@ import sympy as sp
 from widelimit.kernels.activations import on_arrays, x
 from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.expectations.pieces import GRID, derivative, pieces
+from widelimit.kernels.time_limit import within
 
+SECONDS = 10  # for each analysis
 _NEAR, _FAR = 10**4, 10**12
 _SLACK = 1.5  # well under 3, by which even log|x| grows from _NEAR to _FAR
 # A context of its own, since the global one's precision is not safe to set from two threads.
@@ -26,6 +28,11 @@ _mp.dps = 60
 def require_kernel(function: sp.Expr) -> None:
     """Refuse a function that is not real, or whose E[phi(u)^2] is infinite at some variance."""
     name = f"the activation {shown(str(function))}"
+    with within(SECONDS, f"analyse {name}"):
+        _require_kernel(function, name)
+
+
+def _require_kernel(function: sp.Expr, name: str) -> None:
     points = GRID[np.abs(GRID) < 20]
     for point in sorted(points[np.isnan(on_arrays(function)(points))], key=abs)[-1:]:
         raise InputError(f"{name} has no real value at x = {point:.3g}; define it for every x")
@@ -70,7 +77,9 @@ def has_exponentially_bounded_derivative(function: sp.Expr) -> bool:
 def has_tangent_kernel(function: sp.Expr) -> bool:
     """Whether E[phi'(u)^2] is finite."""
     edges = pieces(function).edges
-    return is_continuous(function) and all(_integrable(derivative(function), e, 2) for e in edges)
+    with within(SECONDS, "differentiate the activation"):
+        slope = derivative(function)
+        return is_continuous(function) and all(_integrable(slope, edge, 2) for edge in edges)
 
 
 def _integrable(function: sp.Expr, edge: sp.Expr, power: int) -> bool:

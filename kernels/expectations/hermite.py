@@ -78,6 +78,9 @@ def integrate(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: in
     edges = np.union1d(edges, [0])
     # Kinks at 0 are at one z for every variance, and then so are all the nodes.
     cuts = edges / sd if any(pieces(function).edges) else edges[None]
+    if octave > 8:  # phi's own features may fall between the nodes, and its norm go unnoticed
+        near = np.broadcast_to(quadrature.GRADED / sd[0], (len(cuts), len(quadrature.GRADED)))
+        cuts = np.hstack([cuts, near])
     for reach in _REACHES:
         # 16 nodes resolve 20 radians of the fastest Hermite function.
         z, weights = quadrature.normal_rule(cuts, reach, min(1.5, 16 / math.sqrt(count)))

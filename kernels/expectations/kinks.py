@@ -16,8 +16,10 @@ from scipy.special import ndtr
 from widelimit.kernels import rules
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula, left, nonnegative, orientation, right
+from widelimit.kernels.expectations.conditions import SECONDS
 from widelimit.kernels.expectations.pieces import pieces
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.time_limit import within
 
 HIGHEST_ORDER = 6
 _MOST_KINKS = 6  # every pair of them is a step
@@ -72,7 +74,9 @@ def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
     for number, edge in enumerate(split.edges if len(split.edges) <= _MOST_KINKS else ()):
         facing, weights = -1 if edge < 0 else 1, []
         for k in range(order + 1):
-            if (jump := split.jump(number, k)) is None:
+            with within(SECONDS, "differentiate the activation"):
+                jump = split.jump(number, k)
+            if jump is None:
                 break
             weights.append(jump * facing ** (k + 1))
         if any(weights):

@@ -26,6 +26,7 @@ class Pieces:
     edges: tuple[sp.Expr, ...]
     branches: tuple[sp.Expr, ...]
 
+    @functools.lru_cache(1024)  # noqa: B019
     def jump(self, edge: int, order: int) -> float | None:
         """By how much the derivative of that order rises at an edge; None if it is infinite."""
         sides = (branch.diff(x, order) for branch in self.branches[edge : edge + 2])
@@ -75,7 +76,7 @@ def _switches(function: sp.Expr) -> Iterator[sp.Expr]:
 def _roots(switch: sp.Expr) -> Iterator[sp.Expr]:
     if not switch.has(x):
         return
-    if switch.is_polynomial(x) and sp.degree(switch, x) <= 8:
+    if switch.is_polynomial(x) and sum(p.exp for p in switch.atoms(sp.Pow) if p.has(x)) <= 16:
         switch = sp.sqf_part(switch, x)  # a double root would change no sign
     function = on_arrays(switch)
     signs = np.sign(function(GRID))

@@ -13,7 +13,7 @@ from widelimit.kernels.expectations.pieces import pieces
 from widelimit.kernels.inputs import Array
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
-_GRADED = np.array([0, *(sign * 2.0**power for power in range(7) for sign in (-1, 1))])
+GRADED = np.array([0, *(sign * 2.0**power for power in range(7) for sign in (-1, 1))])
 _ACCURACY = 1e-13
 
 
@@ -51,7 +51,7 @@ def kinks(function: sp.Expr) -> Array:
 def expectation(function: sp.Expr, k11: float, k12: float, k22: float) -> Integral:
     """E[phi(u) phi(v)]."""
     phi, edges = on_arrays(function), kinks(function)
-    features = np.union1d(edges, _GRADED)
+    features = np.union1d(edges, GRADED)
     first, second = math.sqrt(max(k11, k22)), math.sqrt(min(k11, k22))
     cosine = min(max(k12 / first / second, -1), 1) if second else 1
     sine = 0 if abs(k12) == k11 == k22 else math.sqrt((1 - cosine) * (1 + cosine))
@@ -59,7 +59,7 @@ def expectation(function: sp.Expr, k11: float, k12: float, k22: float) -> Integr
     def on_grid(reach: float, width: float) -> tuple[float, float]:
         with np.errstate(all="ignore"):
             # Averaged over the part of v that u leaves open, a kink is a bend of width `sine`.
-            bends = np.array(pieces(function).edges, float)[:8, None] / second + sine * _GRADED[:9]
+            bends = np.array(pieces(function).edges, float)[:8, None] / second + sine * GRADED[:9]
             outer = np.append(features / first, np.append(features / second, bends) / cosine)
             z, weights = normal_rule(np.unique(outer[np.isfinite(outer)]), reach, width)
             if sine:

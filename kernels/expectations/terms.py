@@ -23,7 +23,8 @@ def combined(parts: Iterable[tuple[sp.Expr, Terms]]) -> Terms:
         for product, coefficient in terms.items() if factor != 0 else ():
             transcendental, rational = _separated(factor * product)
             total[transcendental] += rational * coefficient
-    return dict(total)
+    # Left nested, the coefficients of high moments would grow exponentially.
+    return {key: c.expand() if c.is_polynomial(k11, k12, k22) else c for key, c in total.items()}
 
 
 def root(variance: sp.Expr) -> sp.Expr:

@@ -104,6 +104,11 @@ def test_an_error_that_is_too_large_is_warned_of_and_covers_the_truth():
     assert 1e-9 < abs(kernel.item() / math.sqrt(2 / math.pi) - 1) < 2 * estimate
 
 
+def test_a_variance_beyond_both_routes_is_never_silently_wrong():
+    with pytest.warns(wl.AccuracyWarning):
+        wl.nngp(fcn("gaussian"), [[1e100]], backend="numpy")
+
+
 @pytest.mark.parametrize(("name", "power", "factor"), [("sin", 1, 1), ("1 - cos(x)", 2, 0.75)])
 def test_a_closed_form_that_cancels_gives_way_to_the_series(name, power, factor):
     variance = 1e-11 ** (1 / power)

@@ -81,7 +81,7 @@ def test_a_form_that_quadrature_contradicts_is_never_used(monkeypatch):
 def test_the_time_limit_stops_sympy_on_any_thread(monkeypatch):
     monkeypatch.setattr(closed_form, "SECONDS", 0.2)
     results = []
-    thread = threading.Thread(target=lambda: results.append(wl.derive("(x + 1)**20*erf(x)")))
+    thread = threading.Thread(target=lambda: results.append(wl.derive("(x + 1)**22*erf(x)")))
     thread.start()
     thread.join()
     assert results[0].closed_form is None

@@ -58,7 +58,7 @@ def _show_claim(outcome: Outcome, console: Console) -> None:
                     "control: " * is_control + check.name,
                     _number(check.estimate),
                     _range(check.interval),
-                    _range(check.margin),
+                    _margin(check.margin),
                     _caught(check) if is_control else _verdict(check.verdict),
                     f"[{notes.setdefault(check.detail, len(notes) + 1)}]",
                 )
@@ -88,3 +88,9 @@ def _number(value: float | None) -> str:
 
 def _range(ends: tuple[float, float] | None) -> str:
     return " .. ".join(map(_number, ends)) if ends else ""
+
+
+def _margin(ends: tuple[float, float] | None) -> str:
+    if ends and ends[0] == -ends[1]:
+        return f"+-{ends[1]:.3g}"
+    return " .. ".join(f"{end:.3g}" for end in ends or ())
