@@ -18,7 +18,7 @@ from widelimit.kernels import backends
 
 REPEATS = 3
 # The model, our inputs on each side, and the peer's batch sizes.
-CASES = [("cnn8_relu_flatten", 512, [32, 64, 128, 256]), ("cnn8_relu_pool", 16, [1, 2, 4, 6])]
+CASES = [("cnn8_relu_flatten", 512, [64, 128, 256, 384]), ("cnn8_relu_pool", 16, [2, 4, 6, 8])]
 
 
 def peer(python, model, x1, x2, batches):

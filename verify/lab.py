@@ -144,7 +144,7 @@ class Lab:
                 # Where the limit nearly merges two inputs, noise can outweigh their difference.
                 low, high = np.quantile(gaussianity.projected(kernels, directions), [0.25, 0.75], 0)
                 spread = (high - low) / 1.349  # a standard deviation that heavy tails leave alone
-            fluctuation = max(gap / gaussianity.GAP_PER_RELATIVE_VARIANCE, spread.max() ** 2)
+            fluctuation = max(gap / gaussianity.GAP_PER_RELATIVE_VARIANCE, spread.max() ** 2 / 2)
             if fluctuation <= self.effort.fluctuation:
                 widths = (self._widening * rung.width for rung in rungs)
                 return [Rung(network, (width,) * depth) for width in widths]
