@@ -1,4 +1,4 @@
-"""Time neural-tangents on one model. Runs in the peer's own environment; see against_peer.py."""
+"""Time neural-tangents on one job. Runs in the peer's own environment; see against_peer.py."""
 
 import json
 import math
@@ -7,46 +7,67 @@ import time
 from pathlib import Path
 
 import jax
+import neural_tangents as nt
 import numpy as np
-
-jax.config.update("jax_enable_x64", True)
-
-from neural_tangents import stax  # noqa: E402
+from neural_tangents import stax
 
 
-def translate(layer):
+def translate(layer, width):
     scales = {
         "W_std": math.sqrt(layer.get("weight_var", 1)),
         "b_std": math.sqrt(layer.get("bias_var", 0)),
     }
     match layer["type"]:
         case "repeat":
-            return stax.serial(*map(translate, layer["layers"] * layer["times"]))
+            return network(layer["layers"] * layer["times"], width)
         case "conv":
-            return stax.Conv(1, tuple(layer["filter"]), padding=layer["padding"].upper(), **scales)
+            padding = layer["padding"].upper()
+            return stax.Conv(width, tuple(layer["filter"]), padding=padding, **scales)
         case "dense":
-            return stax.Dense(1, **scales)
-    plain = {"relu": stax.Relu, "flatten": stax.Flatten, "global_avg_pool": stax.GlobalAvgPool}
+            return stax.Dense(width, **scales)
+        case "avg_pool":
+            return stax.AvgPool(tuple(layer["window"]), tuple(layer["stride"]))
+    plain = {"relu": stax.Relu, "erf": stax.Erf}
+    plain |= {"flatten": stax.Flatten, "global_avg_pool": stax.GlobalAvgPool}
     return plain[layer["type"]]()
 
 
-def main(job_file):
-    job = json.loads(Path(job_file).read_text())
-    x1, x2 = np.load(job["x1"]), np.load(job["x2"])
-    *_, kernel_fn = stax.serial(*map(translate, job["layers"]))
-    kernel = jax.jit(lambda a, b: kernel_fn(a, b, "nngp"))
-    rates = {}
+def network(layers, width=1):
+    return stax.serial(*(translate(layer, width) for layer in layers))
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    values = function(*arguments).block_until_ready()
+    return time.perf_counter() - start, values
+
+
+def exact(job, x1, x2):
+    """Its best batch. The kernel is that of the first, which is the smallest."""
+    *_, kernel_fn = network(job["layers"])
+    kernel, results = jax.jit(lambda a, b: kernel_fn(a, b, job["kind"])), []
     for batch in job["batches"]:
-        a, b = jax.device_put(x1[:batch]), jax.device_put(x2[:batch])
-        values = kernel(a, b).block_until_ready()  # compiles
-        seconds = []
-        for _ in range(job["repeats"]):
-            start = time.perf_counter()
-            kernel(a, b).block_until_ready()
-            seconds.append(time.perf_counter() - start)
-        rates[batch] = batch**2 / min(seconds)
-    print(json.dumps({"rates": rates, "dtype": str(values.dtype), "kernel": values.tolist()}))
+        sides = jax.device_put(x1[:batch]), jax.device_put(x2[:batch])
+        first, values = timed(kernel, *sides)
+        best = min(timed(kernel, *sides)[0] for _ in range(job["repeats"]))
+        results.append({"rate": batch**2 / best, "batch": batch, "compile": max(first - best, 0)})
+        if batch == job["batches"][0]:
+            np.save(job["output"], values)
+    return max(results, key=lambda result: result["rate"])
+
+
+def monte_carlo(job, x):
+    init_fn, apply_fn, _ = network(job["layers"], job["width"])
+    key, draws = jax.random.PRNGKey(0), job["draws"]
+    estimate = nt.monte_carlo_kernel_fn(init_fn, apply_fn, key, draws)
+    _, values = timed(estimate, x, None, "nngp")
+    np.save(job["output"], values)
+    best = min(timed(estimate, x, None, "nngp")[0] for _ in range(job["repeats"]))
+    return {"rate": draws / best}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    job = json.loads(Path(sys.argv[1]).read_text())
+    jax.config.update("jax_enable_x64", job["dtype"] == "float64")
+    inputs = [np.load(path).astype(job["dtype"]) for path in job["inputs"]]
+    print(json.dumps((monte_carlo if "width" in job else exact)(job, *inputs)))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import sympy as sp
 from numpy.typing import NDArray
 from sympy.codegen.numpy_nodes import logaddexp
 from sympy.codegen.rewriting import expm1_opt, optimize
+from sympy.printing.numpy import SciPyPrinter
+
+from widelimit.kernels import devices
 
 x = sp.Symbol("x", real=True)
 k11, k22 = sp.symbols("k11 k22", positive=True)
@@ -68,21 +72,46 @@ ACTIVATIONS = {
 }
 
 
+def _either(condition: sp.Basic, first: sp.Basic, second: sp.Basic) -> sp.Basic:
+    return (condition & first) | (~condition & second)
+
+
+class _Printer(SciPyPrinter):  # type: ignore[misc]
+    """With functions of two or three arrays where SymPy's takes a list, which CuPy refuses."""
+
+    def _nested(self, name: str, expr: sp.Basic) -> str:
+        return functools.reduce(f"numpy.{name}({{}}, {{}})".format, map(self._print, expr.args))
+
+    def _print_Piecewise(self, expr: sp.Piecewise) -> str:
+        text = "numpy.nan"
+        for case in reversed(expr.args):
+            value, condition = self._print(case.expr), self._print(case.cond.replace(sp.ITE, _either))
+            text = value if condition == "True" else f"numpy.where({condition}, {value}, {text})"
+        return text
+
+    _print_And = functools.partialmethod(_nested, "logical_and")
+    _print_Or = functools.partialmethod(_nested, "logical_or")
+    _print_Max = functools.partialmethod(_nested, "maximum")
+    _print_Min = functools.partialmethod(_nested, "minimum")
+
+
 @functools.lru_cache(1024)
 def on_arrays(function: sp.Expr) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """The function of x on float64 arrays. It may overflow, so callers check what it returns."""
+    """The function of x on NumPy's or CuPy's arrays. It may overflow, so callers check that."""
     a = sp.Wild("a")
     stable = function.replace(sp.log(1 + sp.exp(a)), logaddexp(0, a), exact=True)
     stable = optimize(stable, [expm1_opt])
     # Exact constants may hold integers too large for NumPy.
-    awkward = (part for part in stable.atoms(sp.Pow, sp.Function) if part.is_number)
+    awkward = (p for p in stable.atoms(sp.Pow, sp.Function, sp.NumberSymbol) if p.is_number)
     stable = stable.xreplace({part: part.evalf(20) for part in awkward})
     stable = stable.xreplace({n: n.evalf(20) for n in stable.atoms(sp.Integer) if abs(n) > 2**53})
-    compiled = sp.lambdify(x, stable, ["scipy", "numpy"])
+    code = compile(_Printer().doprint(stable), "<activation>", "eval")  # no user's text is printed
 
-    def apply(values: NDArray[Any]) -> NDArray[Any]:
+    def apply(values: NDArray[Any]) -> Any:
+        xp, dtype = devices.of(values), np.result_type(values.dtype, np.float32)
+        names = {"x": values, "numpy": xp, "scipy": SimpleNamespace(special=devices.special(xp))}
         with np.errstate(all="ignore"):
-            result = np.asarray(compiled(values), np.float64)
-        return result if result.shape == values.shape else np.full(values.shape, result)
+            result = xp.asarray(eval(code, names), dtype)
+        return result if result.shape == values.shape else xp.zeros(values.shape, dtype) + result
 
     return apply

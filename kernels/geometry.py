@@ -36,6 +36,14 @@ class Window:
         reach = self.size - self.extent if self.padding == "valid" else self.size - 1
         return reach // self.stride + 1
 
+    @property
+    def disjoint(self) -> bool:
+        """Whether no pixel is read twice."""
+        if self.stride < self.extent and self.outputs > 1:
+            return False
+        read = self.sources(np.arange(self.outputs))
+        return bool(np.bincount(read[read != NOTHING]).max() == 1)
+
     def sources(self, outputs: Array) -> Array:
         """The input pixel under each filter position, with shape (outputs, span)."""
         excess = max((self.outputs - 1) * self.stride + self.extent - self.size, 0)
@@ -51,6 +59,11 @@ class Window:
         if self.crossed:
             return np.repeat(left, self.span, axis=1), np.tile(right, self.span)
         return left, right
+
+
+def in_place(shape: tuple[int, ...]) -> tuple[Window, ...]:
+    """Windows that move nothing. Their level has no gaps between its slots, as a sum needs."""
+    return tuple(map(Window, shape))
 
 
 def windows(layer: nn.Conv | nn.Local, shape: tuple[int, ...]) -> tuple[Window, ...]:

@@ -14,7 +14,7 @@ from widelimit.kernels import geometry, rules
 from widelimit.kernels import layers as nn
 from widelimit.kernels.activations import k12
 from widelimit.kernels.errors import InputError
-from widelimit.kernels.geometry import Window
+from widelimit.kernels.geometry import Window, in_place
 from widelimit.kernels.layer_order import Labelled
 from widelimit.kernels.network import Network, check_branches, check_fits, unrolled
 
@@ -64,20 +64,20 @@ class Graph:
             elif isinstance(layer, nn.Residual):
                 node = self._residual(step, node, *branches)
             else:
-                node = self._add(step, node, _in_place(shape) * isinstance(layer, nn.Readout))
+                node = self._add(step, node, in_place(shape) * isinstance(layer, nn.Readout))
         return node
 
     def _residual(
         self, join: Node, fork: Node, layers: Sequence[Labelled], shortcut: Sequence[Labelled]
     ) -> Node:
         copy = Node(join.label, None, k12, shape=join.shape)
-        end = self._follow(layers, self._add(copy, fork, _in_place(join.shape), deeper=True))
+        end = self._follow(layers, self._add(copy, fork, in_place(join.shape), deeper=True))
         if end.shape:
-            end = self._add(copy, end, _in_place(end.shape))
+            end = self._add(copy, end, in_place(end.shape))
         passed = self._follow(shortcut, fork)
         shape = passed.shape if join.shape else ()
         check_branches(join.label, end.shape, shape)
-        return self._add(replace(join, other=end), passed, _in_place(shape))
+        return self._add(replace(join, other=end), passed, in_place(shape))
 
     def _add(
         self, node: Node, source: Node, windows: tuple[Window, ...], *, deeper: bool = False
@@ -93,11 +93,6 @@ class Graph:
         )
         self.nodes.append(placed)
         return placed
-
-
-def _in_place(shape: tuple[int, ...]) -> tuple[Window, ...]:
-    """Windows that move nothing. Their level has no gaps between its slots, as a sum needs."""
-    return tuple(map(Window, shape))
 
 
 def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:

@@ -4,9 +4,10 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from widelimit.kernels.errors import InputError
+from widelimit.kernels import devices
+from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.layers import MAX_PIXEL_AXES, MAX_PIXELS
 from widelimit.kernels.network import Network, check_input_shape
 
@@ -14,11 +15,14 @@ Array: TypeAlias = NDArray[Any]
 
 
 def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
-    """`x` as a finite, real array of shape (count, *pixels, channels) that suits the network."""
+    """`x` as a finite, real array of shape (count, *pixels, channels) that suits the network.
+
+    A CuPy array stays where it is.
+    """
     if np.ma.is_masked(x):
         raise InputError(f"{name} has masked entries; fill them or drop those inputs")
     try:
-        array = np.asarray(x)
+        array: Array = devices.of(x).asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name} is not a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
@@ -39,12 +43,22 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
     return array
 
 
+def real_type(dtype: DTypeLike) -> np.dtype:
+    try:
+        if np.dtype(dtype) in (np.float64, np.float32):
+            return np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise InputError(f"dtype must be 'float64' or 'float32'; got {shown(dtype)}")
+
+
 def _check_finite(array: Array, name: str) -> None:
-    step = max(1, 2**20 // array[0].size)
+    xp = devices.of(array)
+    step = max(1, 2**20 * devices.shares(xp) // array[0].size)
     for start in range(0, len(array), step):
-        finite = np.isfinite(array[start : start + step])
+        finite = xp.isfinite(array[start : start + step])
         if not finite.all():
-            first, *rest = map(int, np.unravel_index(finite.argmin(), finite.shape))
+            first, *rest = map(int, np.unravel_index(int(finite.argmin()), finite.shape))
             index = [start + first, *rest]
-            value = "NaN" if np.isnan(array[tuple(index)]) else "infinite"
+            value = "NaN" if xp.isnan(array[tuple(index)]) else "infinite"
             raise InputError(f"{name}{index} is {value}; inputs must be finite")

@@ -1,23 +1,24 @@
 """A plan on a back end: inputs to terms, and two blocks of terms to a block of the kernel."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from widelimit.kernels import devices, machine
 from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
-from widelimit.kernels.backends import runner
+from widelimit.kernels.backends import arrays, runner
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.plan import Plan, row_length
-from widelimit.kernels.planes import Plane
 from widelimit.kernels.progress import Progress
+from widelimit.kernels.stages import Part
 from widelimit.kernels.variances import Variances
 
-MATRIX_TILE = 256  # for the work that is done on matrices: inputs without pixels, and the head
+MATRIX_TILE = 512  # for the work that is done on matrices: inputs without pixels, and the head
 _VALUES_IN_A_PASS = 2**16  # of inputs, when computing their variances
 _TERMS_IN_A_PASS = 2**20
 
@@ -41,99 +42,125 @@ def slices(start: int, stop: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
-def inputs_in_a_pass(plan: Plan) -> int:
-    values = max(math.prod(plan.graph.input_shape), *plan.slots, 1)
+def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
+    # A vector is read once, and from then on is a single number.
+    values = max(math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 8), *plan.slots, 1)
     terms = plan.term_slots + row_length(plan.head) + 1
-    return max(min(_VALUES_IN_A_PASS // values, _TERMS_IN_A_PASS // terms), 1)
+    shares = devices.shares(xp)
+    return max(min(_VALUES_IN_A_PASS * shares // values, _TERMS_IN_A_PASS * shares // terms), 1)
 
 
 class Job:
-    def __init__(self, plan: Plan, backend: str, bar: Progress) -> None:
-        self.plan, self.bar = plan, bar
+    """Terms and partial results stay in the back end's own memory."""
+
+    def __init__(self, plan: Plan, backend: str) -> None:
+        self.plan, self.xp = plan, devices.for_backend(backend)
         self.runner: runner.Runner = runner.module(backend).Runner(plan)
+        self.threads = devices.threads(self.xp)
+        self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
         # A map after pooling needs each input's whole pooled variance, not one plane's.
         needs = any(isinstance(n.layer, nn.Activation | nn.LayerNorm) for n in plan.graph.head)
         self._pooled = plan.crosses_pixels and needs
-        self.part_size = self.runner.tile if self._pooled else inputs_in_a_pass(plan)
+        self.part_size = inputs_in_a_pass(plan, self.xp)
+        if self._pooled:
+            self.part_size = min(self.part_size, self.runner.tile)
+        self._pairs = functools.lru_cache(8)(functools.partial(_pairs, self.xp, self.runner.square))
 
     def variances(self, inputs: Inputs) -> tuple[Variances, Terms]:
-        variances = Variances(self.plan, *inputs)
+        variances = Variances(self.plan, *inputs, self.xp)
         body = variances.body()
         if self._pooled:
-            pairs = np.tile(np.arange(len(body)), (2, 1))
+            pairs, total = self.xp.tile(self.xp.arange(len(body)), (2, 1))
+
+            def one_part(part: Part) -> Any:
+                with np.errstate(all="ignore"):
+                    return self.runner.body(part, body, body, pairs)[0]
+
+            parts = self.runner.route.parts()
             with np.errstate(all="ignore"):
-                sums = (self.runner.body(p, body, body, pairs)[0] for p in self.plan.batches())
-                variances.k = np.maximum(sum(sums), 0)
+                total = sum(machine.in_parallel(one_part, parts, self.threads))
+            variances.k = self.xp.maximum(total, 0)
         return variances, Terms(body, variances.head())
 
-    def prepare(self, inputs: Inputs) -> Terms:
+    def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
         plan, count = self.plan, len(inputs.x)
         terms = Terms(
-            np.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
-            np.empty((count, row_length(plan.head)), plan.dtype),
+            self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
+            self.xp.empty((count, row_length(plan.head)), plan.dtype),
         )
 
         def one_part(part: slice) -> None:
             _, (terms.body[part], terms.head[part]) = self.variances(inputs.part(part))
 
-        for _ in machine.in_parallel(
-            one_part, slices(0, count, self.part_size), self.runner.threads
-        ):
-            self.bar.advance(0)
+        for _ in machine.in_parallel(one_part, slices(0, count, self.part_size), self.sharers):
+            bar.advance(0)
         return terms
 
-    def fill(self, out: Array, left: Terms, right: Terms) -> None:
+    @property
+    def sharers(self) -> int:
+        """How many threads may call `variances`. One that is long has threads of its own."""
+        return 1 if self._pooled and self.runner.route.part_count > 1 else self.threads
+
+    def fill(self, out: Array, left: Terms, right: Terms, bar: Progress) -> None:
         """Write one block of the kernel; of a block with itself, at least the upper triangle."""
-        plan, same = self.plan, left is right
-        readout = self._readout(left.body, right.body) if plan.body else None
+        plan, xp, same = self.plan, self.xp, left is right
+        readout = self._readout(left.body, right.body, bar) if plan.body else None
 
         def one_tile(tile: tuple[slice, slice]) -> int:
             rows, columns = tile
             with np.errstate(all="ignore"):
                 if readout is None:
-                    k = self.runner.inputs(left.body[rows], right.body[columns])[None]
-                    k = np.concatenate([k, np.zeros_like(k)]) if plan.tangent else k
+                    k = arrays.input_kernel(left.body[rows], right.body[columns])[None]
+                    k = xp.concatenate([k, xp.zeros_like(k)]) if plan.tangent else k
                 else:
                     k = readout[:, rows, columns].astype(plan.dtype, order="C")
-                out[tile] = self.runner.head(k, left.head[rows], right.head[columns])[-1]
-            if not np.isfinite(out[tile]).all():
+                k = self.runner.head(k, left.head[rows], right.head[columns])[-1]
+            if not xp.isfinite(k).all():
                 raise InputError(
                     f"the kernel is too large for {plan.dtype}. Bring the inputs, variances and "
                     "projection weights nearer to 1"
                 )
-            height, width = k.shape[1:]
+            out[tile] = k if devices.of(out) is xp else devices.on_host(k)
+            height, width = k.shape
             return int(height * (height + 1) // 2 if same and rows == columns else height * width)
 
-        tiles = _tiles(len(left.head), len(right.head), MATRIX_TILE, upper=same)
-        for pairs in machine.in_parallel(one_tile, tiles, self.runner.threads):
-            self.bar.advance(pairs * (readout is None))
+        tiles = _tiles(len(left.head), len(right.head), self.matrix_tile, upper=same)
+        for pairs in machine.in_parallel(one_tile, tiles, self.threads):
+            bar.advance(pairs * (readout is None))
 
-    def _readout(self, left: Array, right: Array) -> Array:
-        same = left is right
+    def _readout(self, left: Array, right: Array, bar: Progress) -> Any:
+        same, route = left is right, self.runner.route
 
-        def one_task(task: tuple[list[Plane], slice, slice]) -> tuple[Array, Array, int]:
-            planes, rows, columns = task
-            wanted = np.ones((rows.stop - rows.start, columns.stop - columns.start), bool)
-            pairs = np.array(np.nonzero(np.triu(wanted) if same and rows == columns else wanted))
+        def one_task(task: tuple[Part, slice, slice]) -> tuple[slice, slice, Array, Array]:
+            part, rows, columns = task
+            upper = same and rows == columns
+            pairs = self._pairs(rows.stop - rows.start, columns.stop - columns.start, upper)
             with np.errstate(all="ignore"):
-                sums = self.runner.body(planes, left[rows], right[columns], pairs)
-            return pairs + np.array([[rows.start], [columns.start]]), sums, len(planes)
+                return rows, columns, pairs, self.runner.body(part, left[rows], right[columns], pairs)
 
-        # A small flatten kernel would be one task, and leave the other cores idle.
-        shares = math.ceil(self.runner.threads * self.plan.batch_size / self.plan.plane_count)
-        size = min(self.runner.tile, max(-(-max(len(left), len(right)) // shares), 8))
+        # Even tiles, and enough of them that no thread is left idle at the end.
+        longest, tasks_wanted = max(len(left), len(right)), 4 * (self.threads - 1)
+        cuts = max(-(-longest // self.runner.tile), -(-tasks_wanted // (2 * route.part_count)))
+        size = min(max(-(-longest // cuts), 2), self.runner.tile)
         tasks = (
-            (planes, *tile)
-            for planes in self.plan.batches()
+            (part, *tile)
+            for part in route.parts()
             for tile in _tiles(len(left), len(right), size, upper=same)
         )
-        total = np.zeros((len(self.plan.results), len(left), len(right)))
+        total = self.xp.zeros((len(self.plan.results), len(left), len(right)))
         # Results arrive in the order of the tasks, so the sum does not depend on the threads.
-        for pairs, sums, planes in machine.in_parallel(one_task, tasks, self.runner.threads):
+        for rows, columns, pairs, sums in machine.in_parallel(one_task, tasks, self.threads):
             with np.errstate(all="ignore"):
-                total[:, pairs[0], pairs[1]] += sums
-            self.bar.advance(pairs.shape[1] * planes)
+                total[:, rows, columns][:, pairs[0], pairs[1]] += sums
+            bar.advance(pairs.shape[1])
         return total
+
+
+def _pairs(xp: Any, square: int, height: int, width: int, upper: bool) -> Any:
+    """Squares of pairs come together, so that a few inputs' terms stay in the nearest cache."""
+    wanted = np.ones((height, width), bool)
+    pairs = np.array(np.nonzero(np.triu(wanted) if upper else wanted))
+    return xp.asarray(pairs.take(np.lexsort(pairs // square), axis=1))
 
 
 def _tiles(height: int, width: int, size: int, *, upper: bool) -> Iterator[tuple[slice, slice]]:

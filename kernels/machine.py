@@ -1,51 +1,72 @@
 """Cores and memory."""
 
+import contextlib
 import functools
 import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TypeVar
 
 import psutil
 from threadpoolctl import ThreadpoolController
 
-from widelimit.kernels.errors import InputError
+from widelimit.kernels.errors import InputError, whole_number
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+MAX_THREADS = 4096
+
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _blas = functools.cache(ThreadpoolController)  # finding the loaded libraries takes milliseconds
 
 
 def cores() -> int:
-    """How many cores this process may use."""
+    """How many threads to run: as many as were asked for, or one for each core that we may use."""
+    if threads := _threads.get():
+        return threads
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def using(threads: int | None) -> Iterator[None]:
+    """Within it, `cores()` is `threads` in the calling thread. None changes nothing."""
+    chosen = _threads.get() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
+    token = _threads.set(chosen)
+    try:
+        # BLAS's own threads would compete with ours.
+        with _blas().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _threads.reset(token)
 
 
 def in_parallel(
     work: Callable[[Task], Result], tasks: Iterable[Task], threads: int
 ) -> Iterator[Result]:
-    """`map` on threads. Few tasks are in flight, so memory is bounded and Ctrl-C is prompt."""
+    """`map` on threads, to be called within `using`.
+
+    Few tasks are in flight, so memory is bounded and Ctrl-C is prompt.
+    """
     tasks = iter(tasks)
     first = list(itertools.islice(tasks, 2))
-    # BLAS's own threads would compete with these.
-    with _blas().limit(limits=1, user_api="blas"):
-        if threads == 1 or len(first) < 2:
-            yield from map(work, itertools.chain(first, tasks))
-            return
-        pool = ThreadPoolExecutor(threads)
-        pending: deque[Future[Result]] = deque()
-        try:
-            for task in itertools.chain(first, tasks):
-                pending.append(pool.submit(work, task))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            while pending:
+    if threads == 1 or len(first) < 2:
+        yield from map(work, itertools.chain(first, tasks))
+        return
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for task in itertools.chain(first, tasks):
+            pending.append(pool.submit(work, task))
+            if len(pending) > 2 * threads:
                 yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def free_memory() -> int:

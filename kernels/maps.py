@@ -30,7 +30,7 @@ _ZERO_IF_BLANK = Step(
     Formula((), k12 * left[0] * right[0]),
     TANGENT,
     TANGENT,
-    table=lambda variances: np.sign(variances)[None],
+    table=lambda variances: (variances > 0)[None].astype(float),
     rows=range(1),
 )
 
@@ -49,7 +49,7 @@ class Range:
     def of(cls, variances: Array) -> "Range":
         positive = variances[variances > 0]
         ends = (positive.min(), positive.max()) if positive.size else (1, 1)
-        low, high = (math.frexp(end)[1] - 1 for end in ends)
+        low, high = (math.frexp(float(end))[1] - 1 for end in ends)
         # Small variances cost little, and a coarse lower end lets layers share their series.
         return cls(low // 4 * 4, high, positive.size < variances.size)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
-from scipy import interpolate
+import scipy
 
 from widelimit.kernels import propagation
 from widelimit.kernels.derive import function_of
@@ -68,7 +68,7 @@ def _tabulated(values: list[float]) -> Array:
     if known.sum() < 2:
         return np.full(len(_FINE), np.inf)
     logs = np.log(np.maximum(np.array(values)[known], 1e-300))
-    curve = interpolate.PchipInterpolator(np.log(_COARSE[known]), logs, extrapolate=False)
+    curve = scipy.interpolate.PchipInterpolator(np.log(_COARSE[known]), logs, extrapolate=False)
     fine = np.exp(curve(np.log(_FINE)))
     # Beyond what quadrature resolves, a bounded function has levelled off and any other diverges.
     level = abs(logs[-1] - logs[-2]) < 1e-3

@@ -1,9 +1,7 @@
 """The graph as steps on registers, and the planes of pixel pairs that its body runs on."""
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,16 +11,14 @@ import sympy as sp
 from widelimit.kernels import layers as nn
 from widelimit.kernels import maps, rules
 from widelimit.kernels.activations import k12
-from widelimit.kernels.backends.lowering import lower
+from widelimit.kernels.backends.lowering import lower, with_equal_weights
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.expectations.conditions import has_tangent_kernel
 from widelimit.kernels.expectations.pieces import derivative
+from widelimit.kernels.geometry import Window
 from widelimit.kernels.graph import Graph, Node
-from widelimit.kernels.planes import Link, Plane, strand
+from widelimit.kernels.planes import Link, Planes
 from widelimit.kernels.steps import KERNEL, SLOPE, TANGENT, Step
-
-_PLANES_IN_A_BATCH = 32
-_CACHED_SLOTS = 2**20
 
 
 class Placed(NamedTuple):
@@ -58,27 +54,11 @@ class Plan:
         self.results = [KERNEL, TANGENT] if tangent else [KERNEL]
         self.registers = TANGENT + 1 + 2 * max(node.depth for node in graph.nodes)
 
-        readout = graph.body[-1].layer if graph.body else None
-        shape = graph.body[-1].shape if graph.body else ()
-        self.crosses_pixels = isinstance(readout, nn.GlobalAvgPool | nn.Project)
-        self._offsets = shape if self.crosses_pixels else (1,) * len(shape)
-        self.plane_count = math.prod(self._offsets)
-        self.batch_size = min(self.plane_count, _PLANES_IN_A_BATCH)
-        self._only = readout.index if isinstance(readout, nn.Pixel) else (None,) * len(shape)
-        self._axes = list(zip(*map(_links, (n for n in graph.body if n.windows)), strict=True))
-        # The plane at offset 0 is the largest.
-        self.own_plane = tuple(map(strand, self._axes, (0,) * len(shape), self._only))
-        lengths = [[len(level.source) for level in axis.levels] for axis in self.own_plane]
-        self.slots = [math.prod(level) for level in zip(*lengths, strict=True)]
-        self._strand = functools.lru_cache(_CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8)(
-            strand
-        )
-
-    def batches(self) -> Iterator[list[Plane]]:
-        """Every plane that the readout needs, a few at a time. The grouping fixes the rounding."""
-        offsets = itertools.product(*map(range, self._offsets))
-        while batch := list(itertools.islice(offsets, self.batch_size)):
-            yield [tuple(map(self._strand, self._axes, offset, self._only)) for offset in batch]
+        # The most values that are added up before their sum is divided.
+        self.longest_sum = max(math.prod(w.positions for w in n.windows) for n in graph.nodes)
+        self.crosses_pixels = bool(graph.body) and _crosses_pixels(graph.body[-1])
+        planes = planes_of(graph.body) if graph.body else Planes((), (), (), ())
+        self.own_plane, self.slots = planes.own, planes.slots
 
     @property
     def term_slots(self) -> int:
@@ -104,13 +84,15 @@ class Plan:
             return self._activation(node, node.layer.function)
         source, target = register(node.source or node), register(node)
         other = register(node.other) if node.other else None
-        forward = Step(lower(node.rule), source, target, other, node.constants)
+        uniform = isinstance(node.layer, nn.Filtered) and node.layer.filter_var is None
+        rule = with_equal_weights(node.rule) if uniform else node.rule
+        forward = Step(lower(rule), source, target, other, node.constants)
         if not self.tangent:
             return [forward]
         if node.source is None:
             return [forward, Step(lower(sp.S.Zero), KERNEL, TANGENT, tangent=True)]
         own = target if isinstance(node.layer, nn.Affine) else other and other + 1
-        formula = lower(rules.tangent(node.rule))
+        formula = lower(rules.tangent(rule))
         return [forward, Step(formula, source + 1, target + 1, own, node.constants, tangent=True)]
 
     def _activation(self, node: Node, function: sp.Expr) -> list[Step]:
@@ -146,7 +128,23 @@ def row_length(placed: list[Placed]) -> int:
     return placed[-1].span.stop if placed else 0
 
 
-def _links(node: Node) -> list[Link]:
-    assert node.source is not None
-    twin = node.other.level if node.other else None
-    return [Link(window, node.source.level, twin) for window in node.windows]
+def planes_of(nodes: Sequence[Node], base: int = 0, pool: Sequence[Window] = ()) -> Planes:
+    """What the last node needs, with levels counted from `base`. It is a readout, or pools."""
+
+    def links(node: Node) -> list[Link]:
+        assert node.source is not None
+        twin = node.other.level - base if node.other else None
+        return [Link(window, node.source.level - base, twin) for window in node.windows]
+
+    last = nodes[-1]
+    nothing = (None,) * len(last.shape)
+    return Planes(
+        list(zip(*(links(node) for node in nodes if node.windows), strict=True)),
+        last.shape if _crosses_pixels(last) else (1,) * len(last.shape),
+        last.layer.index if isinstance(last.layer, nn.Pixel) else nothing,
+        pool or nothing,
+    )
+
+
+def _crosses_pixels(node: Node) -> bool:
+    return isinstance(node.layer, nn.GlobalAvgPool | nn.Project | nn.AvgPool)

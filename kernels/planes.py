@@ -10,6 +10,10 @@ A plane is a product over the pixel axes of *strands*. A strand lists its axis's
 previous level into place turns any stride and padding into a sum of shifted slices, for SIMD.
 """
 
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -20,6 +24,7 @@ from widelimit.kernels.geometry import NOTHING, Window
 from widelimit.kernels.inputs import Array
 
 _LARGEST_GAP_TRIED = 8  # sharing more than this saves little, and costs span^2 to find
+_CACHED_SLOTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Level:
     source: Array
     shifts: Array
     source_length: int  # of that previous level
+
+    @functools.cached_property
+    def packed(self) -> bytes:
+        return np.hstack([self.left, self.right, self.source, self.shifts]).astype("i4").tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +65,36 @@ class Link(NamedTuple):
     twin: int | None = None  # a level that is added to this one, and so needs the same slots
 
 
-def strand(links: tuple[Link, ...], offset: int, only: int | None = None) -> Strand:
+class Planes:
+    """Every plane of the given offsets. Each argument has an entry for each axis; see `strand`."""
+
+    def __init__(
+        self,
+        links: Sequence[tuple[Link, ...]],
+        offsets: Sequence[int],
+        only: Sequence[int | None],
+        pool: Sequence[Window | None],
+    ) -> None:
+        self._links, self._offsets, self._ends = links, offsets, (only, pool)
+        self.count = math.prod(offsets)
+        # The plane at offset 0 is about the largest.
+        self.own: Plane = tuple(map(strand, links, [0] * len(links), only, pool))
+        lengths = [[len(level.source) for level in axis.levels] for axis in self.own]
+        self.slots = [math.prod(level) for level in zip(*lengths, strict=True)]
+        room = _CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8
+        self._strand = functools.lru_cache(room)(strand)
+
+    def __iter__(self) -> Iterator[Plane]:
+        for offset in itertools.product(*map(range, self._offsets)):
+            yield tuple(map(self._strand, self._links, offset, *self._ends))
+
+
+def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window | None) -> Strand:
     """What the pairs (a, a + offset) need, for every output pixel a or for `only` that one.
 
     Link n makes level n + 1. Offsets wrap around, so that circular padding stays inside a plane
-    and planes are of one size.
+    and planes are of one size. Level 0's sources are the pairs' numbers, by which a pooled
+    covariance is kept (see stages.py). With `pool`, the strand ends in an outlet to one.
     """
     size = links[-1].window.outputs
     pixels = np.arange(size) if only is None else np.array([only])
@@ -73,16 +107,8 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None = None) -> Str
         if twin is not None:
             pairs[twin] = pairs[level]
 
-    slots = [np.arange(len(pairs[0]))]
-    levels = [
-        Level(
-            len(pairs[0]),
-            *_pixels(pairs[0], links[0].window.size),
-            slots[0],
-            np.zeros(1, int),
-            len(pairs[0]),
-        )
-    ]
+    slots, inputs = [np.arange(len(pairs[0]))], links[0].window.size
+    levels = [Level(len(pairs[0]), *_pixels(pairs[0], inputs), pairs[0], np.zeros(1, int), inputs**2)]
     for level, (window, parent, _) in enumerate(links, 1):
         wanted, sources = needs[level], np.full(needs[level].shape, NOTHING)
         found = np.searchsorted(pairs[parent], wanted[wanted != NOTHING])
@@ -94,7 +120,18 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None = None) -> Str
         slots[level][order] = _slots(sources[order], layout)
         at = _pixels(pairs[level], window.outputs)
         levels.append(_level(layout, at, slots[level], sources, levels[parent]))
-    return Strand(tuple(levels))
+    return Strand((*levels, _outlet(pool, offset)) if pool else tuple(levels))
+
+
+def _outlet(pool: Window, offset: int) -> Level:
+    """Slot `source[j]` is added to the pooled pair `left[j]`. A window's slots are together."""
+    members = pool.sources(np.arange(pool.outputs)).ravel()
+    owners = np.full(pool.size + 1, NOTHING)
+    owners[members] = np.arange(len(members)) // pool.span
+    left, right = owners[members], owners[(members + offset) % pool.size]
+    pooled = (members != NOTHING) & (right != NOTHING)
+    places = np.where(pooled, _pair(left, right, pool.outputs), NOTHING)
+    return Level(len(members), places, places, members, np.arange(pool.span), pool.size)
 
 
 def _pair(left: Array, right: Array, size: int) -> Array:

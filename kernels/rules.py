@@ -40,6 +40,7 @@ LOCAL = sp.KroneckerDelta(alpha1, alpha2) * CONV  # Appendix F
 FLATTEN = k12 / pixels  # Eq. 16, over the pairs with alpha1 = alpha2
 PROJECT = h1 * h2 * k12  # Eq. 18, over all pairs
 POOL = sp.Sum(window[beta], (beta, 0, filter_size - 1)) / filter_size  # Eq. 22; beta is a pair
+POOL_TERM = POOL.replace(sp.Sum, lambda *_: k12)  # what one pixel pair adds to that
 LAYER_NORM = k12 / (sp.sqrt(k11) * sp.sqrt(k22))
 _same_unit = sp.KroneckerDelta(alpha1, alpha2) * sp.KroneckerDelta(input1, input2)
 DROPOUT = k12 * (1 + _same_unit * rate / (1 - rate))

@@ -1,17 +1,19 @@
 """The code that a back end generates for a model, for people to read."""
 
+from collections.abc import Sequence
+
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import gram
-from widelimit.kernels.backends import arrays, runner
+from widelimit.kernels import devices, gram, machine
+from widelimit.kernels.backends import runner
 from widelimit.kernels.backends.lowering import constants
 from widelimit.kernels.errors import one_of
 from widelimit.kernels.graph import Graph
+from widelimit.kernels.inputs import real_type
 from widelimit.kernels.network import Network
 from widelimit.kernels.plan import Placed
 from widelimit.kernels.survey import fitted_plan
 
-_NUMPY_HEADER = f"import numpy as xp\nfrom scipy import special\n\n\n{arrays.SATURATE}"
 _REGISTERS = ("correlation", "partial sum", "slope")
 
 
@@ -29,29 +31,19 @@ def generated_source(
     matter because a series is fitted to their variances.
     """
     backend = one_of("backend", backend, ("numpy", "numba", "cupy", "cuda")).replace("cuda", "cupy")
-    sides, real = gram.sides_of(net, x, None), gram.real_type(dtype)
+    sides, real = gram.sides_of(net, devices.on_host(x), None), real_type(dtype)
     graph = Graph(net, sides[0].x.shape[1:])
-    plan = fitted_plan(graph, sides, real, "numpy", tangent=ntk, progress=True)
+    with machine.using(None):
+        plan = fitted_plan(graph, sides, real, "numpy", tangent=ntk, progress=True)
 
-    numbers: dict[str, int] = {}
-    order, terms = ["The steps, in order:"], {}
-    for placed in plan.body + plan.head:
-        code = runner.module(backend).source(placed, real)
-        number = numbers.setdefault(code, len(numbers) + 1)
-        order.append(f"  {placed.node.label}: {_call(placed, number)}")
-        terms[number] = _terms(placed)
-    if not plan.body:
-        order.insert(1, "  the input: K = x1 @ x2.T / channels, by BLAS")
-
-    def comment(lines: list[str]) -> str:
-        return "".join(f"{'//' if backend == 'cupy' else '#'} {line}\n" for line in lines)
-
-    name = "widelimit_step" if backend == "cupy" else "step"
-    parts = [comment(order), *[_NUMPY_HEADER] * (backend == "numpy")]
-    for code, number in numbers.items():
-        named = code.replace(f" {name}(", f" step{number}(")
-        parts.append(comment([f"Step {number}", *terms[number]]) + named)
-    return "\n\n".join(parts)
+    calls, code = runner.module(backend).listing(plan)
+    order = ["The steps, in order. Lines in a row that name one function may share its loop:"]
+    order += ["  the input: K = x1 @ x2.T / channels, by BLAS"] * (not plan.body)
+    order += [f"  {p.node.label}: {_call(p, number)}" for group, number in calls for p in group]
+    for number, group in {number: group for group, number in calls}.items():
+        order += [f"In step{number}, {note}" for note in _terms(group)]
+    comment = "//" if backend == "cupy" else "#"
+    return "".join(f"{comment} {line}\n" for line in order) + f"\n{code}"
 
 
 def _call(placed: Placed, number: int) -> str:
@@ -67,13 +59,14 @@ def _call(placed: Placed, number: int) -> str:
     return f"{register(step.target)} = step{number}({', '.join(arguments)})"
 
 
-def _terms(placed: Placed) -> list[str]:
-    node, step, _ = placed
+def _terms(group: Sequence[Placed]) -> list[str]:
+    node, step, _ = group[0]
     if step.table:
         return ["left and right hold the series' coefficients at each pixel's variance"]
     if node.source is None and step.terms:
         return ["left and right hold the two pixels' channels"]
+    terms = (term for placed in group for term in placed.step.formula.terms)
     return [
         f"left[{n}] = {term}; right[{n}] is the same for the other side"
-        for n, term in enumerate(step.formula.terms)
+        for n, term in enumerate(terms)
     ]

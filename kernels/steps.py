@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from widelimit.kernels.backends.lowering import Formula
+import numpy as np
+
+from widelimit.kernels.backends.lowering import Formula, constants
 from widelimit.kernels.inputs import Array
 
 # The covariance and the NTK, each followed by one for every level of residual branch.
@@ -32,3 +34,9 @@ class Step:
         """How many one-sided terms it reads at each pixel. The input's are its channels."""
         channels = self.constants.get("channels")
         return channels if isinstance(channels, int) else len(self.rows or self.formula.terms)
+
+    @property
+    def values(self) -> list[float]:
+        """The formula's constants in a row, as compiled code reads them."""
+        given = (self.constants[name] for name in constants(self.formula))
+        return [value for each in given for value in np.atleast_1d(each).tolist()]

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import machine, maps
+from widelimit.kernels import devices, machine, maps
 from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.graph import Graph, Node
 from widelimit.kernels.job import Inputs, Job, inputs_in_a_pass, slices
@@ -25,18 +26,19 @@ def fitted_plan(
 ) -> Plan:
     ranges: dict[Node, maps.Range] = {}
     plan = Plan(graph, dtype, tangent=tangent)
-    _require_room(plan)
+    xp = devices.for_backend(backend)
+    _require_room(plan, xp)
 
     def in_body(inputs: Inputs) -> Variances:
-        variances = Variances(plan, *inputs)
+        variances = Variances(plan, *inputs, xp)
         variances.body()
         return variances
 
-    def survey(measure: Callable[[Inputs], Variances], size: int) -> Plan:
+    def survey(measure: Callable[[Inputs], Variances], size: int, threads: int) -> Plan:
         parts = [side.part(rows) for side in sides for rows in slices(0, len(side.x), size)]
         found = dict(ranges)
         with Progress("variances", len(parts), show=progress) as bar:
-            for variances in machine.in_parallel(measure, parts, machine.cores()):
+            for variances in machine.in_parallel(measure, parts, threads):
                 for node, seen in variances.ranges.items():
                     found[node] = found.get(node, seen) | seen
                 bar.advance(1)
@@ -44,19 +46,20 @@ def fitted_plan(
         return Plan(graph, dtype, tangent=tangent, ranges=found)
 
     if any(map(plan.awaits_range, graph.body)):
-        plan = survey(in_body, max(inputs_in_a_pass(plan) // 4, 1))
-        _require_room(plan)
+        plan = survey(in_body, max(inputs_in_a_pass(plan, xp) // 4, 1), devices.threads(xp))
+        _require_room(plan, xp)
     if any(map(plan.awaits_range, graph.head)):  # after pooling, these need the finished body
-        job = Job(plan, backend, Progress("", 1, show=False))
-        plan = survey(lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096))
+        job = Job(plan, backend)
+        plan = survey(lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers)
     _warn_of_errors(plan)
     return plan
 
 
-def _require_room(plan: Plan) -> None:
+def _require_room(plan: Plan, xp: Any) -> None:
     slots = max(plan.slots, default=0)
-    machine.require_memory(
-        8 * machine.cores() * (2 * plan.term_slots + 2 * sum(plan.slots) + 12 * slots),
+    devices.require_memory(
+        xp,
+        8 * devices.threads(xp) * (2 * plan.term_slots + 2 * sum(plan.slots) + 12 * slots),
         f"one pair of inputs, with {slots:,} pixel pairs at a time,",
         "Use smaller inputs, fewer avg_pool layers, or widelimit.monte_carlo",
     )

@@ -5,12 +5,13 @@ linear in the number of inputs, and is done in float64 whatever the kernel's dty
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from widelimit.kernels import devices, maps, rules
 from widelimit.kernels import layers as nn
-from widelimit.kernels import maps, rules
 from widelimit.kernels.backends import arrays
 from widelimit.kernels.backends.numpy import pixel_numbers, windows
 from widelimit.kernels.errors import InputError
@@ -18,7 +19,33 @@ from widelimit.kernels.expectations import hermite
 from widelimit.kernels.graph import Node
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.plan import Plan, register, row_length
+from widelimit.kernels.planes import Level
 from widelimit.kernels.steps import KERNEL, Step, Table
+
+
+class _Slots(NamedTuple):
+    """The pixels in the slots of one level of the plane at offset 0."""
+
+    left: Array
+    right: Array
+    in_use: Array
+    own: Array  # in C order, the slots that pair a pixel with itself
+    own_pixels: Array
+    one_pixel: bool  # whether those are all
+
+
+_known: WeakKeyDictionary[Plan, dict[object, _Slots]] = WeakKeyDictionary()
+
+
+def _slots(levels: list[Level], shape: tuple[int, ...], xp: Any) -> _Slots:
+    left, right = (
+        pixel_numbers(levels, side, shape) if levels else np.zeros((), int)
+        for side in ("left", "right")
+    )
+    in_use = (left > 0) | (not levels)
+    own = np.flatnonzero((left == right) & in_use)
+    found = map(xp.asarray, (left, right, in_use, own, left.ravel()[own]))
+    return _Slots._make([*found, np.array_equal(left, right)])
 
 
 class Variances:
@@ -28,23 +55,24 @@ class Variances:
     variances, it is noted in `ranges`, and a rough map carries on.
     """
 
-    def __init__(self, plan: Plan, x: Array, numbers: Array) -> None:
-        self._plan, self._numbers = plan, numbers.astype(float)
+    def __init__(self, plan: Plan, x: Array, numbers: Array, xp: Any) -> None:
+        self._plan, self._xp, self._numbers = plan, xp, numbers
         with np.errstate(over="ignore"):
-            self._x = np.ascontiguousarray(x, np.float64).reshape(len(x), *plan.graph.input_shape)
+            self._x = xp.asarray(x, np.float64, order="C").reshape(len(x), *plan.graph.input_shape)
         self._blank = ~self._x.reshape(len(x), -1).any(axis=1)
         self._underflowed = False
+        self._vanished = xp.zeros(len(x), bool)
         self._last = plan.graph.input
         self._held: dict[int | None, Any] = {}
         self.ranges: dict[Node, maps.Range] = {}
         self.k: Array = np.empty(0)
 
-    def body(self) -> Array:
+    def body(self) -> Any:
         """A row of terms for each input. Afterwards `k` is the readout of the plane at offset 0."""
         plan, x = self._plan, self._x
         if not plan.graph.body:
             with self._watch(True):
-                self.k = np.square(x).mean(axis=1)
+                self.k = (x * x).mean(axis=1)
             self._check(plan.graph.input, self.k)
             return x.astype(plan.dtype)
         rows = self._run(plan.graph.body, row_length(plan.body))
@@ -55,11 +83,21 @@ class Variances:
         """A row of terms for each input, given its variance `k` after the readout."""
         self._held = {KERNEL: self.k}
         rows = self._run(self._plan.graph.head, row_length(self._plan.head))
-        self._check_floor(self._last, np.abs(self._held[KERNEL]), 1)
+        self._check_floor(self._last, abs(self._held[KERNEL]), 1)
+        if self._xp is not np and self._vanished.any():
+            self._repeat_on_host()
         return rows
 
-    def _run(self, nodes: list[Node], length: int) -> Array:
-        rows, start = np.empty((len(self._x), length), self._plan.dtype), 0
+    def _repeat_on_host(self) -> None:
+        """A GPU does not report underflow, so the host tells whether a variance is truly 0."""
+        (rows,) = self._xp.nonzero(self._vanished)
+        again = Variances(self._plan, self._x[rows].get(), self._numbers[rows.get()], np)
+        again.body()
+        again.k = self.k[rows].get()
+        again.head()
+
+    def _run(self, nodes: list[Node], length: int) -> Any:
+        rows, start = self._xp.empty((len(self._x), length), self._plan.dtype), 0
         for node in nodes:
             try:
                 tables = self._advance(node)
@@ -76,23 +114,23 @@ class Variances:
 
     def _advance(self, node: Node) -> list[Array]:
         """Run the node's steps, and return their terms: each (terms, inputs, 1 + pixels)."""
-        plan, held = self._plan, self._held
+        plan, held, xp = self._plan, self._held, self._xp
         levels = [strand.levels[node.level] for strand in plan.own_plane] if node.shape else []
-        left, right = (
-            pixel_numbers(levels, side, node.shape) if levels else np.zeros((), int)
-            for side in ("left", "right")
-        )
-        in_use = left > 0 if levels else True
-        variances = np.zeros((len(self._x), math.prod(node.shape) + bool(levels)))
-        steps, one_pixel = plan.steps[node], np.array_equal(left, right)
+        known, key = _known.setdefault(plan, {}), (xp, node.level, node.shape)
+        if key not in known:
+            known[key] = _slots(levels, node.shape, xp)
+        left, right, in_use, own, own_pixels, one_pixel = known[key]
+        variances = xp.zeros((len(self._x), math.prod(node.shape) + bool(levels)))
+        steps = plan.steps[node]
         if isinstance(node.layer, nn.Activation | nn.LayerNorm):
-            own = (left == right) & in_use
-            variances[:, left[own]] = np.maximum(held[register(node)][:, own], 0)
+            k = xp.maximum(xp.take(held[register(node)].reshape(len(self._x), -1), own, axis=1), 0)
+            variances[:, own_pixels] = k
             if isinstance(node.layer, nn.Activation) and plan.awaits_range(node):
-                self.ranges[node] = seen = maps.Range.of(variances[:, left[own]])
+                self.ranges[node] = seen = maps.Range.of(k)
                 function, place = node.layer.function, register(node)
                 if one_pixel:
-                    held[place] = hermite.mean_squares(function, variances)[:, left] * in_use
+                    squares = hermite.mean_squares(function, variances)
+                    held[place] = xp.take(squares, left, axis=1) * in_use
                     return []
                 steps = maps.choose(function, seen, np.dtype(float), maps.ROUGH).on(place, place)
 
@@ -104,8 +142,8 @@ class Variances:
         tables = [self._terms(node, step, variances, shared) for step in steps]
         for step, table in zip(steps, tables, strict=True):
             if not step.tangent:
-                on_left = table if in_order else table[:, :, left]
-                on_right = on_left if one_pixel else table[:, :, right]
+                on_left = table if in_order else xp.take(table, left, axis=2)
+                on_right = on_left if one_pixel else xp.take(table, right, axis=2)
                 k = held.get(step.source)
                 window = windows(k, levels) if node.windows else [k]
                 with self._watch(step.table is None):
@@ -113,23 +151,24 @@ class Variances:
                         step, window, held.get(step.other), on_left, on_right
                     )
         k = held[register(node)]
-        held[register(node)] = np.where(in_use, k[:, left] if in_order else k, 0)
+        held[register(node)] = xp.where(in_use, xp.take(k, left, axis=1) if in_order else k, 0)
         return tables
 
-    def _terms(self, node: Node, step: Step, variances: Array, shared: dict[Table, Array]) -> Array:
+    def _terms(self, node: Node, step: Step, variances: Array, shared: dict[Table, Array]) -> Any:
+        xp = self._xp
         if step.table:
             if step.table not in shared:
                 shared[step.table] = step.table(variances)
             table = shared[step.table][step.rows.start : step.rows.stop]
         elif node.source is None:
-            table = np.zeros((step.terms, *variances.shape))
+            table = xp.zeros((step.terms, *variances.shape))
             pixels = self._x.reshape(len(self._x), -1, self._x.shape[-1])
-            table[:, :, 1:] = np.moveaxis(pixels, -1, 0)[: step.terms]
+            table[:, :, 1:] = pixels.transpose(2, 0, 1)[: step.terms]
         else:
             weights = None
             if isinstance(node.layer, nn.GlobalAvgPool | nn.Pixel | nn.Project):
-                weights = np.append(0, rules.projection(node.layer, node.shape))
-            others = weights, np.arange(variances.shape[1]), self._numbers[:, None]
+                weights = xp.asarray(np.append(0, rules.projection(node.layer, node.shape)))
+            others = weights, xp.arange(variances.shape[1]), xp.asarray(self._numbers[:, None])
             table = arrays.terms(step.formula, self._plan.dtype, variances, *others)
         if node.shape:
             table[:, :, 0] = 0
@@ -144,9 +183,9 @@ class Variances:
     def _check(self, node: Node, k: Array) -> None:
         self._last = node
         limits = np.finfo(self._plan.dtype)
-        peaks = k.reshape(len(k), -1).max(axis=1, initial=0)
-        # The input's channels are summed before they are divided, and a map may double a variance.
-        headroom = max(4, self._x.shape[-1] if node.source is None else 0)
+        peaks = k.reshape(len(k), -1).max(axis=1) if k.size else self._xp.zeros(len(k))
+        # Channels and windows are summed before they are divided, and a map may double a variance.
+        headroom = max(4, self._plan.longest_sum, self._x.shape[-1] if node.source is None else 0)
         if not peaks.max() <= float(limits.max) / headroom:
             raise self._out_of_range(node, "a variance is too large")
         if isinstance(node.layer, nn.Affine):
@@ -157,7 +196,8 @@ class Variances:
             self._check_floor(node, peaks, max(scale, 1))
 
     def _check_floor(self, node: Node, peaks: Array, gain: float) -> None:
-        not_truly_zero = (peaks > 0) | (self._underflowed & ~self._blank)
+        self._vanished |= (peaks <= 0) & ~self._blank
+        not_truly_zero = (peaks > 0) | (~self._blank & self._underflowed)
         if (not_truly_zero & (peaks < float(np.finfo(self._plan.dtype).tiny) * gain)).any():
             raise self._out_of_range(node, "a variance is too small")
 

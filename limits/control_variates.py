@@ -20,7 +20,7 @@ def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]
     pixels = z.shape[2]
     features, z = (array.reshape(*array.shape[:2], -1) for array in (features, z))
     expected = features @ features.swapaxes(1, 2) / pixels + bias_std**2
-    odd = z @ np.abs(z).swapaxes(1, 2) / z.shape[2]
+    odd = z @ abs(z).swapaxes(1, 2) / z.shape[2]
     return z @ z.swapaxes(1, 2) / z.shape[2] - expected, odd + odd.swapaxes(1, 2)
 
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import machine
+from widelimit.kernels import devices, machine
 from widelimit.kernels.inputs import Array
 from widelimit.limits import control_variates
 from widelimit.limits.finite import FiniteNetwork
-from widelimit.limits.monte_carlo import batches, conditional_kernels
+from widelimit.limits.monte_carlo import batches, conditional_kernels, drawn_and_run
 from widelimit.limits.weights import Block, block_size
 
 
@@ -31,6 +31,7 @@ class Ensemble:
     x: Array
     seed: int
     tail_index: float | None = None
+    xp: Any = np  # where they run; what is kept is on the host
     _drawn: Draws | None = None
 
     @property
@@ -51,7 +52,7 @@ class Ensemble:
             parts = [self._drawn] if self._drawn else []
             numbers = range((count - self.missing(count)) // size, -(-count // size))
             blocks = (Block(self.seed, number, size) for number in numbers)
-            for block in machine.in_parallel(self._run, blocks, machine.cores()):
+            for block in drawn_and_run(self._normals, self._run, blocks, self.xp, machine.cores()):
                 parts += block
                 yield size
             self._drawn = Draws(*map(np.concatenate, zip(*parts, strict=True)))
@@ -62,7 +63,7 @@ class Ensemble:
         assert self._drawn is not None
         return Draws(*(field[:count] for field in self._drawn))
 
-    def _run(self, block: Block) -> list[Draws]:
+    def _normals(self, block: Block) -> Array:
         network, generator = self.network, block.generator()
         normals = generator.standard_normal((block.draws, network.normals))
         if self.tail_index:
@@ -70,8 +71,10 @@ class Ensemble:
             readout /= np.sqrt(
                 generator.chisquare(self.tail_index, readout.shape) / self.tail_index
             )
-        with np.errstate(all="ignore"):
-            return list(map(self._batch, batches(normals, len(self.x) * network.largest_array)))
+        return normals
+
+    def _run(self, normals: Array) -> list[Draws]:
+        return list(map(self._batch, batches(normals, len(self.x) * self.network.largest_array)))
 
     def _batch(self, normals: Array) -> Draws:
         surprises: list[Array] = []
@@ -79,4 +82,4 @@ class Ensemble:
             self.x, normals, lambda *layer: surprises.extend(control_variates.surprises(*layer))
         )
         kernels = conditional_kernels(self.network, features)
-        return Draws(kernels, outputs, np.stack(surprises, axis=1))
+        return Draws(*map(devices.on_host, (kernels, outputs, self.xp.stack(surprises, axis=1))))

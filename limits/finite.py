@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, assert_never
 
 import numpy as np
 
+from widelimit.kernels import devices
 from widelimit.kernels import layers as nn
 from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.errors import InputError, shown, whole_number
@@ -79,7 +80,7 @@ class FiniteNetwork:
     ) -> None:
         require_numbers(network)
         self._widths = iter([*_widths(width, hidden_layers(network)), outputs])
-        self._span, self._final = span, unrolled(network)[-1]
+        self.span, self._final = span, unrolled(network)[-1]
         self._weighted: list[Weighted] = []
         self._masks = 0
         self.largest_array = math.prod(input_shape)  # for one draw and one input
@@ -115,7 +116,7 @@ class FiniteNetwork:
         label, layer, branches = labelled
         match layer:
             case nn.Dense() | nn.Conv() | nn.Local():
-                span = None if labelled is self._final else self._span
+                span = None if labelled is self._final else self.span
                 step, pixels = weighted(layer, pixels, channels, next(self._widths), span)
                 size = step.positions * max(step.fan_in, step.width)
                 self.largest_array = max(self.largest_array, size)
@@ -145,15 +146,19 @@ class FiniteNetwork:
             case nn.Flatten():
                 return operations.flatten, ((), math.prod(pixels) * channels)
             case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
-                return operations.pixel_weights(layer, pixels).__matmul__, ((), channels)
+                weights = operations.pixel_weights(layer, pixels)
+                return functools.partial(operations.project, weights), ((), channels)
             case _:
                 assert_never(layer)
 
     def forward(
         self, x: Array, normals: Array, observe: Observer | None = None, first: int = 0
     ) -> Pass:
-        """Run one network for each row of `normals` on `x`, whose inputs count from `first`."""
-        used, features = 0, x
+        """Run one network for each row of `normals` on `x`, whose inputs count from `first`.
+
+        The work is done where `normals` are, in their dtype.
+        """
+        xp, used, features = devices.of(normals), 0, x
 
         def take(count: int) -> Array:
             nonlocal used
@@ -163,7 +168,9 @@ class FiniteNetwork:
         def run(steps: list[_Step], y: Array) -> Array:
             nonlocal features
             for step in steps:
-                if isinstance(step, Weighted):
+                if isinstance(step, Weighted) and not observe and step.needs_no_patches(y):
+                    y = step.convolve(y, take(step.normals))
+                elif isinstance(step, Weighted):
                     features = step.scaled_patches(y)
                     y = step.apply(features, take(step.normals))
                     if observe and step is not self._readout:
@@ -178,11 +185,11 @@ class FiniteNetwork:
             return y
 
         # Throughout: (draws or 1, inputs, pixels, channels).
-        y = run(self._steps, np.asarray(x, np.float64).reshape(1, len(x), -1, x.shape[-1]))
+        y = run(self._steps, xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1]))
         if self._readout is None:
             features = y / math.sqrt(self.outputs)  # Eq. 21
         shape = (len(normals), len(x))
-        return Pass(*(np.broadcast_to(a[:, :, 0], (*shape, a.shape[-1])) for a in (features, y)))
+        return Pass(*(xp.broadcast_to(a[:, :, 0], (*shape, a.shape[-1])) for a in (features, y)))
 
 
 def _widths(width: object, count: int) -> list[int]:

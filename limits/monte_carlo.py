@@ -1,15 +1,16 @@
 """Outputs of finite networks, and the Monte Carlo kernel (Eq. 21)."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, whole_number
-from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels import devices, machine
+from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.inputs import Array, as_inputs, real_type
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
 from widelimit.limits.finite import MAX_WIDTH, FiniteNetwork, Width
@@ -47,29 +48,38 @@ def sample(
     draws: int,
     seed: int,
     outputs: int = 1,
+    weight_free: bool = False,
+    backend: str = "auto",
+    dtype: DTypeLike = "float64",
+    threads: int | None = None,
     progress: bool = True,
 ) -> Array:
     """The outputs of `draws` random finite networks, with shape (draws, N, outputs).
 
     `width` is one number, or one for each hidden layer. `outputs` is the width of the final dense
-    layer; a network without one returns its last activations. The same seed gives the same
-    networks for any inputs of one shape.
+    layer; a network without one returns its last activations. The same seed and dtype give the same
+    networks for any inputs of one shape, on any back end.
+
+    `weight_free` draws wide layers from their covariance on these inputs. The law is the same, and
+    it is far faster on few pixels, but the networks then depend on the inputs. They run on a GPU if
+    `backend` is "cupy" or `x` is a CuPy array, and the result lies where `x` does.
     """
-    x, draws = as_inputs(x, "x", net), whole_number("draws", draws)
     outputs = whole_number("outputs", outputs, most=MAX_WIDTH)
-    network = FiniteNetwork(net, x.shape[1:], width, outputs)
+    job = _Job(net, x, width, outputs, draws, seed, weight_free, backend, dtype)
+    network, count = job.network, len(job.x)
     if outputs != 1 and not network.readout_normals:
         raise InputError(f"outputs is {outputs}, but the network has no final dense layer; add one")
 
-    def run(normals: Array) -> Array:
-        return _forward(network, x, normals, "outputs")
+    def run(normals: Array) -> Any:
+        return job.at_home(job.forward(normals, "outputs"))
 
-    result_size = draws * len(x) * network.outputs
-    blocks = _blocks(network, run, draws, seed, 0, result_size, progress)
-    result, done = np.empty((draws, len(x), network.outputs)), 0
-    for values in blocks:
-        result[done : done + len(values)] = _finite(values)
-        done += len(values)
+    with machine.using(threads):
+        blocks = job.blocks(run, 0, job.draws * count * network.outputs, progress)
+        result: Array = job.home.empty((job.draws, count, network.outputs), job.dtype)
+        done = 0
+        for values in blocks:
+            result[done : done + len(values)] = values
+            done += len(values)
     return result
 
 
@@ -86,36 +96,46 @@ class _Moments(NamedTuple):
 
 
 def monte_carlo(
-    net: Network, x: ArrayLike, *, width: Width, draws: int, seed: int, progress: bool = True
+    net: Network,
+    x: ArrayLike,
+    *,
+    width: Width,
+    draws: int,
+    seed: int,
+    weight_free: bool = False,
+    backend: str = "auto",
+    dtype: DTypeLike = "float64",
+    threads: int | None = None,
+    progress: bool = True,
 ) -> MonteCarloKernel:
     """Estimate `nngp(net, x)` from `draws` random finite networks (Eq. 21).
 
     One network's kernel K_n is the covariance of its output given its last hidden activations.
-    `width` is one number, or one for each hidden layer.
+    The arguments are those of `sample`. Whatever the networks' dtype, the averages are float64.
     """
-    x, draws = as_inputs(x, "x", net), whole_number("draws", draws)
-    network = FiniteNetwork(net, x.shape[1:], width)
-    per_draw = len(x) * max(len(x), network.features)
+    job = _Job(net, x, width, 1, draws, seed, weight_free, backend, dtype)
+    network, count, xp = job.network, len(job.x), job.xp
 
     def run(normals: Array) -> _Moments:
-        total = _Moments(0, np.zeros(()), np.zeros(()))
-        for batch in batches(normals, per_draw):
-            kernels = conditional_kernels(network, _forward(network, x, batch, "features"))
-            mean = kernels.mean(axis=0)
-            moments = _Moments(len(batch), mean, np.square(kernels - mean).sum(axis=0))
-            total = total.merged(moments) if total.draws else moments
+        total = None
+        for batch in batches(normals, count * max(count, network.features)):
+            kernels = conditional_kernels(network, job.forward(batch, "features"))
+            mean = kernels.mean(axis=0, dtype=np.float64)
+            moments = _Moments(len(batch), mean, xp.square(kernels - mean).sum(axis=0))
+            total = total.merged(moments) if total else moments
+        assert total
         return total
 
-    working = len(x) * (12 * len(x) + network.features)
-    blocks = _blocks(network, run, draws, seed, working, 6 * len(x) ** 2, progress)
-    total = next(blocks)
-    with np.errstate(all="ignore"):
+    with machine.using(threads), np.errstate(all="ignore"):
+        blocks = job.blocks(run, count * (12 * count + network.features), 6 * count**2, progress)
+        total = next(blocks)
         for moments in blocks:
             total = total.merged(moments)
-    if draws == 1:
-        return MonteCarloKernel(_finite(total.mean), np.full_like(total.mean, np.inf), draws)
-    stderr = np.sqrt(total.squares / (draws * (draws - 1)))
-    return MonteCarloKernel(_finite(total.mean), _finite(stderr), draws)
+    mean = job.at_home(total.mean)
+    if job.draws == 1:
+        return MonteCarloKernel(mean, job.home.full_like(mean, np.inf), job.draws)
+    stderr = xp.sqrt(total.squares / (job.draws * (job.draws - 1)))
+    return MonteCarloKernel(mean, job.at_home(stderr), job.draws)
 
 
 def conditional_kernels(network: FiniteNetwork, features: Array) -> Array:
@@ -124,62 +144,111 @@ def conditional_kernels(network: FiniteNetwork, features: Array) -> Array:
     return kernels
 
 
-def batches(rows: Array, values_in_a_row: int) -> Iterator[Array]:
+def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
     """`rows`, a few at a time, so that the arrays made from them stay small."""
-    size = max(VALUES_IN_A_BATCH // values_in_a_row, 1)
+    room = max(room, VALUES_IN_A_BATCH * devices.shares(devices.of(rows)))
+    size = max(room // values_in_a_row, 1)
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def _forward(network: FiniteNetwork, x: Array, normals: Array, field: str) -> Array:
-    """One field of the forward pass, computed in batches of draws and of inputs."""
-    result, first_draw = np.empty((len(normals), len(x), getattr(network, field))), 0
-    for some in batches(normals, len(x) * network.largest_array):
-        rows, first_input = result[first_draw : first_draw + len(some)], 0
-        for inputs in batches(x, network.largest_array):
-            values = getattr(network.forward(inputs, some, first=first_input), field)
-            rows[:, first_input : first_input + len(inputs)] = values
-            first_input += len(inputs)
-        first_draw += len(some)
-    return result
+def runs_on(backend: str, x: object = None) -> Any:
+    """Small networks are bound by drawing normals, so "auto" leaves them where the inputs are."""
+    named = one_of("backend", backend, devices.BACKENDS)
+    return devices.of(x) if named == "auto" else devices.for_backend(devices.resolve(named, x))
 
 
-def _blocks(
-    network: FiniteNetwork,
+def drawn_and_run(
+    draw: Callable[[Block], Array],
     run: Callable[[Array], Summary],
-    draws: int,
-    seed: int,
-    values_per_thread: int,
-    values_kept: int,
-    progress: bool,
+    blocks: Iterable[Block],
+    xp: Any,
+    threads: int,
 ) -> Iterator[Summary]:
-    """`run` on each block of networks, in order. Refuses at once what cannot fit."""
-    seed, size = whole_number("seed", seed, least=0), block_size(network.normals)
-    threads = min(machine.cores(), -(-draws // size))
-    per_thread = network.normals + 4 * network.largest_array + values_per_thread
-    machine.require_memory(
-        8 * (values_kept + per_thread),
-        f"drawing networks of {network.normals:,} weights on these inputs",
-        "Use a smaller width, or fewer inputs or draws",
-    )
-    threads = max(min(threads, (machine.free_memory() // 8 - values_kept) // (2 * per_thread)), 1)
+    """`run` on each block's normals, in order. For a GPU, the threads only draw."""
 
-    def one_block(start: int) -> tuple[int, Summary]:
-        block = Block(seed, start // size, min(size, draws - start))
+    def quietly(normals: Array) -> Summary:
         with np.errstate(all="ignore"):
-            return block.draws, run(block.normals(network.normals))
+            return run(xp.asarray(normals))
 
-    def results() -> Iterator[Summary]:
-        with Progress("finite networks", draws, show=progress) as bar:
-            for count, summary in machine.in_parallel(one_block, range(0, draws, size), threads):
-                bar.advance(count)
-                yield summary
-
-    return results()
+    if xp is np:
+        return machine.in_parallel(lambda block: quietly(draw(block)), blocks, threads)
+    return map(quietly, machine.in_parallel(draw, blocks, threads))
 
 
-def _finite(values: Array) -> Array:
-    if not np.isfinite(values).all():
-        raise InputError(
-            "the finite networks overflow float64. Bring the inputs and variances nearer to 1"
-        )
-    return values
+class _Job:
+    """The checked arguments of `sample` or `monte_carlo`."""
+
+    def __init__(
+        self,
+        net: Network,
+        x: ArrayLike,
+        width: Width,
+        outputs: int,
+        draws: int,
+        seed: int,
+        weight_free: bool,
+        backend: str,
+        dtype: DTypeLike,
+    ) -> None:
+        self.home, self.xp, self.dtype = devices.of(x), runs_on(backend, x), real_type(dtype)
+        self.x: Array = self.xp.asarray(as_inputs(x, "x", net))
+        self.draws, self._seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
+        span = len(self.x) if weight_free else None
+        self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
+
+    def forward(self, normals: Array, field: str) -> Any:
+        """One field of the forward pass, computed in batches of draws and of inputs."""
+        network, x, first_draw = self.network, self.x, 0
+        result = self.xp.empty((len(normals), len(x), getattr(network, field)), self.dtype)
+        for some in batches(normals, len(x) * network.largest_array):
+            rows, first_input = result[first_draw : first_draw + len(some)], 0
+            # A batch as large as the weights repays reading them.
+            parts = batches(x, network.largest_array, network.normals) if network.explicit else [x]
+            for inputs in parts:
+                values = getattr(network.forward(inputs, some, first=first_input), field)
+                rows[:, first_input : first_input + len(inputs)] = values
+                first_input += len(inputs)
+            first_draw += len(some)
+        return result
+
+    def blocks(
+        self,
+        run: Callable[[Array], Summary],
+        values_per_thread: int,
+        values_kept: int,
+        progress: bool,
+    ) -> Iterator[Summary]:
+        """`run` on each block of networks, in order. Refuses at once what cannot fit."""
+        network, draws, size = self.network, self.draws, block_size(self.network.normals)
+        at_once = max(network.normals // network.largest_array, 1) if network.explicit else math.inf
+        arrays = 4 * network.largest_array * int(min(at_once, len(self.x)))
+        per_thread = self.dtype.itemsize * (network.normals + arrays) + 8 * values_per_thread
+        for xp in (np, self.xp):
+            devices.require_memory(
+                xp,
+                8 * values_kept * (xp is self.home) + per_thread,
+                f"drawing networks of {network.normals:,} weights on these inputs",
+                "Use a smaller width, or fewer inputs or draws",
+            )
+        fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
+        threads = max(min(machine.cores(), fit), 1)
+        blocks = (Block(self._seed, n, min(size, draws - n * size)) for n in range(-(-draws // size)))
+
+        def draw(block: Block) -> Array:
+            return block.normals(network.normals, self.dtype)
+
+        def results() -> Iterator[Summary]:
+            with Progress("finite networks", draws, show=progress) as bar:
+                for summary in drawn_and_run(draw, run, blocks, self.xp, threads):
+                    bar.advance(size)
+                    yield summary
+
+        return results()
+
+    def at_home(self, values: Array) -> Any:
+        if not self.xp.isfinite(values).all():
+            raise InputError(
+                f"the finite networks overflow {self.dtype}. Bring the inputs and variances nearer "
+                "to 1"
+            )
+        return values if self.home is self.xp else devices.on_host(values)

@@ -4,12 +4,13 @@ Padding and strides are done here by padding and slicing an image of pixel numbe
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from widelimit.kernels import devices, machine
 from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
 from widelimit.kernels.errors import by
 from widelimit.kernels.inputs import Array
 
@@ -48,26 +49,31 @@ def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Arra
     return grid.reshape(-1, math.prod(sizes)), grid.shape[: len(pixels)]
 
 
-def gather(patches: Array, y: Array, padding: float = 0) -> Array:
+def gather(patches: Array, y: Array, padding: float = 0) -> Any:
     """The values under the patches: (draws, inputs, output positions, window, channels)."""
+    xp = devices.of(y)
     if patches.max() == y.shape[2]:
-        y = np.concatenate([y, np.full_like(y[:, :, :1], padding)], axis=2)
-    return np.asarray(np.take(y, patches, axis=2))
+        y = xp.concatenate([y, xp.full_like(y[:, :, :1], padding)], axis=2)
+    return xp.take(y, xp.asarray(patches), axis=2)
 
 
-def mean(patches: Array, y: Array) -> Array:
-    return np.asarray(gather(patches, y).mean(axis=3))
+def mean(patches: Array, y: Array) -> Any:
+    return gather(patches, y).mean(axis=3)
 
 
-def maximum(patches: Array, y: Array) -> Array:
-    return np.asarray(gather(patches, y, -np.inf).max(axis=3))
+def maximum(patches: Array, y: Array) -> Any:
+    return gather(patches, y, -np.inf).max(axis=3)
 
 
-def normalise(y: Array) -> Array:
+def normalise(y: Array) -> Any:
     """Mean 0 and variance 1 over the channels. A blank pixel stays blank."""
     centred = y - y.mean(axis=3, keepdims=True)
     spread = centred.std(axis=3, keepdims=True)
-    return np.asarray(centred / np.where(spread == 0, 1, spread))
+    return centred / (spread + (spread == 0))
+
+
+def project(weights: Array, y: Array) -> Any:
+    return devices.of(y).asarray(weights, y.dtype) @ y
 
 
 def flatten(y: Array) -> Array:

@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from widelimit.kernels import cache, devices
 from widelimit.kernels import layers as nn
 from widelimit.kernels.inputs import Array
 from widelimit.limits import operations
+
+_MANY_ROWS = 128  # enough to repay a few calls for each draw
+# Patches may be equal, so their Gram matrix's diagonal is raised by this share. By bytes in a float.
+_JITTER = {8: 1e-10, 4: 1e-6}
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,11 @@ class Weighted:
         """What the standard normals multiply. Scaling this is cheaper than scaling the weights."""
         uniform = (self.weight_std == self.weight_std[0]).all()
         if uniform:
-            y = y * self.weight_std[0]
+            y = y * float(self.weight_std[0])
         if self.patches is not None:
             y = operations.gather(self.patches, y)
         if not uniform:
-            y *= self.weight_std[:, None]
+            y *= devices.of(y).asarray(self.weight_std[:, None], y.dtype)
         return y.reshape(*y.shape[:3], -1)
 
     def apply(self, features: Array, normals: Array) -> Array:
@@ -53,6 +60,23 @@ class Weighted:
         z: Array = rows @ weights
         z += self.bias_std * biases
         return z.reshape(draws, inputs, -1, self.width) if shared else z.swapaxes(1, 2)
+
+    def needs_no_patches(self, y: Array) -> bool:
+        """Whether `convolve` serves, and is the faster."""
+        if self.patches is None or self.copies > 1 or devices.of(y) is not np:
+            return False
+        fewer = y.shape[2] ** 2 < self.patches.size * self.positions
+        return bool(fewer and _MANY_ROWS <= self.rows < self.fan_in)
+
+    def convolve(self, y: Array, normals: Array) -> Array:
+        """`apply(scaled_patches(y), normals)`, for a layer that is drawn without weights."""
+        convolved = cache.load_file(Path(__file__).with_name("convolution.py")).convolved
+        assert self.patches is not None
+        parameters = normals.reshape(len(normals), self.rows + 1, self.width)
+        y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y
+        z: Array = convolved(y, self.patches, self.weight_std**2, parameters[:, :-1], _JITTER[y.itemsize])
+        z += self.bias_std * parameters[:, -1:]
+        return z.reshape(len(z), -1, self.positions, self.width)
 
 
 def weighted(
@@ -83,9 +107,14 @@ def weighted(
     return step, pixels
 
 
-def _in_own_span(rows: Array) -> Array:
-    """The rows' coordinates in an orthonormal basis of their span."""
-    gram = rows @ rows.swapaxes(-1, -2)
-    diagonal = np.einsum("...ii->...i", gram)
-    diagonal += 1e-10 * diagonal + np.finfo(float).tiny  # patches may be equal, or blank
-    return np.linalg.cholesky(gram)
+def _in_own_span(rows: Array) -> Any:
+    """The rows' coordinates in an orthonormal basis of their span.
+
+    Times normals, they have the law of the layer's pre-activations (Eq. 8), with no weights.
+    """
+    xp, wide = devices.of(rows), rows.astype(np.float64, copy=False)
+    gram = wide @ wide.swapaxes(-1, -2)
+    diagonal = gram.reshape(*gram.shape[:-2], -1)[..., :: gram.shape[-1] + 1]
+    blank = diagonal == 0
+    diagonal += _JITTER[8] * diagonal + blank
+    return (xp.linalg.cholesky(gram) * ~blank[..., None]).astype(rows.dtype, copy=False)

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from widelimit.kernels.backends.cupy import what_is_missing
+from widelimit.kernels.devices import what_is_missing
 
 # No deadlines: the first example to use a rule compiles it.
 _common = {"deadline": None, "suppress_health_check": list(HealthCheck)}

@@ -18,6 +18,7 @@ from widelimit.kernels.progress import Progress
 from widelimit.limits import control_variates, gaussianity
 from widelimit.limits.ensemble import Draws, Ensemble
 from widelimit.limits.finite import FiniteNetwork, hidden_layers
+from widelimit.limits.monte_carlo import runs_on
 from widelimit.limits.rates import Fit
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Findings, Verdict
@@ -257,7 +258,7 @@ class Lab:
             seed = self.seed_for(
                 (rung.network.to_dict(), rung.widths, rung.stream, rung.tail_index)
             )
-            self._ensembles[rung] = Ensemble(network, self.x, seed, rung.tail_index)
+            self._ensembles[rung] = Ensemble(network, self.x, seed, rung.tail_index, runs_on(self.backend))
         return self._ensembles[rung]
 
 

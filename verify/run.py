@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from widelimit.kernels import backends
+from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
@@ -51,12 +51,13 @@ def run(
     effort: str = "standard",
     seed: int = 0,
     backend: str = "auto",
+    threads: int | None = None,
     progress: bool = False,
 ) -> Report:
     """Examine the named claims, or all that apply."""
     named = {one_of("claim", name, catalog()) for name in ids}
     settings = EFFORTS[one_of("effort", effort, EFFORTS)]
-    seed, backend = whole_number("seed", seed, least=0), backends.resolve(backend)
+    seed, resolved = whole_number("seed", seed, least=0), devices.resolve(backend)
     chosen = subjects(model, data, seed)
 
     claims, skipped = [], {}
@@ -75,7 +76,8 @@ def run(
     # Shared over the whole catalogue, so that a claim's evidence is the same when it runs alone.
     error_rate = decide.FALSE_REFUTATION_RATE / (len(catalog()) * len(chosen))
     outcomes = []
-    with Progress("", len(claims) * len(chosen), show=progress, delay=0) as bar:
+    bar = Progress("", len(claims) * len(chosen), show=progress, delay=0)
+    with machine.using(threads), bar:
         labs = [Lab(subject, settings, seed, backend, error_rate, bar) for subject in chosen]
         for claim in claims:
             start, findings = time.perf_counter(), Findings()
@@ -83,7 +85,7 @@ def run(
                 with bar.stage(f"{claim.id} ({lab.subject.name})"):
                     findings += _labelled(lab.settle(claim.examine), lab.subject)
             outcomes.append(Outcome(claim, findings, time.perf_counter() - start))
-    return Report(seed, settings.name, backend, chosen, outcomes, skipped)
+    return Report(seed, settings.name, resolved, chosen, outcomes, skipped)
 
 
 def _labelled(findings: Findings, subject: Subject) -> Findings:

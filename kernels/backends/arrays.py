@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import sympy as sp
 
+from widelimit.kernels import devices, rules
+from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import SATURATION, Formula, constants
 from widelimit.kernels.backends.printing import Dialect
 from widelimit.kernels.inputs import Array
@@ -36,6 +38,7 @@ SATURATE = f"""\
 def saturate(c):
     return xp.where(xp.abs(c) > 1 - {SATURATION} * xp.finfo(c.dtype).eps, xp.sign(c), c)
 """
+_AFTER_INNER_PRODUCT = Formula((), rules.INPUT.replace(sp.Sum, lambda *_: k12))
 _ONE_SIDED = ("k11", "h1", "alpha1", "input1")
 
 
@@ -50,16 +53,15 @@ def source(formula: Formula, names: Sequence[str]) -> str:
 
 @functools.cache
 def function(formula: Formula, names: tuple[str, ...], xp: Any = np) -> Callable[..., Any]:
-    namespace: dict[str, Any] = {"xp": xp, "special": special}
+    namespace: dict[str, Any] = {"xp": xp, "special": devices.special(xp)}
     exec(SATURATE + source(formula, names), namespace)  # the printer passes on no user's text
     compiled: Callable[..., Any] = namespace["step"]
     return compiled
 
 
-def apply(
-    step: Step, window: Sequence[Any], other: Any, left: Any, right: Any, xp: Any = np
-) -> Any:
+def apply(step: Step, window: Sequence[Any], other: Any, left: Any, right: Any) -> Any:
     """One step. `window` is the source under each filter position, or else just the source."""
+    xp = devices.of(left if window[0] is None else window[0])
     values = (step.constants[name] for name in constants(step.formula))
     compiled = function(step.formula, arguments(step.formula), xp)
     result = compiled(window[0], window, other, left, right, *values)
@@ -68,12 +70,19 @@ def apply(
     return result if window[0] is None else result.astype(window[0].dtype, copy=False)
 
 
-def terms(formula: Formula, dtype: np.dtype, variances: Array, *others: Array | None) -> Array:
+def terms(formula: Formula, dtype: np.dtype, variances: Array, *others: Array | None) -> Any:
     """The formula's one-sided terms, given k11 and perhaps h1, alpha1 and input1."""
-    table = np.empty((len(formula.terms), *variances.shape))
+    xp = devices.of(variances)
+    table = xp.empty((len(formula.terms), *variances.shape))
     with np.errstate(all="ignore"):
         for row, term in zip(table, formula.terms, strict=True):
-            row[:] = function(Formula((), term), _ONE_SIDED[: 1 + len(others)])(variances, *others)
+            names = _ONE_SIDED[: 1 + len(others)]
+            row[:] = function(Formula((), term), names, xp)(variances, *others)
         # 1/0 at zero variance. The covariance is 0 there too, so any finite value serves.
-        table[~(np.abs(table) <= np.finfo(dtype).max) & (variances < 1)] = 0
+        table[~(xp.abs(table) <= float(np.finfo(dtype).max)) & (variances < 1)] = 0
     return table
+
+
+def input_kernel(x1: Array, x2: Array) -> Any:
+    """The input rule on vectors, with its sum of products left to BLAS."""
+    return function(_AFTER_INNER_PRODUCT, ("k12", "channels"))(x1 @ x2.T, x1.shape[1])

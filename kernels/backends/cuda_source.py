@@ -1,26 +1,24 @@
 """A step as a CUDA device function of one slot's values."""
 
 import functools
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
-import sympy as sp
 
 from widelimit.kernels import rules
-from widelimit.kernels.activations import k12
-from widelimit.kernels.backends.lowering import SATURATION, Formula, constants, left, saturate
-from widelimit.kernels.backends.printing import LARGEST_UNROLLED_FILTER, Dialect
-from widelimit.kernels.steps import Step
+from widelimit.kernels.backends.lowering import SATURATION, Formula, constants, saturate, split_sum
+from widelimit.kernels.backends.polynomials import without_arcs
+from widelimit.kernels.backends.printing import Dialect, is_long
 
 _CUDA = Dialect(
     number="real({})",
-    element="{}_{}".format,
+    element="{}[{}]".format,
     declaration="const real ",
     calls={
         **{name: name + "({})" for name in ("sqrt", "exp", "sin", "cos", "erf", "acos", "asin")},
         "Abs": "fabs({})",
-        "nonnegative": "fmax({}, real(0))",
-        "clip": "fmin(fmax({}, real(-1)), real(1))",
+        "nonnegative": "({0} < real(0) ? real(0) : {0})",
+        "clip": "({0} < real(-1) ? real(-1) : {0} > real(1) ? real(1) : {0})",
         "saturate": "({0} > edge ? real(1) : {0} < -edge ? real(-1) : {0})",
         "KroneckerDelta": "real({} == {})",
         "Piecewise": "({1} ? {0} : {2})",
@@ -28,38 +26,36 @@ _CUDA = Dialect(
 )
 
 
-class Kernel(NamedTuple):
-    source: str
-    reads: tuple[tuple[str, int | None], ...]  # each argument's name, and its index if it has one
-
-    @property
-    def arguments(self) -> list[str]:
-        return [name if at is None else f"{name}_{at}" for name, at in self.reads]
+def _scalars(formula: Formula) -> list[str]:
+    return [name for name in constants(formula) if name != "filter_var"]
 
 
-def kernel(step: Step, dtype: np.dtype) -> Kernel | None:
-    """None for a sum too long to pass as arguments."""
-    length = step.constants.get("channels") or step.constants.get("filter_size") or 0
-    assert isinstance(length, int)
-    return _kernel(step.formula, length, dtype) if length <= LARGEST_UNROLLED_FILTER else None
+def summand(formula: Formula, value: str, first_constant: int) -> str:
+    """What `value`, under the filter position `beta`, adds to the step's first argument."""
+    total, _ = split_sum(formula)
+    weights = f"pass.constants[{first_constant + len(_scalars(formula))} + beta]"
+    dialect = replace(_CUDA, element=lambda array, _: value if array == "window" else weights)
+    return value if total is None else dialect.code(total.function)
 
 
 @functools.cache
-def _kernel(formula: Formula, length: int, dtype: np.dtype) -> Kernel:
-    sizes = dict.fromkeys((rules.channels, rules.filter_size), length)
-    sums = {total: total.subs(sizes).doit() for total in formula.result.atoms(sp.Sum)}
-    formula = Formula(formula.lines, formula.result.xreplace(sums))
-    used = formula.expressions
-    indexed = sorted((str(item.base), int(item.indices[0])) for item in used.atoms(sp.Indexed))
-    # A constant formula takes k12 too, which gives its result a shape.
-    plain = ["k12"] * (used.has(k12) or not used.has(left, rules.window))
-    plain += ["other"] * used.has(rules.other)
-    plain += [name for name in constants(formula) if name != "filter_var"]
-    unnamed = Kernel("", (*((name, None) for name in plain), *indexed))
-
-    real = "double" if dtype == np.float64 else "float"
-    edge = f"const real edge = real({1 - SATURATION * float(np.finfo(dtype).eps)!r})"
-    lines = [f"typedef {real} real", *[edge] * used.has(saturate), *_CUDA.body(formula, "return")]
-    parameters = ", ".join(f"{real} {name}" for name in unnamed.arguments)
-    body = "".join(f"    {line};\n" for line in lines)
-    return unnamed._replace(source=f"__device__ {real} widelimit_step({parameters}) {{\n{body}}}\n")
+def function(formula: Formula, dtype: np.dtype) -> str:
+    """The caller sums over a window, since that is shared by a group of pairs."""
+    eps, scalars = float(np.finfo(dtype).eps), _scalars(formula)
+    total, rest = split_sum(without_arcs(formula, eps))
+    over_window = total is not None and total.has(rules.window)
+    used = constants(rest if over_window else formula)
+    lines = [f"const real {name} = constants[{n}]" for n, name in enumerate(scalars) if name in used]
+    if "filter_var" in used:
+        lines.append(f"const real* filter_var = constants + {len(scalars)}")
+    if rest.expressions.has(saturate):
+        lines.append(f"const real edge = real({1 - SATURATION * eps!r})")
+    if total is not None and not over_window:
+        ((index, _, last),) = total.limits
+        loop = f"for (int {index} = 0; {index} < int({last + 1}); {index}++)"
+        lines += ["real total = 0", f"{loop} total += {_CUDA.code(total.function)}"]
+    body = "".join(f"    {line};\n" for line in [*lines, *_CUDA.body(rest, "return")])
+    qualifiers = "__device__ __noinline__" if is_long(rest) else "INLINE"
+    first = "total" if over_window else "k12"
+    parameters = f"real {first}, real other, Terms left, Terms right, const real* constants"
+    return f"{qualifiers} real step({parameters}) {{\n{body}}}\n"

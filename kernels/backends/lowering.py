@@ -13,7 +13,7 @@ correlation = sp.Symbol("correlation", real=True)
 clip = sp.Function("clip")  # to [-1, 1]
 saturate = sp.Function("saturate")  # the same, and +-1 when within rounding of it
 nonnegative = sp.Function("nonnegative")  # under a root, where rounding may have crossed 0
-orientation = sp.Symbol("orientation")
+orientation, total = sp.symbols("orientation total")
 SATURATION = 32  # units of eps; more than one layer's rounding
 
 _FUNCTIONS = (sp.exp, sp.sin, sp.cos, sp.erf, sp.acos, sp.asin)  # that every back end has
@@ -33,7 +33,10 @@ class Formula:
     result: sp.Expr
     terms: tuple[sp.Expr, ...] = ()
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.result)  # SymPy remembers that, and the lines may be hundreds
+
+    @functools.cached_property
     def expressions(self) -> sp.Tuple:
         return sp.Tuple(*(value for _, value in self.lines), self.result)
 
@@ -91,6 +94,23 @@ def _under_roots(rule: sp.Expr) -> sp.Expr:
         return bool(fractional and part.base.is_Add and part.base.has(k12, correlation))
 
     return rule.replace(is_risky, lambda root: nonnegative(root.base) ** root.exp)
+
+
+@functools.cache
+def with_equal_weights(rule: sp.Expr) -> sp.Expr:
+    """The rule for a uniform filter, whose weight comes out of the sum."""
+    return rule.replace(
+        sp.Sum,
+        lambda term, limits: rules.filter_var[0]
+        * sp.Sum(term / rules.filter_var[rules.beta], limits),
+    )
+
+
+def split_sum(formula: Formula) -> tuple[sp.Sum | None, Formula]:
+    """The formula's sum, if it has one, and the formula with `total` in its place."""
+    for found in formula.result.atoms(sp.Sum):
+        return found, Formula(formula.lines, formula.result.xreplace({found: total}))
+    return None, formula
 
 
 @functools.cache

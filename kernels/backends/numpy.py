@@ -1,32 +1,35 @@
 """The readable reference: every step on whole arrays of pairs, a plane at a time."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
-from widelimit.kernels import machine, rules
-from widelimit.kernels.activations import k12
-from widelimit.kernels.backends import arrays
-from widelimit.kernels.backends.lowering import Formula
+from widelimit.kernels import devices
+from widelimit.kernels.backends import arrays, runner
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.plan import Placed, Plan
-from widelimit.kernels.planes import Level, Plane
-from widelimit.kernels.steps import Step
+from widelimit.kernels.planes import Level
+from widelimit.kernels.stages import Part, Route
 
 _ENTRIES_IN_A_TILE = 2**16  # keeps temporaries in cache
 
 
-def source(placed: Placed, dtype: np.dtype) -> str:
-    return arrays.source(placed.step.formula, arrays.arguments(placed.step.formula))
+def listing(plan: Plan) -> runner.Listing:
+    def source(group: Sequence[Placed]) -> str:
+        formula = group[0].step.formula
+        return arrays.source(formula, arrays.arguments(formula))
+
+    calls, code = runner.numbered(([placed] for placed in plan.body + plan.head), source)
+    header = f"import numpy as xp\nfrom scipy import special\n\n\n{arrays.SATURATE}"
+    return runner.Listing(calls, f"{header}\n\n{code}")
 
 
-def windows(k: Any, levels: Sequence[Level], xp: Any = np) -> list[Any]:
+def windows(k: Any, levels: Sequence[Level]) -> list[Any]:
     """`k`, of shape (pairs, *slots), under each filter position. `levels` has one for each axis."""
+    xp = devices.of(k)
     padded = xp.zeros((k.shape[0], *(size + 1 for size in k.shape[1:])), k.dtype)
     padded[(slice(None), *map(slice, k.shape[1:]))] = k
     for axis, level in enumerate(levels, 1):  # NOTHING is -1, which reads the zero at the end
@@ -43,70 +46,41 @@ def pixel_numbers(levels: Sequence[Level], side: str, shape: tuple[int, ...]) ->
     return numbers
 
 
-class Runner:
-    xp: Any = np
-
+class Runner(runner.Runner):
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.threads = plan, machine.cores()
+        self.plan, self.route = plan, Route(plan, staged=False)
         self.tile = max(1, math.isqrt(_ENTRIES_IN_A_TILE // max(plan.slots, default=1)))
 
-    def apply(self, step: Step, window: Sequence[Any], other: Any, left: Any, right: Any) -> Any:
-        return arrays.apply(step, window, other, left, right)
+    def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
+        sides = {"left": (left, pairs[0]), "right": (right, pairs[1])}
 
-    def to_host(self, array: Any) -> Array:
-        return np.asarray(array)
-
-    def body(self, planes: list[Plane], left: Array, right: Array, pairs: Array) -> Array:
-        xp = self.xp
-        sides = {"left": xp.asarray(left), "right": xp.asarray(right)}
-        inputs = dict(zip(sides, xp.asarray(pairs), strict=True))
-
-        def terms(side: str, placed: Placed, levels: list[Level]) -> Any:
-            node, step, span = placed
+        def terms(side: str, placed: Placed, levels: list[Level]) -> Array | None:
+            (node, step, span), (rows, inputs) = placed, sides[side]
             if not step.terms:
                 return None
-            table = sides[side][:, span].reshape(len(sides[side]), step.terms, -1)
-            at_slots = xp.take(table, xp.asarray(pixel_numbers(levels, side, node.shape)), axis=2)
-            return xp.take(at_slots.swapaxes(0, 1), inputs[side], axis=1)
+            table = rows[:, span].reshape(len(rows), step.terms, -1)
+            at_slots = np.take(table, pixel_numbers(levels, side, node.shape), axis=2)
+            return np.asarray(np.take(at_slots.swapaxes(0, 1), inputs, axis=1))
 
-        totals = xp.zeros((len(self.plan.results), pairs.shape[1]), np.float64)
-        for plane in planes:
+        totals = np.zeros((len(self.plan.results), pairs.shape[1]))
+        for plane in part[0]:
             held: dict[int | None, Any] = {}
             for placed in self.plan.body:
                 node, step, _ = placed
                 levels = [strand.levels[node.level] for strand in plane]
                 k = held.get(step.source)
-                window = windows(k, levels, xp) if node.windows else [k]
+                window = windows(k, levels) if node.windows else [k]
                 on_left, on_right = (terms(side, placed, levels) for side in sides)
-                held[step.target] = self.apply(
-                    step, window, held.get(step.other), on_left, on_right
-                )
+                other = held.get(step.other)
+                held[step.target] = arrays.apply(step, window, other, on_left, on_right)
             for total, result in zip(totals, self.plan.results, strict=True):
-                total += xp.sum(
-                    held[result], axis=tuple(range(1, len(plane) + 1)), dtype=np.float64
-                )
-        return self.to_host(totals)
-
-    def inputs(self, x1: Array, x2: Array) -> Array:
-        return self.to_host(input_kernel(self.xp.asarray(x1), self.xp.asarray(x2)))
+                total += held[result].sum(axis=tuple(range(1, len(plane) + 1)), dtype=np.float64)
+        return totals
 
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
-        rows, columns = map(self.xp.asarray, (left.T[:, :, None], right.T[:, None, :]))
-        held: dict[int | None, Any] = dict(
-            zip(self.plan.results, self.xp.asarray(kernels), strict=True)
-        )
+        rows, columns = left.T[:, :, None], right.T[:, None, :]
+        held: dict[int | None, Any] = dict(zip(self.plan.results, kernels, strict=True))
         for _, step, span in self.plan.head:
             operands = [held[step.source]], held.get(step.other), rows[span], columns[span]
-            held[step.target] = self.apply(step, *operands)
-        return np.array([self.to_host(held[result]) for result in self.plan.results])
-
-
-def input_kernel(x1: Any, x2: Any) -> Any:
-    """The input rule on vectors, with its sum of products left to BLAS."""
-    return _after_inner_product()(x1 @ x2.T, x1.shape[1])
-
-
-@functools.cache
-def _after_inner_product() -> Callable[..., Any]:
-    inner = sp.Sum(rules.x1[rules.i] * rules.x2[rules.i], (rules.i, 0, rules.channels - 1))
-    return arrays.function(Formula((), rules.INPUT.xreplace({inner: k12})), ("k12", "channels"))
+            held[step.target] = arrays.apply(step, *operands)
+        return np.array([held[result] for result in self.plan.results])

@@ -1,35 +1,40 @@
-"""Replace acos and asin by polynomials, since a call to libm stops a loop from vectorising.
+"""Turn an arc-cosine kernel into one polynomial and one square root.
 
 The coefficients are fitted here, from the expression itself, to the rounding error of the dtype.
 """
 
-import bisect
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import mpmath
+import numpy as np
 import sympy as sp
+from numpy.polynomial.polynomial import polyadd, polymul, polysub
 
 from widelimit.kernels.backends.lowering import Formula, correlation
 
-_MOST_COEFFICIENTS = 32
-_size, _gap, _square, _root, _small = sp.symbols("size gap square root small", positive=True)
+_NODES = 36
+_size, _gap, _root = sp.symbols("size gap root", positive=True)
 _Lines = list[tuple[sp.Symbol, sp.Expr]]
 
 
 @functools.cache
-def without_libm(formula: Formula, eps: float) -> Formula:
-    """An equal formula, to within `eps`, that needs only arithmetic, square roots and selection."""
-    if not formula.result.has(sp.acos(correlation), sp.asin(correlation)):
+def without_arcs(formula: Formula, eps: float) -> Formula:
+    """An equal formula, to within `eps`. One of another kind is returned as it is."""
+    if not formula.result.has(sp.acos(correlation)):
         return formula
     scale, shape = formula.result.as_independent(correlation, as_Add=False)
     # Constants go into the fit: 1/(2 pi) and pi, rounded apart, would bias every layer alike.
     number, scale = scale.as_independent(*scale.free_symbols, as_Add=False)
     shape *= number
-    lines, result = _one_polynomial(shape, eps) or _through_arcsine(shape, eps)
-    lines = [*formula.lines, (_size, sp.Abs(correlation)), *lines]
-    return Formula(tuple(lines), scale * result, formula.terms)
+    if not (found := _one_polynomial(shape, eps)):
+        return formula
+    lines, result = found
+    # Only the correlation's size and sign are left, and a size needs holding at one end alone.
+    (ratio, value), (_, held) = formula.lines
+    lines = [(ratio, value), (_size, held.func(sp.Abs(ratio))), *lines]
+    return Formula(tuple(lines), scale * result.xreplace({correlation: ratio}), formula.terms)
 
 
 def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None:
@@ -54,49 +59,44 @@ def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None
     with mpmath.workdps(100):
         near = mpmath.mpf(10) ** -12
         power = int(mpmath.log(function(100 * near) / function(near), 100))
-    lines, value = _fit(lambda gap: function(gap) / gap ** (power + 0.5), _gap, 1, eps)
+    lines, value = fit(lambda gap: function(gap) / gap ** (power + 0.5), _gap, 0, 1, eps)
     side = sp.Piecewise((plain[0], correlation > 0), (plain[1], True))
     return [(_gap, 1 - _size), (_root, sp.sqrt(_gap)), *lines], side + _gap**power * _root * value
 
 
-def _through_arcsine(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr]:
-    """asin(a) = a P(a^2) up to a = 1/2, and pi/2 - 2 asin(sqrt((1 - a)/2)) beyond.
-
-    The factor a keeps small correlations accurate relative to their size.
-    """
-    near = _size < sp.S.Half
-    lines, value = _fit(lambda z: mpmath.asin(mpmath.sqrt(z)) / mpmath.sqrt(z), _square, 0.25, eps)
-    arc, arcsine = sp.symbols("arc arcsine", real=True)
-    return [
-        (_square, sp.Piecewise((_size**2, near), ((1 - _size) / 2, True))),
-        (_root, sp.sqrt(_square)),
-        *lines,
-        (_small, sp.Piecewise((_size, near), (_root, True)) * value),
-        (arc, sp.Piecewise((_small, near), (sp.pi / 2 - 2 * _small, True))),
-        (arcsine, sp.Piecewise((-arc, correlation < 0), (arc, True))),
-    ], shape.subs({sp.asin(correlation): arcsine, sp.acos(correlation): sp.pi / 2 - arcsine})
-
-
-def _fit(
-    function: Callable[[Any], Any], variable: sp.Symbol, end: float, eps: float
+def fit(
+    function: Callable[[Any], Any], variable: sp.Symbol, start: float, end: float, eps: float
 ) -> tuple[_Lines, sp.Expr]:
-    """The shortest near-minimax polynomial on [0, end] whose relative error is below `eps`."""
-    function = functools.cache(function)
+    """The shortest near-minimax polynomial whose error is below `eps` of the function's peak.
 
-    @functools.cache
-    def fitted(count: int) -> Any:
-        with mpmath.workdps(40):
-            coefficients, error = mpmath.chebyfit(function, [0, end], count, error=True)
-            return coefficients if error < eps / 2 * abs(function(mpmath.mpf(end))) else None
-
-    count = bisect.bisect(range(_MOST_COEFFICIENTS), False, 2, key=lambda n: bool(fitted(n)))
-    if fitted(count) is None:
-        raise NotImplementedError("the kernel map is not analytic between its branch points")
-    coefficients = [sp.Float(coefficient, 30) for coefficient in fitted(count)][::-1]
+    It is the Chebyshev series, cut where the rest of its coefficients add up to that.
+    """
+    with mpmath.workdps(40):
+        middle, half = (mpmath.mpf(end) + start) / 2, (mpmath.mpf(end) - start) / 2
+        cosines = [mpmath.cospi(mpmath.mpf(n) / (2 * _NODES)) for n in range(4 * _NODES)]
+        values = [function(middle + half * node) for node in cosines[1 : 2 * _NODES : 2]]
+        series = [
+            mpmath.fdot(values, (cosines[k * n % (4 * _NODES)] for n in range(1, 2 * _NODES, 2)))
+            * (2 if k else 1)
+            / _NODES
+            for k in range(_NODES)
+        ]
+        allowed = eps / 2 * max(map(abs, values))
+        while len(series) > 2 and abs(series[-1]) < allowed:
+            allowed -= abs(series.pop())
+        if len(series) > _NODES - 4:
+            raise NotImplementedError("the kernel map is not analytic between its branch points")
+        unit = np.array([-middle / half, 1 / half])  # the interval's own variable, as a polynomial
+        powers = np.array([series[0]])
+        before, chebyshev = np.array([1], object), unit
+        for coefficient in series[1:]:
+            powers = polyadd(powers, chebyshev * coefficient)
+            before, chebyshev = chebyshev, polysub(polymul(2 * unit, chebyshev), before)
+    coefficients = [sp.Float(coefficient, 30) for coefficient in powers]
     # Even and odd powers apart: two chains of multiplications that do not wait for each other.
     twice = sp.Symbol(f"{variable}_squared")
     lines: _Lines = [(twice, variable**2)]
-    chains = {"even": coefficients[::2], "odd": coefficients[1::2]}
-    for name, chain in chains.items():
-        lines.append((sp.Symbol(name), functools.reduce(lambda p, c: p * twice + c, chain[::-1])))
-    return lines, sp.Symbol("even") + variable * sp.Symbol("odd")
+    even, odd = sp.symbols(f"{variable}_even {variable}_odd")
+    for name, chain in ((even, coefficients[::2]), (odd, coefficients[1::2])):
+        lines.append((name, functools.reduce(lambda p, c: p * twice + c, chain[::-1])))
+    return lines, even + variable * odd

@@ -4,7 +4,7 @@ SymPy's own printers cut floats to 15 digits and call the scalar `math` module o
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sympy as sp
 
@@ -12,6 +12,12 @@ from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula
 
 LARGEST_UNROLLED_FILTER = 27
+_MANY_LINES = 24
+
+
+def is_long(formula: Formula) -> bool:
+    """Whether copies of it would take long to compile, and gain nothing."""
+    return len(formula.lines) > _MANY_LINES
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Dialect:
     calls: Mapping[str, str]
     element: Callable[[str, str], str]
     declaration: str = ""
+    names: Mapping[str, str] = field(default_factory=dict)  # of symbols that are spelt otherwise
 
     def body(self, formula: Formula, target: str) -> list[str]:
         """The formula's lines, the last of which starts with `target`."""
@@ -34,7 +41,7 @@ class Dialect:
         if expr.is_Indexed:
             return self.element(str(expr.base), str(expr.indices[0]))
         if expr.is_Symbol:
-            return str(expr)
+            return self.names.get(str(expr), str(expr))
         if expr.is_Add:
             return self._sum(expr)
         if expr.is_Mul or expr.is_Pow:

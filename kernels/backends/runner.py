@@ -1,35 +1,52 @@
 """What every back end provides."""
 
+import abc
 import importlib
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Protocol
+from typing import NamedTuple
 
 from widelimit.kernels.inputs import Array
-from widelimit.kernels.plan import Plan
-from widelimit.kernels.planes import Plane
+from widelimit.kernels.plan import Placed
+from widelimit.kernels.stages import Part, Route
 
 
-class Runner(Protocol):
+class Runner(abc.ABC):
     """Runs one plan. `left` and `right` have a row of terms for each input (see variances.py).
 
     Results have a first axis for the covariance and, if the plan carries it, the NTK.
     """
 
-    threads: int
+    route: Route
     tile: int  # the most inputs on each side of one call to `body`
+    square = 2  # it is given its pairs in squares of this side
 
-    def __init__(self, plan: Plan) -> None: ...
+    @abc.abstractmethod
+    def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
+        """What the part adds to the readout, for left[pairs[0]] against right[pairs[1]]."""
 
-    def body(self, planes: list[Plane], left: Array, right: Array, pairs: Array) -> Array:
-        """What the planes add to the readout, for left[pairs[0]] against right[pairs[1]]."""
-
-    def inputs(self, x1: Array, x2: Array) -> Array:
-        """The input kernel of two sets of vectors."""
-
+    @abc.abstractmethod
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
         """The layers after the readout, applied to matrices."""
 
 
+class Listing(NamedTuple):
+    """Groups of steps in order, each with the number of its function, and the functions' code."""
+
+    calls: list[tuple[Sequence[Placed], int]]
+    code: str
+
+
+def numbered(
+    groups: Iterable[Sequence[Placed]], source: Callable[[Sequence[Placed]], str]
+) -> Listing:
+    """`source` gives the code of a function `step`. Groups with the same code share one."""
+    numbers: dict[str, int] = {}
+    calls = [(group, numbers.setdefault(source(group), len(numbers) + 1)) for group in groups]
+    named = (code.replace(" step(", f" step{number}(") for code, number in numbers.items())
+    return Listing(calls, "\n\n".join(named))
+
+
 def module(backend: str) -> ModuleType:
-    """It has a class `Runner`, and `source(placed, dtype)` for the code of one step."""
+    """It has a class `Runner(plan)`, and `listing(plan)` for the code that this runs."""
     return importlib.import_module(f"{__package__}.{backend}")

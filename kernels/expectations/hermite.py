@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
 from numpy.polynomial import chebyshev
 
+from widelimit.kernels import devices
 from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.expectations import quadrature
@@ -37,21 +38,26 @@ def points(octave: int) -> Array:
     return np.asarray(2.0 ** (octave + (1 + POINTS) / 2))
 
 
-def interpolate(series: Callable[[int], Array], variances: Array, zero: Array) -> Array:
+def interpolate(series: Callable[[int], Array], variances: Array, zero: Array) -> Any:
     """Functions of the variance, from their Chebyshev `series` in an octave and values at 0."""
-    flat = variances.ravel()
-    order = np.argsort(flat)
-    fraction, exponent = np.frexp(flat[order])
-    start = int(np.sum(flat == 0))
-    basis = chebyshev.chebvander(2 * np.log2(fraction[start:]) + 1, len(POINTS) - 1).T
-    ends = [0, *np.flatnonzero(np.diff(exponent[start:])) + 1, len(flat) - start]
-    table = np.empty((len(zero), len(flat)))
-    table[:, :start] = zero[:, None]
-    for low, high in itertools.pairwise(ends if start < len(flat) else ()):
-        octave = int(exponent[start + low]) - 1
-        table[:, start + low : start + high] = series(octave) @ basis[:, low:high]
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
+    xp, flat = devices.of(variances), variances.ravel()
+    order = xp.argsort(flat)
+    fraction, exponent = xp.frexp(flat[order])
+    start = int((flat == 0).sum())
+    basis = xp.ones((len(POINTS), len(flat) - start))
+    basis[1] = 2 * xp.log2(fraction[start:]) + 1
+    twice = 2 * basis[1]
+    for degree in range(2, len(basis)):
+        basis[degree] = twice * basis[degree - 1] - basis[degree - 2]
+    changes = xp.flatnonzero(exponent[start + 1 :] != exponent[start:-1]) + 1
+    table = xp.empty((len(zero), len(flat)))
+    table[:, :start] = xp.asarray(zero[:, None])
+    for low, high in itertools.pairwise([0, *changes.tolist(), len(flat) - start]):
+        if low < high:
+            coefficients = xp.asarray(series(int(exponent[start + low]) - 1))
+            table[:, start + low : start + high] = coefficients @ basis[:, low:high]
+    back = xp.empty_like(order)
+    back[order] = xp.arange(len(order))
     return table.take(back, axis=1).reshape(-1, *variances.shape)
 
 
@@ -61,7 +67,7 @@ def at_zero(function: sp.Expr) -> Array:
     return np.asarray(values[np.isnan(values[:1]).astype(int)])
 
 
-def mean_squares(function: sp.Expr, variances: Array) -> Array:
+def mean_squares(function: sp.Expr, variances: Array) -> Any:
     """E phi^2, roughly."""
 
     def series(octave: int) -> Array:
@@ -69,7 +75,7 @@ def mean_squares(function: sp.Expr, variances: Array) -> Array:
 
     with np.errstate(all="ignore"):
         logarithms = interpolate(series, variances, np.log(np.abs(at_zero(function))))
-        return np.asarray(np.exp(2 * logarithms[0]))
+        return devices.of(variances).exp(2 * logarithms[0])
 
 
 @functools.lru_cache(512)

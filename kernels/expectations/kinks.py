@@ -13,7 +13,7 @@ import numpy as np
 import sympy as sp
 from scipy.special import ndtr
 
-from widelimit.kernels import rules
+from widelimit.kernels import devices, rules
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula, left, nonnegative, orientation, right
 from widelimit.kernels.expectations.conditions import SECONDS
@@ -40,10 +40,12 @@ class Kink:
 
     def terms(self, variances: Array) -> Array:
         """In units of the standard deviation: the distance, and then the weights."""
-        sd = np.sqrt(variances)
+        xp = devices.of(variances)
+        sd = xp.sqrt(variances)
         felt = self.distance < _OUT_OF_REACH * sd
-        distance = np.divide(self.distance, sd, out=np.zeros_like(sd), where=felt)
-        return np.array([distance, *(w * sd**k * felt for k, w in enumerate(self.weights))])
+        distance = self.distance / xp.where(felt, sd, 1) * felt
+        terms: Array = xp.stack([distance, *(w * sd**k * felt for k, w in enumerate(self.weights))])
+        return terms
 
     def hermite(self, variances: Array, count: int) -> Array:
         """E[S(sd z) h_n(z)] for n < count, with h_n orthonormal. Exact, by parts."""

@@ -9,11 +9,12 @@ Coefficients are one-sided, so they are found once for each pixel and not for ea
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import rules
+from widelimit.kernels import devices, rules
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula, left, lower, right, saturate
 from widelimit.kernels.expectations import hermite, kinks, thinning
@@ -61,8 +62,8 @@ def steps(
     return tuple(found), float(error)
 
 
-def _both(a: kinks.Kink, b: kinks.Kink, variances: Array) -> Array:
-    return np.concatenate([a.terms(variances), b.terms(variances)])
+def _both(a: kinks.Kink, b: kinks.Kink, variances: Array) -> Any:
+    return devices.of(variances).concatenate([a.terms(variances), b.terms(variances)])
 
 
 def _chain(
@@ -166,7 +167,7 @@ class _Series:
         self._rows += [(sign, order) for order in orders.tolist()]
         return range(len(self._rows) - len(orders), len(self._rows))
 
-    def __call__(self, variances: Array) -> Array:
+    def __call__(self, variances: Array) -> Any:
         at_zero = np.array([row == (1, 0) for row in self._rows]) * hermite.at_zero(self._function)
         return hermite.interpolate(self._table, variances, at_zero)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.backends import cupy
+from widelimit.kernels import devices
 
 from helpers import cnn, normal
 
@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_old_file(widelimit, monkeypatch):
     assert_refused(widelimit(*COMMAND), "No space left")
 
 
-@pytest.mark.skipif(not cupy.what_is_missing(), reason="a GPU works here")
+@pytest.mark.skipif(not devices.what_is_missing(), reason="a GPU works here")
 def test_cupy_says_what_is_missing(widelimit):
     assert_refused(widelimit(*COMMAND, "--backend", "cupy"), "backend 'cupy' needs")
 

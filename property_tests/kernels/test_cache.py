@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from widelimit.kernels.backends import cache
+from widelimit.kernels import cache
 
 SOURCE = """
 from numba import njit
@@ -16,7 +16,7 @@ def answer():
 
 def load_in_a_new_process(folder):
     code = (
-        "from widelimit.kernels.backends import cache;"
+        "from widelimit.kernels import cache;"
         f"f = cache.load({SOURCE!r}).answer; print(f(), len(f.stats.cache_hits))"
     )
     environment = os.environ | {"WIDELIMIT_CACHE": str(folder)}

@@ -69,7 +69,7 @@ def test_tiling_changes_nothing(backend, problem, block, tile, threads):
     x = np.concatenate([x, x / 2, -x[:1]])
     whole, part = wl.nngp(net, x, backend=backend), wl.nngp(net, x[1:], x, backend=backend)
     with (
-        mock.patch.multiple(gram, LARGEST_BLOCK=block, MATRIX_TILE=tile),
+        mock.patch.object(gram, "LARGEST_BLOCK", block),
         mock.patch.object(job, "MATRIX_TILE", tile),
         mock.patch.object(machine, "cores", return_value=threads),
     ):

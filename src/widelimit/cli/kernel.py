@@ -8,11 +8,12 @@ import numpy as np
 import typer
 
 from widelimit.cli import files
-from widelimit.kernels import backends, gram
+from widelimit.kernels import devices, gram
 from widelimit.kernels.model_file import load_model
 from widelimit.kernels.source import generated_source
 
-Backend = Annotated[str, typer.Option(help=f"For exact kernels: {', '.join(backends.NAMES)}.")]
+Backend = Annotated[str, typer.Option(help=f"Where it runs: {', '.join(devices.BACKENDS)}.")]
+Threads = Annotated[int | None, typer.Option(help="How many; one for each core by default.")]
 _Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
 _Inputs = Annotated[Path, typer.Argument(help="Inputs, as .npy: (count, *pixels, channels).")]
 _Dtype = Annotated[str, typer.Option(help="float64 or float32.")]
@@ -27,12 +28,14 @@ def kernel(
     backend: Backend = "auto",
     dtype: _Dtype = "float64",
     ntk: _Tangent = False,
+    threads: Threads = None,
 ) -> None:
     """Compute the Gram matrix of an infinitely wide network."""
     network = load_model(model)
     first, second = files.read_array(x1), files.read_array(x2) if x2 else None
     files.check_writable(output, model, x1, x2)
-    matrix = (gram.ntk if ntk else gram.nngp)(network, first, second, backend=backend, dtype=dtype)
+    compute = gram.ntk if ntk else gram.nngp
+    matrix = compute(network, first, second, backend=backend, dtype=dtype, threads=threads)
     with files.replacing(output) as file:
         np.save(file, matrix)
     rows, columns = matrix.shape

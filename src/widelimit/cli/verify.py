@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from widelimit.cli import files
-from widelimit.cli.kernel import Backend
+from widelimit.cli.kernel import Backend, Threads
 from widelimit.kernels.model_file import load_model
 from widelimit.verify.catalog import catalog
 from widelimit.verify.effort import EFFORTS
@@ -39,6 +39,7 @@ def verify(
     seed: Annotated[int, typer.Option(help="Picks the images and the networks.")] = 0,
     json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
     backend: Backend = "auto",
+    threads: Threads = None,
 ) -> None:
     """Check the papers' claims against finite networks.
 
@@ -54,6 +55,7 @@ def verify(
         effort=effort,
         seed=seed,
         backend=backend,
+        threads=threads,
         progress=True,
     )
     try:  # the file first: a closed pipe ends the program, and a full disk must not hide the table

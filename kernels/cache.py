@@ -23,9 +23,9 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelimit"
 
 
-def load(source: str) -> ModuleType:
+def load(source: str, depends_on: str = "") -> ModuleType:
     """Import `source` from the cache, compiling what it defines only if nothing has before."""
-    name = f"widelimit_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+    name = f"widelimit_{hashlib.sha256((source + depends_on).encode()).hexdigest()[:24]}"
     with _lock:
         if name not in sys.modules:
             try:
@@ -41,6 +41,12 @@ def load(source: str) -> ModuleType:
                     stacklevel=1,
                 )
         return sys.modules[name]
+
+
+@functools.cache
+def load_file(path: Path) -> ModuleType:
+    """One of the package's own compiled modules. Its folder may be read-only."""
+    return load(path.read_text(encoding="utf-8"))
 
 
 @functools.cache
