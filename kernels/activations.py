@@ -80,12 +80,16 @@ class _Printer(SciPyPrinter):  # type: ignore[misc]
     """With functions of two or three arrays where SymPy's takes a list, which CuPy refuses."""
 
     def _nested(self, name: str, expr: sp.Basic) -> str:
-        return functools.reduce(f"numpy.{name}({{}}, {{}})".format, map(self._print, expr.args))
+        arguments: list[str] = [*map(self._print, expr.args)]
+        return functools.reduce(f"numpy.{name}({{}}, {{}})".format, arguments)
 
     def _print_Piecewise(self, expr: sp.Piecewise) -> str:
         text = "numpy.nan"
         for case in reversed(expr.args):
-            value, condition = self._print(case.expr), self._print(case.cond.replace(sp.ITE, _either))
+            value, condition = (
+                self._print(case.expr),
+                self._print(case.cond.replace(sp.ITE, _either)),
+            )
             text = value if condition == "True" else f"numpy.where({condition}, {value}, {text})"
         return text
 

@@ -103,7 +103,9 @@ def _gram(
         max(row_length(plan.body), first.x[0].size) + row_length(plan.head)
     )
     fits = BYTES_IN_A_BLOCK * shares // row_bytes
-    block = min(max(fits, min(_MORE_ROOM * fits, _SHORT_BLOCK), 1), LARGEST_BLOCK * math.isqrt(shares))
+    block = min(
+        max(fits, min(_MORE_ROOM * fits, _SHORT_BLOCK), 1), LARGEST_BLOCK * math.isqrt(shares)
+    )
     size *= home is np  # CuPy has taken it by now; the host does so only as it is written
     require_room(xp, row_bytes * (min(block, height) + min(block, width) + 4 * job.threads))
 

@@ -70,7 +70,7 @@ class Job:
         variances = Variances(self.plan, *inputs, self.xp)
         body = variances.body()
         if self._pooled:
-            pairs, total = self.xp.tile(self.xp.arange(len(body)), (2, 1))
+            pairs = self.xp.tile(self.xp.arange(len(body)), (2, 1))
 
             def one_part(part: Part) -> Any:
                 with np.errstate(all="ignore"):
@@ -136,7 +136,12 @@ class Job:
             upper = same and rows == columns
             pairs = self._pairs(rows.stop - rows.start, columns.stop - columns.start, upper)
             with np.errstate(all="ignore"):
-                return rows, columns, pairs, self.runner.body(part, left[rows], right[columns], pairs)
+                return (
+                    rows,
+                    columns,
+                    pairs,
+                    self.runner.body(part, left[rows], right[columns], pairs),
+                )
 
         # Even tiles, and enough of them that no thread is left idle at the end.
         longest, tasks_wanted = max(len(left), len(right)), 4 * (self.threads - 1)

@@ -34,7 +34,9 @@ def cores() -> int:
 @contextlib.contextmanager
 def using(threads: int | None) -> Iterator[None]:
     """Within it, `cores()` is `threads` in the calling thread. None changes nothing."""
-    chosen = _threads.get() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
+    chosen = (
+        _threads.get() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
+    )
     token = _threads.set(chosen)
     try:
         # BLAS's own threads would compete with ours.

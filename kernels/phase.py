@@ -5,8 +5,8 @@ import io
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import sympy as sp
 import scipy
+import sympy as sp
 
 from widelimit.kernels import propagation
 from widelimit.kernels.derive import function_of

@@ -108,7 +108,9 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
             pairs[twin] = pairs[level]
 
     slots, inputs = [np.arange(len(pairs[0]))], links[0].window.size
-    levels = [Level(len(pairs[0]), *_pixels(pairs[0], inputs), pairs[0], np.zeros(1, int), inputs**2)]
+    levels = [
+        Level(len(pairs[0]), *_pixels(pairs[0], inputs), pairs[0], np.zeros(1, int), inputs**2)
+    ]
     for level, (window, parent, _) in enumerate(links, 1):
         wanted, sources = needs[level], np.full(needs[level].shape, NOTHING)
         found = np.searchsorted(pairs[parent], wanted[wanted != NOTHING])

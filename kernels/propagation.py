@@ -121,7 +121,9 @@ def fixed_point(
         below = next((1 - gap for gap in np.geomspace(0.5, 1e-9, 30) if excess(1 - gap) < 0), None)
         if below is not None:
             correlation = (
-                scipy.optimize.brentq(excess, 0, below, xtol=1e-14) if excess(0) > _ROUNDING else 0.0
+                scipy.optimize.brentq(excess, 0, below, xtol=1e-14)
+                if excess(0) > _ROUNDING
+                else 0.0
             )
             step = min(1e-4, (1 - correlation) / 10)
             slope = 1 + (excess(correlation + step) - excess(correlation - step)) / (2 * step)
@@ -149,7 +151,9 @@ def _settle(step: Callable[[float], float], start: float) -> tuple[float, float]
             break
         if (drift(after) > 0) != rising and abs(drift(after)) > _ROUNDING:
             root = (
-                scipy.optimize.brentq(drift, q, after, xtol=1e-300) if drift(q) * drift(after) < 0 else q
+                scipy.optimize.brentq(drift, q, after, xtol=1e-300)
+                if drift(q) * drift(after) < 0
+                else q
             )
             return root, root
         q = after

@@ -50,7 +50,9 @@ def fitted_plan(
         _require_room(plan, xp)
     if any(map(plan.awaits_range, graph.head)):  # after pooling, these need the finished body
         job = Job(plan, backend)
-        plan = survey(lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers)
+        plan = survey(
+            lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers
+        )
     _warn_of_errors(plan)
     return plan
 

@@ -10,6 +10,7 @@ import sympy as sp
 from numpy.typing import ArrayLike
 
 from widelimit.kernels import symbolic
+from widelimit.kernels.devices import on_host
 from widelimit.kernels.errors import InputError, by, shown, whole_number
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs
@@ -56,7 +57,7 @@ class SymbolicKernel:
         self, x: ArrayLike, y: ArrayLike, values: Mapping[Any, float] | None = None
     ) -> float:
         """The kernel of two inputs. `values` has the other symbols' values, by symbol or name."""
-        pair: Any = [x, y]
+        pair = [on_host(x), on_host(y)]
         both = as_inputs(pair, "[x, y]").astype(float)
         if both.shape[1:] != self.x.shape:
             raise InputError(f"x and y must each have shape {self.x.shape}; got {both.shape[1:]}")

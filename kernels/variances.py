@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from widelimit.kernels import devices, maps, rules
 from widelimit.kernels import layers as nn
+from widelimit.kernels import maps, rules
 from widelimit.kernels.backends import arrays
 from widelimit.kernels.backends.numpy import pixel_numbers, windows
 from widelimit.kernels.errors import InputError
@@ -79,7 +79,7 @@ class Variances:
         self.k = self._held[KERNEL].reshape(len(x), -1).sum(axis=1)
         return rows
 
-    def head(self) -> Array:
+    def head(self) -> Any:
         """A row of terms for each input, given its variance `k` after the readout."""
         self._held = {KERNEL: self.k}
         rows = self._run(self._plan.graph.head, row_length(self._plan.head))

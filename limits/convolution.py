@@ -25,7 +25,11 @@ def convolved(y: Array, patches: Array, variances: Array, normals: Array, jitter
     `variances` are those of the filter's positions.
     """
     z = np.array(normals, order="C")
-    arrays = np.require(y, None, "CW"), patches.T.astype(np.uint32, "C"), variances.astype(y.dtype)
+    arrays = (
+        np.require(y, None, ["C", "W"]),
+        patches.T.astype(np.uint32, "C"),
+        variances.astype(y.dtype),
+    )
     _each_draw(*_routines("d" if y.dtype == np.float64 else "s"), *arrays, jitter, z)
     return z
 
@@ -47,7 +51,10 @@ def _each_draw(
 ) -> None:
     (_, inputs, pixels, channels), (draws, size, width) = y.shape, z.shape
     # Fortran takes every argument by address, and its upper triangle is the lower one here.
-    letters, reals = np.array([ord("U"), ord("T"), ord("R"), ord("N")], np.uint8), np.ones(2, y.dtype)
+    letters, reals = (
+        np.array([ord("U"), ord("T"), ord("R"), ord("N")], np.uint8),
+        np.ones(2, y.dtype),
+    )
     reals[1] = 0
     sizes = np.array([inputs * pixels, channels, size, width, 0], np.int32)
     upper, transposed, right, plain = [letters[n:].ctypes for n in range(4)]
@@ -95,6 +102,10 @@ def _sum_over_filter(gram: Any, pixels: int, patches: Any, variances: Any, out: 
                 for q in range(end):
                     row[q] = 0
                 for beta in range(len(variances)):
-                    source, columns, variance = block[patches[beta, p]], patches[beta], variances[beta]
+                    source, columns, variance = (
+                        block[patches[beta, p]],
+                        patches[beta],
+                        variances[beta],
+                    )
                     for q in range(end):
                         row[q] += variance * source[columns[q]]

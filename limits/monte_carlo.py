@@ -232,7 +232,9 @@ class _Job:
             )
         fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
         threads = max(min(machine.cores(), fit), 1)
-        blocks = (Block(self._seed, n, min(size, draws - n * size)) for n in range(-(-draws // size)))
+        blocks = (
+            Block(self._seed, n, min(size, draws - n * size)) for n in range(-(-draws // size))
+        )
 
         def draw(block: Block) -> Array:
             return block.normals(network.normals, self.dtype)

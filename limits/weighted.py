@@ -13,7 +13,7 @@ from widelimit.kernels.inputs import Array
 from widelimit.limits import operations
 
 _MANY_ROWS = 128  # enough to repay a few calls for each draw
-# Patches may be equal, so their Gram matrix's diagonal is raised by this share. By bytes in a float.
+# Patches may be equal, so their Gram matrix's diagonal is raised by a share. By bytes in a float.
 _JITTER = {8: 1e-10, 4: 1e-6}
 
 
@@ -74,7 +74,9 @@ class Weighted:
         assert self.patches is not None
         parameters = normals.reshape(len(normals), self.rows + 1, self.width)
         y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y
-        z: Array = convolved(y, self.patches, self.weight_std**2, parameters[:, :-1], _JITTER[y.itemsize])
+        z: Array = convolved(
+            y, self.patches, self.weight_std**2, parameters[:, :-1], _JITTER[y.itemsize]
+        )
         z += self.bias_std * parameters[:, -1:]
         return z.reshape(len(z), -1, self.positions, self.width)
 

@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from widelimit.kernels.devices import what_is_missing
+from widelimit.kernels import devices
+
+import emulator
 
 # No deadlines: the first example to use a rule compiles it.
 _common = {"deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -10,10 +14,30 @@ settings.register_profile("deep", max_examples=1000, derandomize=False, **_commo
 settings.load_profile("quick")
 
 
-_needs_gpu = pytest.mark.skipif(bool(what_is_missing()), reason=f"CuPy: {what_is_missing()}")
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="run the CuPy tests on the CPU")
 
 
-@pytest.fixture(scope="session", params=["numpy", "numba", pytest.param("cupy", marks=_needs_gpu)])
+@pytest.fixture
+def emulated(monkeypatch):
+    if not shutil.which("c++"):
+        pytest.skip("emulating a GPU needs a C++ compiler")
+    emulator.install(monkeypatch)
+    return emulator.cupy
+
+
+@pytest.fixture
+def cupy(request):
+    if request.config.getoption("--emulate-gpu"):
+        return request.getfixturevalue("emulated")
+    if missing := devices.what_is_missing():
+        pytest.skip(f"CuPy: {missing}")
+    return devices.for_backend("cupy")
+
+
+@pytest.fixture(params=["numpy", "numba", "cupy"])
 def backend(request):
     """Every test that takes this is part of the back ends' conformance suite."""
+    if request.param == "cupy":
+        request.getfixturevalue("cupy")
     return request.param

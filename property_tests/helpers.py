@@ -6,6 +6,22 @@ import widelimit as wl
 # A statistical test here fails on correct code at most this often, whatever its seed.
 FALSE_ALARM = 1e-6
 
+_BLOCK = wl.Conv((3, 3), weight_var=2, bias_var=0.1), wl.Activation("relu")
+POOLING = wl.Network(*_BLOCK, wl.AvgPool((2, 2)), *_BLOCK, wl.GlobalAvgPool())
+EVERY_LAYER = wl.Network(
+    wl.Conv([3], bias_var=0.1),
+    wl.Residual(wl.Activation("relu"), wl.Local([2])),
+    wl.LayerNorm(),
+    wl.Activation("hard_tanh"),
+    wl.Dropout(0.2),
+    wl.AvgPool([6], stride=2, padding="same"),
+    wl.GlobalAvgPool(),
+    wl.Dense(),
+    wl.Activation("tanh"),
+    wl.Dense(),
+    wl.Activation("gelu"),
+)
+
 
 def z_limit(comparisons):
     return -special.ndtri(FALSE_ALARM / (2 * comparisons))

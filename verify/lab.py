@@ -258,7 +258,9 @@ class Lab:
             seed = self.seed_for(
                 (rung.network.to_dict(), rung.widths, rung.stream, rung.tail_index)
             )
-            self._ensembles[rung] = Ensemble(network, self.x, seed, rung.tail_index, runs_on(self.backend))
+            self._ensembles[rung] = Ensemble(
+                network, self.x, seed, rung.tail_index, runs_on(self.backend)
+            )
         return self._ensembles[rung]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from widelimit.kernels import layers as nn
+from widelimit.kernels.devices import on_host
 from widelimit.kernels.errors import InputError, by
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs
@@ -128,7 +129,7 @@ def subjects(model: Network | None, data: Array | None, seed: int) -> list[Subje
     """The user's model or the two built-in ones, on the user's data or the bundled images."""
     if model and any(isinstance(layer, nn.MaxPool) for layer in every_layer(model)):
         raise InputError("max pooling has no exact kernel to verify; use avg_pool")
-    pool = _bundled(model) if data is None else as_inputs(data, "data", model)
+    pool = _bundled(model) if data is None else as_inputs(on_host(data), "data", model)
     images = _choose(pool, seed)
     if model is None:
         networks = {name: _built_in(name, images.shape) for name in _BUILT_IN}

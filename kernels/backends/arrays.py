@@ -66,7 +66,7 @@ def apply(step: Step, window: Sequence[Any], other: Any, left: Any, right: Any) 
     compiled = function(step.formula, arguments(step.formula), xp)
     result = compiled(window[0], window, other, left, right, *values)
     if step.formula.result.is_number:
-        return xp.full_like(window[0], result)
+        return xp.full_like(window[0], float(result))
     return result if window[0] is None else result.astype(window[0].dtype, copy=False)
 
 

@@ -77,7 +77,8 @@ class Program:
             group = list(own)
             lines = [
                 f"k[{step.target}] = step{self._numbers[step.formula]}(k[{step.source}], "
-                f"k[{step.other or 0}], left.from({term}), right.from({term}), constants + {first});"
+                f"k[{step.other or 0}], left.from({term}), right.from({term}), "
+                f"constants + {first});"
                 for step, term, first in _offsets(group)
             ]
             kind = self._layers.setdefault("\n".join(lines), len(self._layers))
@@ -110,7 +111,8 @@ class Program:
         """The code, and the registers whose buffers it reads and writes, in that order."""
         read: list[int] = []
         written: list[int] = []
-        loads, calls = [], []
+        loads: list[str] = []
+        calls = []
 
         def buffer(register: int) -> str:
             read.extend({register} - set(read))
@@ -141,15 +143,17 @@ class Program:
 
         # What an activation leaves in the registers below KERNEL is of use to it alone.
         written = sorted({register for register in written if register >= KERNEL})
-        stores = (f"pass.buffer({n})[slot.place] = k[{r}];" for n, r in enumerate(written, len(read)))
-        terms = "const Terms left = at(pass.left[pair], slot.left), right = at(pass.right[pair], slot.right);"
+        stores = (
+            f"pass.buffer({n})[slot.place] = k[{r}];" for n, r in enumerate(written, len(read))
+        )
+        terms = (f"const Terms {s} = at(pass.{s}[pair], slot.{s});" for s in ("left", "right"))
         lines = _block(
             "for (int number = threadIdx.x; number < level.count; number += blockDim.x)",
             "const Slot slot = level.slot(number);",
             "if (!slot.in_use) continue;",
             "Pack k[REGISTERS];",
             *loads,
-            *_block("FOR_EACH(pair, GROUP)", terms, *calls),
+            *_block("FOR_EACH(pair, GROUP)", *terms, *calls),
             *stores,
         )
         return "\n".join(lines), read, written

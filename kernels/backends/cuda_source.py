@@ -45,7 +45,9 @@ def function(formula: Formula, dtype: np.dtype) -> str:
     total, rest = split_sum(without_arcs(formula, eps))
     over_window = total is not None and total.has(rules.window)
     used = constants(rest if over_window else formula)
-    lines = [f"const real {name} = constants[{n}]" for n, name in enumerate(scalars) if name in used]
+    lines = [
+        f"const real {name} = constants[{n}]" for n, name in enumerate(scalars) if name in used
+    ]
     if "filter_var" in used:
         lines.append(f"const real* filter_var = constants + {len(scalars)}")
     if rest.expressions.has(saturate):

@@ -104,7 +104,7 @@ def _formula(function: sp.FunctionClass, dtype: np.dtype) -> Formula:
 
 def needed_by(formula: Formula, dtype: np.dtype) -> dict[str, Formula]:
     """By name, the functions that the formula calls, and those that they call."""
-    found = {}
+    found: dict[str, Formula] = {}
     for function in filter(formula.expressions.has, _FUNCTIONS):
         own = _formula(function, dtype)
         found |= needed_by(own, dtype) | {function.__name__: own}

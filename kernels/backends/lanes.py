@@ -65,7 +65,9 @@ def _instruction(name: str) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             kind = ir.FunctionType(values[0].type, [values[0].type])
             symbol = f"llvm.{name}.v{lanes.count}f{lanes.scalar.bitwidth}"
-            return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), values)
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, symbol), values
+            )
 
         return lanes(lanes), emit
 
@@ -112,7 +114,9 @@ def later(context: Any, first: Any, second: Any, by: Any) -> Any:
     """The lanes from number `by` on, where `second` follows `first`. `by` is a literal."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        order = ir.VectorType(_INT32, first.count)([by.literal_value + n for n in range(first.count)])
+        order = ir.VectorType(_INT32, first.count)(
+            [by.literal_value + n for n in range(first.count)]
+        )
         return builder.shuffle_vector(values[0], values[1], order)
 
     return first(first, second, by), emit

@@ -1,5 +1,5 @@
 // The loops of the CUDA kernels. Like loops.py, they move data and hold no formula.
-// cuda_source.py puts `real` and the constants in capitals before them, and the steps after.
+// cuda_program.py puts `real` and the constants in capitals before them, and the steps after.
 
 typedef long long wide;
 #define INLINE __device__ __forceinline__

@@ -68,7 +68,7 @@ def _plan_copy(index: Any, count: int, moves: Any, strays: Any) -> int:
                 if index[first + lane] and np.int64(index[first + lane]) == guess + lane:
                     fits, fitted = fits | 1 << lane, fitted + 1
             if fitted > covered:
-                start, bits, covered = guess, fits, fitted
+                start, bits, covered = int(guess), fits, fitted
             if 2 * covered > WIDTH:
                 break
         moves[2 * vector], moves[2 * vector + 1] = start + BLOCK - 1, bits
@@ -284,7 +284,7 @@ def _compiled(function: Any, arrays: str) -> Any:
     The code r is DTYPE.
     """
     kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
-    arguments = (types.Array(getattr(types, kinds[k]), int(n), "C") for k, n in arrays.split())
+    arguments = (types.Array(getattr(types, kinds[a[0]]), int(a[1]), "C") for a in arrays.split())
     return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
 
 

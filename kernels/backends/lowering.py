@@ -101,8 +101,9 @@ def with_equal_weights(rule: sp.Expr) -> sp.Expr:
     """The rule for a uniform filter, whose weight comes out of the sum."""
     return rule.replace(
         sp.Sum,
-        lambda term, limits: rules.filter_var[0]
-        * sp.Sum(term / rules.filter_var[rules.beta], limits),
+        lambda term, limits: (
+            rules.filter_var[0] * sp.Sum(term / rules.filter_var[rules.beta], limits)
+        ),
     )
 
 

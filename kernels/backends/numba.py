@@ -75,7 +75,8 @@ class _Loop(NamedTuple):
 
 
 def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
-    operations, copied, terms = [], [], 0
+    operations, terms = [], 0
+    copied: list[int] = []
     registers: dict[int, int] = {}
     values: list[float] = []
     for node, step, _ in group:
@@ -88,8 +89,10 @@ def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
             registers.setdefault(register, len(registers))
             for register in (reads, step.target, reads if step.other is None else step.other)
         )
-        sizes = (size, run) if small else (None, 1)
-        operations.append(Operation(step.formula, *sizes, source, target, other, terms, len(values)))
+        unrolled, run = (size, run) if small else (None, 1)
+        operations.append(
+            Operation(step.formula, unrolled, run, source, target, other, terms, len(values))
+        )
         values += step.values
         terms += step.terms
     # What an activation leaves in the registers below KERNEL is of use to it alone.
@@ -133,7 +136,9 @@ def _compile(groups: Iterable[list[Placed]], dtype: np.dtype) -> _Program:
         loop, (node, _, span) = _loop(group, dtype), group[0]
         terms = sum(step.terms for _, step, _ in group), span.start
         copies = min(loop.copied, default=0), len(loop.copied)
-        table.append((address(loop.source), len(values), len(registers), *terms, node.level, *copies))
+        table.append(
+            (address(loop.source), len(values), len(registers), *terms, node.level, *copies)
+        )
         values += loop.constants
         registers += loop.registers
     return _Program(

@@ -89,7 +89,9 @@ def _roots(switch: sp.Expr) -> Iterator[sp.Expr]:
         if low < 0 < high:
             yield sp.S.Zero
             continue
-        root = scipy.optimize.bisect(lambda at: float(function(np.array(at))), low, high, xtol=1e-300)
+        root = scipy.optimize.bisect(
+            lambda at: float(function(np.array(at))), low, high, xtol=1e-300
+        )
         simple = Fraction(root).limit_denominator(10**6)
         yield sp.Rational(simple if abs(simple - root) < 4e-15 * abs(root) else root)
 

@@ -83,7 +83,9 @@ def _output_change(lab: Lab, net: Network, x: Array, shifts: list[tuple[int, ...
     """The largest change in a finite network's output, relative to the outputs' size."""
     inputs = np.concatenate([x, *(_shifted(x, shift) for shift in shifts)])
     seed = lab.seed_for("finite pooling")
-    outputs = sample(net, inputs, width=_WIDTH, draws=_DRAWS, seed=seed, backend=lab.backend, progress=False)
+    outputs = sample(
+        net, inputs, width=_WIDTH, draws=_DRAWS, seed=seed, backend=lab.backend, progress=False
+    )
     outputs = outputs.reshape(_DRAWS, -1, len(x))
     return float(np.abs(outputs - outputs[:, :1]).max() / (np.abs(outputs).max() or 1))
 

@@ -1,0 +1,134 @@
+"""The generated CUDA without a GPU: NVIDIA's compiler accepts it, and it runs on the emulator."""
+
+import ctypes
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+
+import widelimit as wl
+from widelimit.kernels import stages
+from widelimit.verify.claim import Verdict
+from widelimit.verify.run import run
+
+import emulator
+from emulator.arrays import copied_to_host
+from emulator.kernels import launches
+from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal
+from strategies import EXTRAS, problems
+
+MODELS = sorted((Path(__file__).parents[2] / "benchmarks/models").glob("*.json"))
+reference_models = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
+
+
+def inputs_for(path, count, side):
+    return normal(count, side * side) if "fcn" in path.stem else normal(count, side, side, 1)
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = metadata.files("nvidia-cuda-nvrtc-cu12")
+    except metadata.PackageNotFoundError:
+        pytest.skip("NVRTC comes with the test extra on Linux")
+    return ctypes.CDLL(next(f.locate() for f in files if f.name.startswith("libnvrtc.so")))
+
+
+def compile_for_an_h100(nvrtc, source):
+    """The compiler's errors and warnings."""
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"-arch=sm_90"))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return log.value.decode() or status
+
+
+@reference_models
+@dtypes
+def test_nvrtc_compiles_the_reference_models(nvrtc, path, dtype):
+    net, x = wl.load_model(path), inputs_for(path, 1, 28)
+    assert not compile_for_an_h100(nvrtc, wl.generated_source(net, x, backend="cuda", dtype=dtype))
+
+
+def test_nvrtc_compiles_every_layer_and_the_route_for_large_images(nvrtc):
+    source = wl.generated_source(EVERY_LAYER, normal(3, 5, 2), backend="cuda", ntk=True)
+    assert "IN_SHARED = true" in source
+    assert not compile_for_an_h100(nvrtc, source.replace("IN_SHARED = true", "IN_SHARED = false"))
+    assert "undefined" in compile_for_an_h100(nvrtc, source.replace("threadIdx", "thread"))
+
+
+def assert_agrees(net, x, function=wl.nngp, dtype="float64"):
+    tolerance = 1e-5 if dtype == "float32" else 1e-12 if function is wl.nngp else 1e-6
+    for sides in ([x], [x[1:], x]):
+        expected = function(net, *sides, backend="numpy")
+        assert_close(function(net, *sides, backend="cupy", dtype=dtype), expected, tolerance)
+
+
+@reference_models
+@dtypes
+def test_the_reference_models_run(emulated, path, dtype):
+    assert_agrees(wl.load_model(path), inputs_for(path, 3, 8), dtype=dtype)
+
+
+@pytest.mark.parametrize("function", [wl.nngp, wl.ntk])
+def test_every_layer_runs(emulated, function):
+    assert_agrees(EVERY_LAYER, normal(3, 5, 2), function)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(problems(extras=EXTRAS))
+def test_random_architectures_run(emulated, problem):
+    assert_agrees(*problem, wl.ntk)
+
+
+def test_all_layers_take_one_launch_of_whole_warps(emulated, monkeypatch):
+    monkeypatch.setitem(emulator.device, "MaxThreadsPerBlock", 1024)
+    net, x = cnn(depth=8), normal(2, 28, 28, 1)
+    assert_close(wl.nngp(net, x, backend="cupy"), wl.nngp(net, x, backend="numpy"), 1e-12)
+    assert [(launch.name, launch.threads % 32) for launch in launches] == [("body", 0), ("head", 0)]
+    assert "IN_SHARED = true" in launches[0].code
+
+
+@pytest.mark.parametrize("staged", [True, False])
+def test_images_too_large_for_shared_memory(emulated, monkeypatch, staged):
+    monkeypatch.setitem(emulator.device, "MaxSharedMemoryPerBlockOptin", 256)
+    monkeypatch.setattr(stages, "_MOST_KEPT", stages._MOST_KEPT * staged)
+    assert_agrees(POOLING, normal(7, 6, 7, 2), wl.ntk)
+    assert "IN_SHARED = false" in launches[0].code
+
+
+def test_tiles_shrink_with_the_free_memory(emulated, monkeypatch):
+    x, counts = normal(12, 12, 12, 1), []
+    for free in (2**31, 2**20):
+        monkeypatch.setattr(emulator.memory, "free", free)
+        launches.clear()
+        assert_close(wl.nngp(POOLING, x), wl.nngp(POOLING, x, backend="numpy"), 1e-12)
+        counts.append(len(launches))
+    assert counts[0] < counts[1]
+    monkeypatch.setattr(emulator.memory, "free", 1000)
+    with pytest.raises(wl.InputError, match="bytes of GPU memory"):
+        wl.nngp(POOLING, x)
+
+
+def test_nothing_is_copied_to_the_host(emulated):
+    x = emulated.asarray(normal(3, 4, 4, 1))
+    results = [
+        wl.ntk(cnn(), x),
+        wl.nngp(POOLING, x, x[:1]),
+        wl.sample(cnn(), x, width=4, draws=3, seed=0),
+        wl.monte_carlo(cnn(), x, width=4, draws=3, seed=0).stderr,
+    ]
+    assert all(isinstance(result, emulated.ndarray) for result in results)
+    assert not copied_to_host
+
+
+def test_the_suite_runs(emulated):
+    report = run(model=fcn("erf"), data=normal(4, 3), effort="quick", backend="cupy")
+    assert {outcome.verdict for outcome in report.outcomes} == {Verdict.CONFIRMED}
+    assert launches
+    assert max(copied_to_host) > 3 * 3  # more than kernels, so the finite networks ran there too
