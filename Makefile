@@ -25,6 +25,7 @@ notebooks: .venv/.has-notebooks
 
 bench: .venv/.has-test .venv-peer/.ready
 	$(BIN)/python benchmarks/against_peer.py --peer .venv-peer/bin/python $(ARGS)
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 	$(BIN)/python benchmarks/resources.py $(ARGS)
 	$(BIN)/python benchmarks/activations.py $(ARGS)
 

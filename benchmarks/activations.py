@@ -14,12 +14,12 @@ COUNTS = {"relu": 256, "leaky_relu": 256, "gelu": 256, "sin": 256, "tanh": 256}
 COUNTS |= {"silu": 128, "elu": 64, "hard_tanh": 64}
 
 
-def rate(model, x, count, function=wl.nngp):
+def rate(model, x, count):
     net, sides = wl.Network.from_dict(json.loads(model)), np.split(x[: 2 * count], 2)
     seconds = []
     for _ in range(3):  # the first run also compiles
         start = time.perf_counter()
-        function(net, *sides, progress=False)
+        wl.nngp(net, *sides, progress=False)
         seconds.append(time.perf_counter() - start)
     return count**2 / min(seconds)
 
@@ -40,7 +40,3 @@ if __name__ == "__main__":
         found = rate(model.replace("erf", name), x, count)
         cells = f"{seconds:.1f} | {count} x {count} | {found:,.0f} | {erf[count] / found:.1f}"
         print(f"| {name} | {route} | {cells} |", flush=True)
-    print(f"\nThe NTK with erf: {rate(model, x, 256, wl.ntk):,.0f} pairs a second")
-    print(
-        f"myrtle5: {rate((common.MODELS / 'myrtle5.json').read_text(), x, 16):,.0f} pairs a second"
-    )

@@ -1,66 +1,145 @@
-"""Image pairs a second in float64: widelimit's default path against neural-tangents.
+"""widelimit's default path on a CPU against neural-tangents, on the same images, cores and dtype.
 
-Each side is warmed up and keeps its best of three runs. The peer also keeps its best batch size.
+The two take turns, and each keeps its best run after warming up. The peer also keeps its best batch
+size. Each turn of ours is a new process, and the first starts from an empty cache.
 """
 
 import argparse
 import json
-import subprocess
+import sys
 import tempfile
-import timeit
 from pathlib import Path
+from typing import NamedTuple
 
+import ceiling
 import common
 import numpy as np
 
 import widelimit as wl
-from widelimit.kernels import backends
+from widelimit.verify import datasets
 
 REPEATS = 3
-# The model, our inputs on each side, and the peer's batch sizes.
-CASES = [("cnn8_relu_flatten", 512, [64, 128, 256, 384]), ("cnn8_relu_pool", 16, [2, 4, 6, 8])]
+FLATTEN, POOL = (32, 64, 128, 256), (2, 4, 6)
 
 
-def peer(python, model, x1, x2, batches):
-    with tempfile.TemporaryDirectory() as folder:
-        job = {"layers": json.loads(model.read_text())["layers"], "batches": batches}
-        for name, x in (("x1", x1), ("x2", x2)):
-            job[name] = f"{folder}/{name}.npy"
-            np.save(job[name], x)
-        Path(folder, "job.json").write_text(json.dumps(job | {"repeats": REPEATS}))
-        script = Path(__file__).with_name("peer.py")
-        done = subprocess.run(
-            [python, script, f"{folder}/job.json"], capture_output=True, text=True
+class Case(NamedTuple):
+    model: str
+    count: int  # of our inputs on each side
+    batches: tuple[int, ...]  # of the peer's
+    dtype: str = "float64"
+    variant: str = ""
+
+
+CASES = [
+    Case("cnn8_relu_flatten", 1024, FLATTEN),
+    Case("cnn8_relu_flatten", 1536, FLATTEN, "float32"),
+    Case("cnn8_erf_flatten", 1024, FLATTEN),
+    Case("cnn8_relu_pool", 32, POOL),
+    Case("myrtle5", 48, POOL),
+    Case("fcn8_relu", 8192, (256, 512, 1024, 2048)),
+    *(
+        Case(model, count, batches, variant=variant)
+        for model, count, batches in (
+            ("cnn8_relu_flatten", 768, FLATTEN[:3]),
+            ("cnn8_relu_pool", 24, POOL[:2]),
         )
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return json.loads(done.stdout)
+        for variant in ("32x32x3", "valid", "circular", "ntk")
+    ),
+]
+# Width, draws and whether ours are weight-free.
+SAMPLERS = [(32, 8000, False), (256, 600, False), (256, 3000, True)]
 
 
-def compare(name, count, batches, options):
-    model = common.MODELS / f"{name}.json"
-    net = wl.load_model(model)
-    x1, x2 = np.split(common.images(options.images, 2 * count), 2)
-    ours = wl.nngp(net, x1, x2)
-    rate = count**2 / min(timeit.repeat(lambda: wl.nngp(net, x1, x2), number=1, repeat=REPEATS))
-    theirs = peer(options.peer, model, x1, x2, batches)
-    size = batches[-1]
-    difference = np.abs(ours[:size, :size] - theirs["kernel"]).max() / np.abs(ours).max()
-    if theirs["dtype"] != "float64" or not difference < 1e-10:
-        raise SystemExit(f"{name}: the {theirs['dtype']} kernels differ by {difference:.1e}")
-    batch, best = max(theirs["rates"].items(), key=lambda item: item[1])
-    return (
-        f"| `{name}` | {rate:,.0f} | {best:,.1f} ({batch}) | {rate / best:.1f} | {difference:.0e} |"
+def turns(options, ours, theirs, inputs):
+    """Each side's best result, with its first run's compile time, and the values that it saved."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for number, x in enumerate(inputs):
+            np.save(folder / f"x{number}.npy", x)
+        paths = [str(folder / f"x{number}.npy") for number in range(len(inputs))]
+        sides = {"ours": (sys.executable, ours, []), "peer": (options.peer, theirs, [])}
+        for _ in range(options.turns):
+            for name, (python, job, results) in sides.items():
+                files = {"inputs": paths, "output": str(folder / f"{name}.npy")}
+                (folder / "job.json").write_text(json.dumps(job | files | {"repeats": REPEATS}))
+                script = Path(__file__).with_name(f"{name}.py")
+                run = common.measured(python, script, folder / "job.json", cache=folder / "cache")
+                if run.status:
+                    raise SystemExit(run.errors)
+                results.append(json.loads(run.output) | {"peak": run.peak / 1e6})
+        return [
+            max(results, key=lambda result: result["rate"])
+            | {"compile": results[0].get("compile"), "values": np.load(folder / f"{name}.npy")}
+            for name, (_, _, results) in sides.items()
+        ]
+
+
+def compare(case, options):
+    text = (common.MODELS / f"{case.model}.json").read_text()
+    if case.variant in ("valid", "circular"):
+        text = text.replace('"same"', f'"{case.variant}"')
+    x = common.images(options.images, 2 * case.count * (3 if case.variant == "32x32x3" else 1))
+    if case.variant == "32x32x3":  # three images make the channels of one
+        x = np.pad(np.concatenate(np.split(x, 3), axis=3), [(0, 0), (2, 2), (2, 2), (0, 0)], "edge")
+    if "fcn" in case.model:
+        x = x.reshape(len(x), -1)
+    kind = "ntk" if case.variant == "ntk" else "nngp"
+    job = json.loads(text) | {"dtype": case.dtype, "kind": kind, "batches": case.batches}
+    ours, peer = turns(options, job, job, np.split(x, 2))
+
+    difference = np.abs(ours["values"] - peer["values"]).max() / np.abs(peer["values"]).max()
+    allowed = 1e-4 if case.dtype == "float32" else 1e-6 if kind == "ntk" else 1e-10
+    if peer["values"].dtype != case.dtype or not difference < allowed:
+        raise SystemExit(f"{case}: the {peer['values'].dtype} kernels differ by {difference:.1e}")
+    net = wl.Network.from_dict(json.loads(text))
+    share = ours["rate"] * common.maps(net, x.shape[1:]) / ceiling.maps_a_second(net, case.dtype)
+    common.row(
+        ", ".join(filter(None, [f"`{case.model}`", case.variant, case.dtype])),
+        f"{ours['rate']:,.0f}",
+        f"{peer['rate']:,.1f} ({peer['batch']})",
+        f"{ours['rate'] / peer['rate']:.1f}",
+        f"{difference:.0e}",
+        f"{ours['peak']:,.0f} / {peer['peak']:,.0f}",
+        f"{ours['compile']:.1f} / {peer['compile']:.1f}",
+        f"{share:.0%}",
+    )
+
+
+def compare_samplers(width, draws, weight_free, options):
+    conv = wl.Conv((3, 3), padding="circular", weight_var=2, bias_var=0.01)
+    net = wl.Network(wl.Repeat(3, conv, wl.Activation("relu")), wl.GlobalAvgPool())
+    x = datasets.standardise(datasets.downsample(common.images(options.images, 4), (8, 8)))
+    job = net.to_dict() | {"dtype": "float32", "width": width, "weight_free": weight_free}
+    counts = draws, (2000 if width < 256 else 200)
+    ours, peer = turns(options, *(job | {"draws": count} for count in counts), [x])
+    # Both draw from one law, so our standard error gives the peer's.
+    stderr = ours["values"][1] * np.sqrt(1 + counts[0] / counts[1])
+    score = np.abs((ours["values"][0] - peer["values"]) / stderr).max()
+    if not score < 6:
+        raise SystemExit(f"width {width}: the estimates differ by {score:.1f} standard errors")
+    common.row(
+        f"{width}{', weight-free' * weight_free}",
+        *(f"{side['rate']:,.0f}" for side in (ours, peer)),
+        f"{ours['rate'] / peer['rate']:.1f}",
+        f"{score:.1f}",
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python that has neural-tangents")
+    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--rows", type=int, nargs="*", help="only these, counted from 0")
     common.add_images_option(parser)
     options = parser.parse_args()
-    print(f"{common.hardware()}, back end {backends.resolve('auto')}\n")
-    print("| Model | widelimit | neural-tangents (batch) | Ratio | Difference |")
-    print("| --- | --- | --- | --- | --- |", flush=True)
-    for case in CASES:
-        print(compare(*case, options), flush=True)
+    rows = options.rows or range(len(CASES) + len(SAMPLERS))
+    print(common.hardware())
+    names = "Model", "Pairs a second", "Peer (batch)", "Ratio", "Difference"
+    common.header(*names, "Peak MB, ours / peer", "Compile s, ours / peer", "Of ceiling")
+    for number, case in enumerate(CASES):
+        if number in rows:
+            compare(case, options)
+    common.header("Width", "Networks a second", "Peer", "Ratio", "Difference, standard errors")
+    for number, sampler in enumerate(SAMPLERS, len(CASES)):
+        if number in rows:
+            compare_samplers(*sampler, options)

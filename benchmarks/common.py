@@ -1,16 +1,19 @@
 """What the benchmarks share: models, real images, and fresh processes."""
 
 import gzip
+import math
 import os
 import platform
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import machine
+from widelimit.kernels import layers, machine
+from widelimit.kernels.graph import Graph
 from widelimit.verify import datasets
 
 MODELS = Path(__file__).parent / "models"
@@ -35,16 +38,52 @@ def hardware():
     return f"{platform.machine()}, {machine.cores()} cores, Python {platform.python_version()}"
 
 
-def widelimit(*arguments, cache=None):
-    """Run the command in a new process. Returns its exit status, seconds and peak bytes."""
+def maps(net, shape):
+    """How many times one pair of inputs needs the activation's map, by the recursion as written."""
+    graph = Graph(net, shape)
+    pooled = any(
+        isinstance(n.layer, layers.AvgPool | layers.GlobalAvgPool) for n in graph.body + graph.head
+    )
+    nodes = (node for node in graph.body + graph.head if isinstance(node.layer, layers.Activation))
+    return sum(math.prod(node.shape) ** (2 if pooled else 1) for node in nodes)
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+class Run(NamedTuple):
+    status: int
+    seconds: float
+    peak: int  # bytes
+    output: str
+    errors: str
+
+
+def measured(*command, cache=None):
+    """Run the command in a new process."""
     environment = os.environ | ({"WIDELIMIT_CACHE": str(cache)} if cache else {})
     # A process inherits its parent's peak, so the one that is measured is a grandchild.
     measure = (
-        "import resource, subprocess as s, sys;"
-        "status = s.run(sys.argv[1:], stdout=s.DEVNULL, stderr=s.DEVNULL).returncode;"
-        "print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "import resource, subprocess, sys;"
+        "status = subprocess.run(sys.argv[1:]).returncode;"
+        "print('\\n', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss);"
+        "sys.exit(status)"
     )
-    command = [sys.executable, "-c", measure, sys.executable, "-m", "widelimit", *arguments]
     start = time.perf_counter()
-    status, peak = map(int, subprocess.check_output(command, env=environment).split())
-    return status, time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024)
+    done = subprocess.run(
+        [sys.executable, "-c", measure, *command], env=environment, capture_output=True, text=True
+    )
+    output, _, peak = done.stdout.rstrip().rpartition("\n")
+    size = int(peak) * (1 if sys.platform == "darwin" else 1024)
+    return Run(done.returncode, time.perf_counter() - start, size, output, done.stderr)
+
+
+def widelimit(*arguments, cache=None):
+    return measured(sys.executable, "-m", "widelimit", *arguments, cache=cache)

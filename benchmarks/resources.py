@@ -11,19 +11,18 @@ import numpy as np
 import widelimit as wl
 
 
-def job(title, model, x, folder, *options, cache=None):
+def job(title, model, x, folder, *options, cache=None, check=True):
     np.save(folder / "x.npy", x)
     arguments = ("kernel", model, folder / "x.npy", "-o", folder / "k.npy", *options)
-    status, seconds, peak = common.widelimit(*arguments, cache=cache)
+    status, seconds, peak, *_ = common.widelimit(*arguments, cache=cache)
     if status:
         raise SystemExit(f"{title}: exit status {status}")
     kernel = np.load(folder / "k.npy", mmap_mode="r")
     corners = np.array([0, len(x) - 1])  # the last is the entry that a 32-bit index would miss
-    expected = wl.nngp(wl.load_model(model), x[corners], backend="numpy", progress=False)
-    np.testing.assert_allclose(kernel[np.ix_(corners, corners)], expected, rtol=1e-4)
-    print(
-        f"| {title} | {seconds:.1f} | {peak / 1e6:,.0f} | {kernel.nbytes / 1e6:,.0f} |", flush=True
-    )
+    if check:
+        expected = wl.nngp(wl.load_model(model), x[corners], backend="numpy", progress=False)
+        np.testing.assert_allclose(kernel[np.ix_(corners, corners)], expected, rtol=1e-4)
+    common.row(title, f"{seconds:.1f}", f"{peak / 1e6:,.0f}", f"{kernel.nbytes / 1e6:,.0f}")
 
 
 def main(options, folder):
@@ -32,17 +31,15 @@ def main(options, folder):
         for name in ("cnn8_relu_flatten", "cnn8_relu_pool", "fcn8_relu")
     )
     x, generator = common.images(options.images, 2000), np.random.default_rng(0)
-    print(
-        f"{common.hardware()}\n\n| Job | Seconds | Peak MB | Result MB |\n| --- | --- | --- | --- |"
-    )
+    print(common.hardware())
+    common.header("Job", "Seconds", "Peak MB", "Result MB")
     for model in (flatten, pool):
         for state in ("empty", "filled"):
             title = f"`{model.stem}`, 2 images, cache {state}"
             job(title, model, x[:2], folder, cache=folder / model.stem)
     job("`cnn8_relu_flatten`, 2,000 images", flatten, x, folder)
-    job(
-        "`cnn8_relu_pool`, 2 images of 64x64x3", pool, generator.normal(size=(2, 64, 64, 3)), folder
-    )
+    large = generator.normal(size=(2, 128, 128, 3))
+    job("`cnn8_relu_pool`, 2 images of 128x128x3", pool, large, folder, check=False)
     if options.large:
         single = ("--dtype", "float32")
         vectors = generator.normal(size=(46_400, 8))

@@ -16,7 +16,7 @@ def main(options, folder):
         report = folder / f"{seed}.json"
         arguments = ("verify", "--effort", options.effort, "--seed", str(seed), "--json", report)
         # The first run starts from an empty cache, so it also compiles.
-        status, seconds, _ = common.widelimit(*arguments, cache=folder / "cache")
+        status, seconds, *_ = common.widelimit(*arguments, cache=folder / "cache")
         claims = json.loads(report.read_text())["claims"]
         problems = [
             f"{check['name']} ({check['network']})"

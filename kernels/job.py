@@ -136,12 +136,8 @@ class Job:
             upper = same and rows == columns
             pairs = self._pairs(rows.stop - rows.start, columns.stop - columns.start, upper)
             with np.errstate(all="ignore"):
-                return (
-                    rows,
-                    columns,
-                    pairs,
-                    self.runner.body(part, left[rows], right[columns], pairs),
-                )
+                sums = self.runner.body(part, left[rows], right[columns], pairs)
+            return rows, columns, pairs, sums
 
         # Even tiles, and enough of them that no thread is left idle at the end.
         longest, tasks_wanted = max(len(left), len(right)), 4 * (self.threads - 1)

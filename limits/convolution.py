@@ -25,12 +25,9 @@ def convolved(y: Array, patches: Array, variances: Array, normals: Array, jitter
     `variances` are those of the filter's positions.
     """
     z = np.array(normals, order="C")
-    arrays = (
-        np.require(y, None, ["C", "W"]),
-        patches.T.astype(np.uint32, "C"),
-        variances.astype(y.dtype),
-    )
-    _each_draw(*_routines("d" if y.dtype == np.float64 else "s"), *arrays, jitter, z)
+    y, by_position = np.require(y, None, ["C", "W"]), patches.T.astype(np.uint32, "C")
+    routines = _routines("d" if y.dtype == np.float64 else "s")
+    _each_draw(*routines, y, by_position, variances.astype(y.dtype), jitter, z)
     return z
 
 
@@ -51,11 +48,8 @@ def _each_draw(
 ) -> None:
     (_, inputs, pixels, channels), (draws, size, width) = y.shape, z.shape
     # Fortran takes every argument by address, and its upper triangle is the lower one here.
-    letters, reals = (
-        np.array([ord("U"), ord("T"), ord("R"), ord("N")], np.uint8),
-        np.ones(2, y.dtype),
-    )
-    reals[1] = 0
+    letters = np.array([ord("U"), ord("T"), ord("R"), ord("N")], np.uint8)
+    reals = np.array([1, 0], y.dtype)
     sizes = np.array([inputs * pixels, channels, size, width, 0], np.int32)
     upper, transposed, right, plain = [letters[n:].ctypes for n in range(4)]
     count, depth, order, columns, failed = [sizes[n:].ctypes for n in range(5)]
@@ -102,10 +96,7 @@ def _sum_over_filter(gram: Any, pixels: int, patches: Any, variances: Any, out: 
                 for q in range(end):
                     row[q] = 0
                 for beta in range(len(variances)):
-                    source, columns, variance = (
-                        block[patches[beta, p]],
-                        patches[beta],
-                        variances[beta],
-                    )
+                    source, columns = block[patches[beta, p]], patches[beta]
+                    variance = variances[beta]
                     for q in range(end):
                         row[q] += variance * source[columns[q]]

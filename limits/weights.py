@@ -30,10 +30,8 @@ class Block(NamedTuple):
         """`count` for each draw. The two dtypes give unrelated numbers."""
         if dtype == np.float64:
             return self.generator().standard_normal((self.draws, count))
-        sampler, total = (
-            cache.load_file(Path(__file__).with_name("box_muller.py")),
-            self.draws * count,
-        )
+        sampler = cache.load_file(Path(__file__).with_name("box_muller.py"))
+        total = self.draws * count
         normals = np.empty((-(-total // (2 * sampler.STREAMS)), 2, sampler.STREAMS), np.float32)
         sampler.fill(self.generator().bit_generator.random_raw((4, sampler.STREAMS)), normals)
         return normals.reshape(-1)[:total].reshape(self.draws, count)

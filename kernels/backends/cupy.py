@@ -98,16 +98,8 @@ class Runner(runner.Runner):
     def head(self, kernels: Array, left: Array, right: Array) -> Any:
         kernels, left, by_term = map(self._xp.ascontiguousarray, (kernels, left, right.T))
         (rows, constants), threads = self._head, self._most_threads
-        arguments = (
-            rows,
-            len(rows),
-            constants,
-            kernels,
-            left,
-            by_term,
-            *kernels.shape[1:],
-            len(by_term),
-        )
+        sizes = (*kernels.shape[1:], len(by_term))
+        arguments = (rows, len(rows), constants, kernels, left, by_term, *sizes)
         self._launch("head", -(-kernels[0].size // threads), threads, arguments, 0)
         return kernels
 

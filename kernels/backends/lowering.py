@@ -33,6 +33,14 @@ class Formula:
     result: sp.Expr
     terms: tuple[sp.Expr, ...] = ()
 
+    @classmethod
+    def of_needed(cls, lines: list[tuple[sp.Symbol, sp.Expr]], result: sp.Expr) -> "Formula":
+        """Without the lines that the result does not depend on."""
+        needed = result.free_symbols
+        for name, value in reversed(lines):
+            needed = needed | value.free_symbols if name in needed else needed
+        return cls(tuple(line for line in lines if line[0] in needed), result)
+
     def __hash__(self) -> int:
         return hash(self.result)  # SymPy remembers that, and the lines may be hundreds
 

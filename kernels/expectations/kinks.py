@@ -149,4 +149,4 @@ def formula(first: int, second: int, *, at_zero: bool) -> Formula:
         elif n:
             F[0, n] = name((F[0, n - 2] + c * F[-1, n - 1] - g * F[0, n - 1]) / n)
     products = (left[1 + m] * right[first + 2 + n] * F[m, n] for m, n in np.ndindex(first, second))
-    return Formula(tuple(lines), k12 + sp.Add(*products))
+    return Formula.of_needed(lines, k12 + sp.Add(*products))

@@ -95,7 +95,7 @@ def _group(size: int, squarings: int, *, first: bool) -> Formula:
             (sp.Symbol(f"sum{n}"), total * power + rules.filter_var[n] * left[n] * right[n])
         )
         total = lines[-1][0]
-    return Formula(tuple(lines), total)
+    return Formula.of_needed(lines, total)
 
 
 class _Series:

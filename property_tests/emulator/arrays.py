@@ -6,7 +6,7 @@ import numpy as np
 
 copied_to_host = []  # the size of each copy
 _SCALARS = (bool, int, float, np.generic)
-_METHODS = "all any argmin astype max mean min ravel reshape std sum swapaxes take transpose"
+_METHODS = "all any argmin astype max mean min ravel reshape std sum swapaxes take transpose view"
 _BINARY = "add sub mul truediv pow matmul and or xor rshift"
 _OTHERS = "lt le gt ge eq ne neg abs invert getitem setitem"
 

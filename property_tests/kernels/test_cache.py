@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,6 +35,13 @@ def test_code_is_compiled_once_and_damage_does_no_harm(tmp_path):
     printed, warning = load_in_a_new_process(tmp_path)
     assert printed == ["42", "0"]
     assert "compiled again" in warning
+
+
+def test_processes_that_compile_at_once(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(load_in_a_new_process, [tmp_path] * 3))
+    assert [(printed[0], warning) for printed, warning in runs] == [("42", "")] * 3
+    assert load_in_a_new_process(tmp_path) == (["42", "1"], "")
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):

@@ -1,0 +1,51 @@
+"""The ceiling: a model's generated activation step alone, on data in the L1 cache, on every core.
+
+A whole kernel also filters, moves data and multiplies matrices, so it cannot reach this.
+"""
+
+import timeit
+
+import numpy as np
+from numba import njit
+
+from widelimit.kernels import gram, machine
+from widelimit.kernels import layers as nn
+from widelimit.kernels.backends import numba
+from widelimit.kernels.graph import Graph
+from widelimit.kernels.network import Network, every_layer
+from widelimit.kernels.survey import fitted_plan
+
+SLOTS, CALLS = 512, 200_000
+
+
+@njit(nogil=True)
+def _repeat(step, buffers, places, terms, constants):
+    for _ in range(CALLS):
+        step(
+            SLOTS,
+            buffers.ctypes,
+            places.ctypes,
+            places.ctypes,
+            terms.ctypes,
+            terms.ctypes,
+            constants.ctypes,
+        )
+
+
+def maps_a_second(net, dtype):
+    activation = next(layer for layer in every_layer(net) if isinstance(layer, nn.Activation))
+    net, dtype = Network(nn.Dense(), activation), np.dtype(dtype)
+    sides = gram.sides_of(net, [[1.0]], None)
+    plan = fitted_plan(Graph(net, (1,)), sides, dtype, "numba", tangent=False, progress=False)
+    loop = numba._loop([p for p in plan.head if p.node.layer == activation], dtype)
+    step = numba.load(loop.source).step.ctypes
+
+    def one_core(_):
+        buffers, terms = (numba.aligned(4, SLOTS, dtype) for _ in range(2))
+        buffers[:], terms[:] = 0.5, 1  # the step has no branch, so the values do not matter
+        _repeat(step, buffers, np.zeros(4, np.int64), terms, np.array([*loop.constants, 0], dtype))
+
+    def every_core():
+        list(machine.in_parallel(one_core, range(machine.cores()), machine.cores()))
+
+    return machine.cores() * SLOTS * CALLS / min(timeit.repeat(every_core, number=1, repeat=8))

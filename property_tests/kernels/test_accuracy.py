@@ -1,0 +1,126 @@
+"""The rewrites that make the compiled back ends fast cost no accuracy."""
+
+import threading
+from unittest import mock
+
+import mpmath
+import numpy as np
+import pytest
+import sympy as sp
+from hypothesis import given, settings
+
+import widelimit as wl
+from widelimit.kernels import stages
+from widelimit.kernels.backends import elementary, numba
+from widelimit.kernels.backends.lowering import Formula
+from widelimit.verify.decide import relative_difference
+
+from helpers import POOLING, assert_close, cnn, fcn, normal
+from strategies import EXTRAS, problems
+
+PROMISED = {"float64": 1e-12, "float32": 1e-5}
+dtypes = pytest.mark.parametrize("dtype", PROMISED)
+VARIANCES = {"relu": (2, 0.01), "erf": (1.7562, 0.1841)}
+
+
+def near_copies(*shape):
+    """One input, and others that differ from it by 1, 0.1, ..., 1e-9 and not at all."""
+    first, change = normal(2, *shape)
+    return np.array([first + size * change for size in (0, *10.0 ** -np.arange(10), 0)])
+
+
+def in_high_precision(activation, x, depth):
+    """The dense recursion, written out here so that it shares nothing with the lowering."""
+    weight_var, bias_var = map(mpmath.mpf, VARIANCES[activation])
+
+    def step(p, c, q):
+        p, c, q = (weight_var * k + bias_var for k in (p, c, q))
+        if activation == "erf":
+            return 2 / mpmath.pi * mpmath.asin(2 * c / mpmath.sqrt((1 + 2 * p) * (1 + 2 * q)))
+        angle = mpmath.acos(min(c / mpmath.sqrt(p * q), 1))
+        return (mpmath.sqrt(p * q) * mpmath.sin(angle) + (mpmath.pi - angle) * c) / (2 * mpmath.pi)
+
+    def entry(a, b):
+        p, c, q = (mpmath.fdot(u, v) / len(a) for u, v in ((a, a), (a, b), (b, b)))
+        for _ in range(depth):
+            p, c, q = step(p, p, p), step(p, c, q), step(q, q, q)
+        return float(c)
+
+    with mpmath.workdps(50):
+        return np.array([entry(x[0], other) for other in x])
+
+
+@dtypes
+@pytest.mark.parametrize("activation", VARIANCES)
+def test_dense_networks_at_depth_100(backend, activation, dtype):
+    (weight_var, bias_var), x = VARIANCES[activation], near_copies(20)
+    net = fcn(activation, 100, weight_var=weight_var, bias_var=bias_var)
+    found = wl.nngp(net, x, backend=backend, dtype=dtype)[0]
+    assert_close(found, in_high_precision(activation, x, 100), PROMISED[dtype])
+
+
+@dtypes
+@pytest.mark.parametrize("activation", VARIANCES)
+@pytest.mark.parametrize(("readout", "side"), [(wl.Flatten(), 12), (wl.GlobalAvgPool(), 3)])
+def test_cnns_at_depth_100(backend, activation, readout, side, dtype):
+    (weight_var, bias_var), x = VARIANCES[activation], near_copies(side, side, 1)[::2]
+    keys = {"weight_var": weight_var, "bias_var": bias_var, "padding": "circular"}
+    net = cnn(activation, readout, 100, **keys)
+    found = wl.nngp(net, x, backend=backend, dtype=dtype)
+    assert relative_difference(wl.nngp(net, x, backend="numpy"), found) < PROMISED[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("function", "end"), [(sp.exp, 80), (sp.erf, 7), (sp.asin, 1), (sp.acos, 1)], ids=str
+)
+def test_the_fitted_elementary_functions(function, end, dtype):
+    call = Formula((), function(elementary.argument))
+    formula = elementary.needed_by(call, np.dtype(dtype))[function.__name__]
+    own = {"rint": mpmath.nint, "power_of_two": lambda n: 2**n}
+    names = [elementary.argument, *(name for name, _ in formula.lines)]
+    steps = [value for _, value in formula.lines] + [formula.result]
+    steps = [
+        sp.lambdify([*dict.fromkeys(names[: n + 1])], step, [own, "mpmath"])
+        for n, step in enumerate(steps)
+    ]
+    with mpmath.workdps(30):
+        for point in (*np.linspace(-end, end, 101), 1e-9):
+            known = {names[0]: mpmath.mpf(point)}
+            for name, step in zip([*names[1:], "result"], steps, strict=True):
+                known[name] = step(*known.values())
+            exact = getattr(mpmath, function.__name__)(point)
+            scale = 1 if function is sp.acos else abs(exact)
+            assert abs(known["result"] - exact) <= 2 * float(np.finfo(dtype).eps) * scale + 1e-29
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(problems(extras=EXTRAS))
+def test_fusing_a_filter_with_its_activation_changes_nothing(problem):
+    with mock.patch.object(numba, "FUSED_SLOTS", 1):
+        fused = wl.nngp(*problem, backend="numba")
+    assert_close(fused, wl.nngp(*problem, backend="numpy"), 1e-12)
+
+
+@pytest.mark.parametrize("function", [wl.nngp, wl.ntk])
+def test_pooling_in_stages_changes_nothing(monkeypatch, function):
+    x = normal(3, 13, 12, 2)
+    staged = function(POOLING, x, backend="numba")
+    monkeypatch.setattr(stages, "_MOST_KEPT", 0)
+    assert_close(function(POOLING, x, backend="numba"), staged, 1e-13)
+
+
+def test_the_thread_count_is_kept_to_and_changes_no_bit(monkeypatch):
+    net, x, body, used = cnn(), normal(40, 6, 6, 1), numba.Runner.body, set()
+
+    def watched(*arguments):
+        used.add(threading.current_thread())
+        return body(*arguments)
+
+    monkeypatch.setattr(numba.Runner, "body", watched)
+    alone = wl.nngp(net, x, backend="numba", threads=1)
+    assert used == {threading.main_thread()}
+    assert (wl.nngp(net, x, backend="numba", threads=3) == alone).all()
+    assert 1 < len(used) <= 4
+    with pytest.raises(wl.InputError, match="threads must be"):
+        wl.nngp(net, x, threads=0)
