@@ -41,10 +41,8 @@ def hardware():
 def maps(net, shape):
     """How many times one pair of inputs needs the activation's map, by the recursion as written."""
     graph = Graph(net, shape)
-    pooled = any(
-        isinstance(n.layer, layers.AvgPool | layers.GlobalAvgPool) for n in graph.body + graph.head
-    )
-    nodes = (node for node in graph.body + graph.head if isinstance(node.layer, layers.Activation))
+    pooled = any(isinstance(n.layer, layers.AvgPool | layers.GlobalAvgPool) for n in graph.nodes)
+    nodes = (node for node in graph.nodes if isinstance(node.layer, layers.Activation))
     return sum(math.prod(node.shape) ** (2 if pooled else 1) for node in nodes)
 
 

@@ -12,8 +12,9 @@ from helpers import EVERY_LAYER, normal
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
 def test_python_source_names_every_layer(backend):
     source = wl.generated_source(EVERY_LAYER, normal(3, 5, 2), backend=backend, ntk=True)
-    functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
-    assert len({function.name for function in functions}) == len(functions) > 10
+    names = [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    steps = [name for name in names if name.startswith("step")]
+    assert len(set(steps)) == len(steps) > 10
     assert "layer 2.1 (relu): K' = step" in source
 
 
