@@ -128,7 +128,7 @@ def compare_samplers(width, draws, weight_free, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python that has neural-tangents")
-    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=1, help="more even out a noisy machine")
     parser.add_argument("--rows", type=int, nargs="*", help="only these, counted from 0")
     common.add_images_option(parser)
     options = parser.parse_args()

@@ -83,6 +83,11 @@ class _Printer(SciPyPrinter):  # type: ignore[misc]
         arguments: list[str] = [*map(self._print, expr.args)]
         return functools.reduce(f"numpy.{name}({{}}, {{}})".format, arguments)
 
+    def _print_Max(self, expr: sp.Max) -> str:
+        if len(expr.args) == 2 and expr.args[0].is_number:  # NumPy vectorises only clip for these
+            return "numpy.clip({1}, {0}, numpy.inf)".format(*map(self._print, expr.args))
+        return self._nested("maximum", expr)
+
     def _print_Piecewise(self, expr: sp.Piecewise) -> str:
         text = "numpy.nan"
         for case in reversed(expr.args):
@@ -95,7 +100,6 @@ class _Printer(SciPyPrinter):  # type: ignore[misc]
 
     _print_And = functools.partialmethod(_nested, "logical_and")
     _print_Or = functools.partialmethod(_nested, "logical_or")
-    _print_Max = functools.partialmethod(_nested, "maximum")
     _print_Min = functools.partialmethod(_nested, "minimum")
 
 

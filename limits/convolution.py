@@ -47,27 +47,28 @@ def _each_draw(
     syrk: Any, potrf: Any, trmm: Any, y: Any, patches: Any, variances: Any, least: float, z: Any
 ) -> None:
     (_, inputs, pixels, channels), (draws, size, width) = y.shape, z.shape
-    # Fortran takes every argument by address, and its upper triangle is the lower one here.
-    letters = np.array([ord("U"), ord("T"), ord("R"), ord("N")], np.uint8)
+    # Fortran takes every argument by address, and its lower triangle, the faster, is the upper here.
+    letters = np.array([ord("L"), ord("T"), ord("R"), ord("N")], np.uint8)
     reals = np.array([1, 0], y.dtype)
     sizes = np.array([inputs * pixels, channels, size, width, 0], np.int32)
-    upper, transposed, right, plain = [letters[n:].ctypes for n in range(4)]
+    lower, transposed, right, plain = [letters[n:].ctypes for n in range(4)]
     count, depth, order, columns, failed = [sizes[n:].ctypes for n in range(5)]
     one, zero = reals.ctypes, reals[1:].ctypes
     gram, factor = np.empty((sizes[0], sizes[0]), y.dtype), np.empty((size, size), y.dtype)
     blank = np.empty(size, np.bool_)
+    shifts, weights, strays = _as_shifts(patches, pixels, variances)
     for draw in range(draws):
-        syrk(upper, transposed, count, depth, one, y[draw].ctypes, depth, zero, gram.ctypes, count)
+        syrk(lower, transposed, count, depth, one, y[draw].ctypes, depth, zero, gram.ctypes, count)
         jitter, sizes[4] = least, 1
         while sizes[4] and jitter <= _MOST_JITTER:
-            _sum_over_filter(gram, pixels, patches, variances, factor)
+            _sum_over_filter(gram, pixels, patches, variances, shifts, weights, strays, factor)
             for row in range(size):
                 blank[row] = factor[row, row] == 0
                 factor[row, row] += jitter * factor[row, row] + blank[row]
-            potrf(upper, order, factor.ctypes, order, failed)
+            potrf(lower, order, factor.ctypes, order, failed)
             jitter *= 10
-        own = z[draw].ctypes
-        trmm(right, upper, plain, plain, columns, order, one, factor.ctypes, order, own, columns)
+        own, root = z[draw].ctypes, factor.ctypes
+        trmm(right, lower, transposed, plain, columns, order, one, root, order, own, columns)
         for row in range(size):
             if sizes[4] or blank[row]:  # only overflow can fail, and the caller reports that
                 for column in range(width):
@@ -75,28 +76,66 @@ def _each_draw(
 
 
 @njit(nogil=True, cache=True)
-def _sum_over_filter(gram: Any, pixels: int, patches: Any, variances: Any, out: Any) -> None:
-    """Lower triangles in and out. `patches` is (filter, positions).
+def _as_shifts(patches: Any, pixels: int, variances: Any) -> tuple[Any, Any, Any]:
+    """Each filter position mostly reads the image turned by some shift, which vectorises.
+
+    `weights` is 0 where it does not. A row of `strays` counts those outputs, and then lists them.
+    """
+    size, positions = patches.shape
+    shifts, strays = np.zeros(size, np.uint32), np.zeros((size, positions + 1), np.uint32)
+    weights = np.zeros((size, positions), variances.dtype)
+    for beta in range(size):
+        votes = np.zeros(pixels, np.int64)
+        for q in range(positions):
+            votes[(patches[beta, q] + pixels - q) % pixels] += patches[beta, q] < pixels
+        shifts[beta] = votes.argmax()
+        for q in range(positions):
+            if patches[beta, q] == (q + shifts[beta]) % pixels:
+                weights[beta, q] = variances[beta]
+            elif patches[beta, q] < pixels:
+                strays[beta, 0] += 1
+                strays[beta, strays[beta, 0]] = q
+    return shifts, weights, strays
+
+
+@njit(nogil=True, cache=True, fastmath={"contract"})
+def _sum_over_filter(
+    gram: Any,
+    pixels: int,
+    patches: Any,
+    variances: Any,
+    shifts: Any,
+    weights: Any,
+    strays: Any,
+    out: Any,
+) -> None:
+    """Upper triangles in and out. `patches` is (filter, positions).
 
     In it, one past the last pixel stands for padding.
     """
     inputs, positions = len(gram) // pixels, patches.shape[1]
-    block = np.zeros((pixels + 1, pixels + 1), gram.dtype)  # of one pair of inputs
+    block = np.zeros((pixels + 1, 2 * pixels), gram.dtype)  # of one pair of inputs; rows repeat
     for first in range(inputs):
-        for second in range(first + 1):
+        for second in range(first, inputs):
             for p in range(pixels):
-                row = gram[first * pixels + p, second * pixels :]
-                for q in range(p + 1 if first == second else pixels):
-                    block[p, q] = row[q]
+                row, once, again = (
+                    gram[first * pixels + p, second * pixels :],
+                    block[p],
+                    block[p, pixels:],
+                )
+                for q in range(pixels):
+                    once[q] = again[q] = row[q]
                 for q in range(p if first == second else 0):
-                    block[q, p] = row[q]
+                    once[q] = again[q] = block[q, p]
             for p in range(positions):
                 row = out[first * positions + p, second * positions :]
-                end = p + 1 if first == second else positions
-                for q in range(end):
+                for q in range(positions):
                     row[q] = 0
                 for beta in range(len(variances)):
-                    source, columns = block[patches[beta, p]], patches[beta]
-                    variance = variances[beta]
-                    for q in range(end):
-                        row[q] += variance * source[columns[q]]
+                    turned, weight = block[patches[beta, p], shifts[beta] :], weights[beta]
+                    for q in range(positions):
+                        row[q] += weight[q] * turned[q]
+                for beta in range(len(variances)):
+                    source, variance = block[patches[beta, p]], variances[beta]
+                    for stray in strays[beta, 1 : 1 + strays[beta, 0]]:
+                        row[stray] += variance * source[patches[beta, stray]]

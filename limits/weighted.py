@@ -12,6 +12,7 @@ from widelimit.kernels import layers as nn
 from widelimit.kernels.inputs import Array
 from widelimit.limits import operations
 
+_CONVOLUTION = Path(__file__).with_name("convolution.py")
 _MANY_ROWS = 128  # enough to repay a few calls for each draw
 # Patches may be equal, so their Gram matrix's diagonal is raised by a share. By bytes in a float.
 _JITTER = {8: 1e-10, 4: 1e-6}
@@ -70,7 +71,7 @@ class Weighted:
 
     def convolve(self, y: Array, normals: Array) -> Array:
         """`apply(scaled_patches(y), normals)`, for a layer that is drawn without weights."""
-        convolved = cache.load_file(Path(__file__).with_name("convolution.py")).convolved
+        convolved = cache.load_file(_CONVOLUTION).convolved
         assert self.patches is not None
         parameters = normals.reshape(len(normals), self.rows + 1, self.width)
         y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y

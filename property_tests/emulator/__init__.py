@@ -34,6 +34,7 @@ vars(cupy).update(
     empty=arrays.empty,
     empty_like=lambda array: arrays.empty(array.shape, array.dtype),
     finfo=np.finfo,
+    inf=np.inf,
     nan=np.nan,
     linalg=SimpleNamespace(cholesky=arrays.lifted(np.linalg.cholesky)),
     RawModule=lambda *, code: SimpleNamespace(
