@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, machine
+from widelimit.kernels import chaos, devices, machine
+from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs, real_type
@@ -97,6 +98,10 @@ def _gram(
 
     require_room(home, 0)
     plan = fitted_plan(Graph(net, shape), sides, real, backend, tangent=tangent, progress=progress)
+    # Under dropout, equal inputs get masks of their own.
+    if plan.pinned and not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
+        sides = chaos.with_duplicates_joined(sides)
+        first, second = sides[0], sides[-1]
     kernel: Array = home.empty((height, width), real)
     job, shares = Job(plan, backend), devices.shares(xp)
     row_bytes = real.itemsize * (

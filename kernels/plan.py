@@ -33,7 +33,7 @@ class Placed(NamedTuple):
 
 
 class Plan:
-    """With `tangent`, the NTK is carried beside the covariance.
+    """With `tangent`, the NTK is carried beside the covariance. For `pinned`, see chaos.py.
 
     An activation's steps depend on the variances that reach it. Until `ranges` has those, it has
     no steps, and the plan serves only to find them (see variances.py).
@@ -46,8 +46,10 @@ class Plan:
         *,
         tangent: bool = False,
         ranges: Mapping[Node, maps.Range] | None = None,
+        pinned: bool = False,
     ) -> None:
         self.graph, self.dtype, self.tangent, self.ranges = graph, dtype, tangent, ranges or {}
+        self.pinned = pinned
         self.errors: dict[Node, float] = {}  # of activations, relative to the diagonal
         self.steps = {node: self._steps(node) for node in (*graph.body, *graph.head)}
         self.body, self.head = self._placed(graph.body), self._placed(graph.head)
@@ -81,7 +83,8 @@ class Plan:
 
     def _steps(self, node: Node) -> list[Step]:
         if isinstance(node.layer, nn.Activation):
-            return self._activation(node, node.layer.function)
+            pin = Step(lower(rules.PINNED), register(node), register(node))
+            return [pin] * self.pinned + self._activation(node, node.layer.function)
         source, target = register(node.source or node), register(node)
         other = register(node.other) if node.other else None
         uniform = isinstance(node.layer, nn.Filtered) and node.layer.filter_var is None

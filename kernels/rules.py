@@ -44,6 +44,7 @@ POOL_TERM = POOL.replace(sp.Sum, lambda *_: k12)  # what one pixel pair adds to 
 LAYER_NORM = k12 / (sp.sqrt(k11) * sp.sqrt(k22))
 _same_unit = sp.KroneckerDelta(alpha1, alpha2) * sp.KroneckerDelta(input1, input2)
 DROPOUT = k12 * (1 + _same_unit * rate / (1 - rate))
+PINNED = k12 * (1 - _same_unit) + k11 * _same_unit  # k12 again, but for rounding; see chaos.py
 RESIDUAL = k12 + other  # the branches are uncorrelated; layer_order.py sees to that
 EXPECTATION = sp.Function("C")(k11, k12, k22)  # stands for Eq. 10 where it has no closed form
 

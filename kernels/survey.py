@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import devices, machine, maps
+from widelimit.kernels import chaos, devices, machine, maps
+from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.graph import Graph, Node
 from widelimit.kernels.job import Inputs, Job, inputs_in_a_pass, slices
 from widelimit.kernels.plan import Plan
 from widelimit.kernels.progress import Progress
 from widelimit.kernels.variances import Variances
+
+_PROBED = 4
 
 
 def fitted_plan(
@@ -54,7 +57,33 @@ def fitted_plan(
             lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers
         )
     _warn_of_errors(plan)
+    if _is_chaotic(plan, sides, backend):
+        return Plan(graph, dtype, tangent=tangent, ranges=ranges, pinned=True)
     return plan
+
+
+def _is_chaotic(plan: Plan, sides: Sequence[Inputs], backend: str) -> bool:
+    """Judged on a few inputs, since a layer or two make variances alike."""
+    functions = {
+        node: node.layer.function
+        for node in plan.graph.nodes
+        if isinstance(node.layer, nn.Activation)
+    }
+    if len(functions) < 2 or not any(map(chaos.can_amplify, functions.values())):
+        return False
+    xp, side = devices.for_backend(backend), max(sides, key=lambda side: len(side.x))
+    count = min(_PROBED, inputs_in_a_pass(plan, xp))
+    sample = side.part(slice(None, None, -(-len(side.x) // count)))
+    if plan.crosses_pixels and functions.keys() & plan.graph.head:
+        variances, _ = Job(plan, backend).variances(sample)
+    else:
+        variances = Variances(plan, *sample, xp)
+        variances.body()
+        variances.head()
+    return chaos.is_chaotic(
+        chaos.gain(function, float(variances.means[node].max()))
+        for node, function in functions.items()
+    )
 
 
 def _require_room(plan: Plan, xp: Any) -> None:

@@ -65,6 +65,7 @@ class Variances:
         self._last = plan.graph.input
         self._held: dict[int | None, Any] = {}
         self.ranges: dict[Node, maps.Range] = {}
+        self.means: dict[Node, Array] = {}  # over pixels, of the variances at each activation
         self.k: Array = np.empty(0)
 
     def body(self) -> Any:
@@ -125,6 +126,7 @@ class Variances:
         if isinstance(node.layer, nn.Activation | nn.LayerNorm):
             k = xp.maximum(xp.take(held[register(node)].reshape(len(self._x), -1), own, axis=1), 0)
             variances[:, own_pixels] = k
+            self.means[node] = k.sum(axis=1) / max(len(own), 1)
             if isinstance(node.layer, nn.Activation) and plan.awaits_range(node):
                 self.ranges[node] = seen = maps.Range.of(k)
                 function, place = node.layer.function, register(node)

@@ -47,7 +47,7 @@ def _each_draw(
     syrk: Any, potrf: Any, trmm: Any, y: Any, patches: Any, variances: Any, least: float, z: Any
 ) -> None:
     (_, inputs, pixels, channels), (draws, size, width) = y.shape, z.shape
-    # Fortran takes every argument by address, and its lower triangle, the faster, is the upper here.
+    # Fortran takes every argument by address. Its lower triangle, the faster, is the upper here.
     letters = np.array([ord("L"), ord("T"), ord("R"), ord("N")], np.uint8)
     reals = np.array([1, 0], y.dtype)
     sizes = np.array([inputs * pixels, channels, size, width, 0], np.int32)

@@ -10,7 +10,7 @@ import sympy as sp
 from hypothesis import given, settings
 
 import widelimit as wl
-from widelimit.kernels import stages
+from widelimit.kernels import stages, survey
 from widelimit.kernels.backends import elementary, numba
 from widelimit.kernels.backends.lowering import Formula
 from widelimit.verify.decide import relative_difference
@@ -68,6 +68,40 @@ def test_cnns_at_depth_100(backend, activation, readout, side, dtype):
     net = cnn(activation, readout, 100, **keys)
     found = wl.nngp(net, x, backend=backend, dtype=dtype)
     assert relative_difference(wl.nngp(net, x, backend="numpy"), found) < PROMISED[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize("readout", [None, wl.Flatten(), wl.GlobalAvgPool()], ids=str)
+def test_chaos_leaves_an_input_with_itself_exact(backend, readout, dtype):
+    """chi^100 is 1e18 here. On constant images a circular CNN's own pixel is a dense network."""
+    keys, x = {"weight_var": 4, "bias_var": 0.05}, normal(3, 5)
+    point, net = wl.fixed_point("erf", **keys), fcn("erf", 100, **keys)
+    expected = (point.variance - 0.05) / 4
+    if readout:
+        layers = wl.Repeat(100, wl.Conv((3,), padding="circular", **keys), wl.Activation("erf"))
+        net, x = wl.Network(layers, readout), normal(3, 4, 2)
+    if isinstance(readout, wl.GlobalAvgPool):  # different pixels reach the fixed correlation
+        expected = expected / 4 + 3 / 4 * (point.correlation * point.variance - 0.05) / 4
+    whole = wl.nngp(net, x[[0, 1, 0]], backend=backend, dtype=dtype)
+    across = wl.nngp(net, x, x[1:], backend=backend, dtype=dtype)
+    found = [*np.diag(whole), whole[0, 2], across[1, 0], across[2, 1]]
+    # The other pixels are within exp(-100 / 5.4) of their fixed point.
+    slack = 1e-7 * isinstance(readout, wl.GlobalAvgPool)
+    np.testing.assert_allclose(found, expected, rtol=PROMISED[dtype] + slack)
+
+
+def test_the_chaotic_tangent_kernel_grows_by_chi(backend):
+    keys = {"weight_var": 4, "bias_var": 0.05}
+    found = [wl.ntk(fcn("erf", n, **keys), normal(2, 5), backend=backend)[0, 0] for n in (99, 100)]
+    assert found[1] / found[0] == pytest.approx(wl.fixed_point("erf", **keys).chi, rel=1e-10)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(problems(extras=EXTRAS))
+def test_pinning_changes_nothing_in_shallow_networks(problem):
+    with mock.patch.object(survey, "_is_chaotic", return_value=True):
+        pinned = wl.nngp(*problem, backend="numba")
+    assert_close(pinned, wl.nngp(*problem, backend="numpy"), 1e-9)
 
 
 @dtypes
