@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test test-deep lint notebooks bench seeds
+.PHONY: verify test test-deep lint notebooks bench seeds calibrate
 
 verify: .venv/.has-test
 	@$(BIN)/widelimit verify $(ARGS)
@@ -28,9 +28,13 @@ bench: .venv/.has-test .venv-peer/.ready
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
 	$(BIN)/python benchmarks/resources.py $(ARGS)
 	$(BIN)/python benchmarks/activations.py $(ARGS)
+	$(BIN)/python benchmarks/theory.py
 
 seeds: .venv/.has-test
 	$(BIN)/python benchmarks/seeds.py $(ARGS)
+
+calibrate: .venv/.has-test
+	$(BIN)/python benchmarks/calibrate.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("widelimit needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

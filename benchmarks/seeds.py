@@ -1,4 +1,4 @@
-"""Run `widelimit verify` for consecutive seeds, and count the runs that confirm every claim."""
+"""Run `widelimit verify` for consecutive seeds, and count the runs with no surprise."""
 
 import argparse
 import json
@@ -14,13 +14,16 @@ def main(options, folder):
     passed, times = 0, []
     for seed in range(options.first, options.first + options.count):
         report = folder / f"{seed}.json"
-        arguments = ("verify", "--effort", options.effort, "--seed", str(seed), "--json", report)
+        settings = ("--effort", options.effort, "--seed", str(seed), "--json", report)
         # The first run starts from an empty cache, so it also compiles.
-        status, seconds, *_ = common.widelimit(*arguments, cache=folder / "cache")
+        status, seconds, *_ = common.widelimit(
+            "verify", *options.claims, *settings, cache=folder / "cache"
+        )
         claims = json.loads(report.read_text())["claims"]
         problems = [
             f"{check['name']} ({check['network']})"
             for claim in claims
+            if claim["expected"] == "confirmed"
             for check in claim["evidence"] + claim["controls"]
             if check.get("verdict") not in ("confirmed", None) or check.get("caught") is False
         ]
@@ -30,14 +33,15 @@ def main(options, folder):
             f"seed {seed}: exit status {status}, {seconds:.1f} s", *problems, sep="; ", flush=True
         )
     print(
-        f"{options.effort}: {passed} of {options.count} confirm every claim and catch every "
-        f"control; median {statistics.median(times):.1f} s, slowest {max(times):.1f} s"
+        f"{options.effort}: {passed} of {options.count} give every expected verdict and catch "
+        f"every control; median {statistics.median(times):.1f} s, slowest {max(times):.1f} s"
     )
     return passed != options.count
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("claims", nargs="*", help="all by default")
     parser.add_argument("--effort", default="standard")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=20)

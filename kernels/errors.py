@@ -57,3 +57,12 @@ def variance(name: str, value: object) -> float:
     raise InputError(
         f"{name} is a variance, so it must be a finite number, 0 or more; got {shown(value)}"
     )
+
+
+def fraction(name: str, value: object) -> float:
+    """`value` as a float from 1e-12 to just under 1."""
+    if not (isinstance(value, numbers.Real) and 1e-12 <= float(value) < 1):
+        raise InputError(
+            f"{name} must be a fraction between 1e-12 and 1, such as 0.05; got {shown(value)}"
+        )
+    return float(value)

@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal or in a notebook, plain lines in a log."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from types import TracebackType
@@ -18,11 +19,13 @@ class Progress:
         self._text, self._total, self._done, self._ceiling = text, total, 0.0, total
         self._due = time.monotonic() + delay if show else float("inf")
         self._bar: progress.Progress | None = None
+        self._lock = threading.Lock()
 
     def advance(self, amount: float) -> None:
-        self._done = min(self._done + amount, self._ceiling)
-        if time.monotonic() >= self._due:
-            self._draw()
+        with self._lock:
+            self._done = min(self._done + amount, self._ceiling)
+            if time.monotonic() >= self._due:
+                self._draw()
 
     @contextlib.contextmanager
     def stage(self, text: str) -> Iterator[None]:

@@ -25,19 +25,23 @@ def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]
 
 
 def denoised(kernels: Array, surprises: Array) -> Array:
-    """Each draw's K_n, less its regression on the surprises.
+    """Each draw's K_n, less its regression on the surprises."""
+    result = kernels.copy()
+    for i, j in itertools.combinations_with_replacement(range(kernels.shape[1]), 2):
+        regressors = np.hstack([surprises[:, :, a, b] for a, b in sorted({(i, j), (i, i), (j, j)})])
+        result[:, i, j] = result[:, j, i] = residuals(kernels[:, i, j], regressors)
+    return result
+
+
+def residuals(target: Array, regressors: Array) -> Array:
+    """`target` less its regression on columns of mean 0.
 
     Each half of the draws uses coefficients fitted on the other half, so no bias enters.
     """
-    result = kernels.copy()
-    halves = slice(0, None, 2), slice(1, None, 2)
-    for i, j in itertools.combinations_with_replacement(range(kernels.shape[1]), 2):
-        regressors = np.hstack([surprises[:, :, a, b] for a, b in sorted({(i, j), (i, i), (j, j)})])
-        regressors /= np.abs(regressors).max(axis=0) + np.finfo(float).tiny
-        for fitted, applied in (halves, halves[::-1]):
-            known, target = regressors[fitted], kernels[fitted, i, j]
-            centred = known - known.mean(axis=0)
-            slopes = np.linalg.lstsq(centred.T @ centred, centred.T @ target, rcond=1e-10)[0]
-            result[applied, i, j] -= regressors[applied] @ slopes
-        result[:, j, i] = result[:, i, j]
+    result, halves = target.copy(), (slice(0, None, 2), slice(1, None, 2))
+    regressors = regressors / (np.abs(regressors).max(axis=0) + np.finfo(float).tiny)
+    for fitted, applied in (halves, halves[::-1]):
+        centred = regressors[fitted] - regressors[fitted].mean(axis=0)
+        slopes = np.linalg.lstsq(centred.T @ centred, centred.T @ target[fitted], rcond=1e-10)[0]
+        result[applied] -= regressors[applied] @ slopes
     return result

@@ -1,10 +1,11 @@
 """Many finite networks on a few inputs, with every draw kept for statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from scipy.special import erf
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.inputs import Array
@@ -13,11 +14,20 @@ from widelimit.limits.finite import FiniteNetwork
 from widelimit.limits.monte_carlo import batches, conditional_kernels, drawn_and_run
 from widelimit.limits.weights import Block, block_size
 
+# From a hidden layer's scaled inputs, bias scale and pre-activations to matrices, each of one size.
+Statistics: TypeAlias = Callable[[Array, float, Array], Sequence[Array]]
+
+# Laws of mean 0 and variance 1, as functions of a standard normal.
+LAWS: dict[str, Callable[[Array], Array]] = {
+    "Rademacher": np.sign,
+    "uniform": lambda normals: 3**0.5 * erf(normals / 2**0.5),
+}
+
 
 class Draws(NamedTuple):
     kernels: Array  # K_n: (draws, inputs, inputs)
     outputs: Array  # (draws, inputs, outputs)
-    surprises: Array  # (draws, statistics, inputs, inputs); see control_variates.py
+    surprises: Array  # (draws, matrices, size, size), from each hidden layer's statistics
 
 
 @dataclass
@@ -25,6 +35,7 @@ class Ensemble:
     """An endless sequence of networks, drawn as far as it is read.
 
     With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
+    With `law`, all weights and biases after the first layer follow that one of LAWS.
     """
 
     network: FiniteNetwork
@@ -32,6 +43,8 @@ class Ensemble:
     seed: int
     tail_index: float | None = None
     xp: Any = np  # where they run; what is kept is on the host
+    law: str | None = None
+    statistics: Statistics = control_variates.surprises
     _drawn: Draws | None = None
 
     @property
@@ -66,6 +79,10 @@ class Ensemble:
     def _normals(self, block: Block) -> Array:
         network, generator = self.network, block.generator()
         normals = generator.standard_normal((block.draws, network.normals))
+        if self.law:
+            normals[:, network.first_normals :] = LAWS[self.law](
+                normals[:, network.first_normals :]
+            )
         if self.tail_index:
             readout = normals[:, network.normals - network.readout_normals :]
             readout /= np.sqrt(
@@ -79,7 +96,7 @@ class Ensemble:
     def _batch(self, normals: Array) -> Draws:
         surprises: list[Array] = []
         features, outputs = self.network.forward(
-            self.x, normals, lambda *layer: surprises.extend(control_variates.surprises(*layer))
+            self.x, normals, lambda *layer: surprises.extend(self.statistics(*layer))
         )
         kernels = conditional_kernels(self.network, features)
         return Draws(*map(devices.on_host, (kernels, outputs, self.xp.stack(surprises, axis=1))))

@@ -79,7 +79,8 @@ class FiniteNetwork:
         span: int | None = None,
     ) -> None:
         require_numbers(network)
-        self._widths = iter([*_widths(width, hidden_layers(network)), outputs])
+        self.widths = _widths(width, hidden_layers(network))
+        self._widths = iter([*self.widths, outputs])
         self.span, self._final = span, unrolled(network)[-1]
         self._weighted: list[Weighted] = []
         self._masks = 0
@@ -95,6 +96,7 @@ class FiniteNetwork:
         self.bias_var = self._readout.bias_std**2 if self._readout else 0.0
         self.normals = sum(step.normals for step in weighted) + self._masks
         self.explicit = all(step.rows == step.fan_in for step in weighted)
+        self.first_normals = weighted[0].normals if weighted else 0
         self.readout_normals = self._readout.normals if self._readout else 0
         self.values = sum(step.positions * (step.fan_in + 8 * step.width) for step in weighted)
         self.products = sum(

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels import devices, machine
+from widelimit.kernels.corrections.finite_width import finite_width
 from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inputs import Array, as_inputs, real_type
 from widelimit.kernels.network import Network
@@ -19,6 +20,7 @@ from widelimit.limits.weights import Block, block_size
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
+_OTHER_STREAM = 2**160  # beyond the seeds that people choose
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,7 @@ def monte_carlo(
     width: Width,
     draws: int,
     seed: int,
+    remove_bias: bool | str = False,
     weight_free: bool = False,
     backend: str = "auto",
     dtype: DTypeLike = "float64",
@@ -112,8 +115,30 @@ def monte_carlo(
 
     One network's kernel K_n is the covariance of its output given its last hidden activations.
     The arguments are those of `sample`. Whatever the networks' dtype, the averages are float64.
+
+    `remove_bias` leaves an error of O(1/n^2). "theory" (or True) subtracts the bias that
+    `finite_width` predicts. "extrapolation" works for every network and size: it draws as many
+    networks again at twice the width, and its standard error is about 1.7 times as large.
     """
+    method = "theory" if remove_bias is True else remove_bias
+    method = method is not False and one_of("remove_bias", method, ("theory", "extrapolation"))
     job = _Job(net, x, width, 1, draws, seed, weight_free, backend, dtype)
+    with machine.using(threads):
+        if method == "theory":
+            widths = job.network.widths
+            bias = finite_width(net, x, relative_widths=widths, progress=progress).bias
+            found = _estimate(job, progress)
+            return replace(found, mean=found.mean - job.home.asarray(bias))
+        if method == "extrapolation":
+            doubled, other_seed = [2 * n for n in job.network.widths], job.seed + _OTHER_STREAM
+            twice = _Job(net, x, doubled, 1, draws, other_seed, weight_free, backend, dtype)
+            wide, narrow = _estimate(twice, progress), _estimate(job, progress)
+            stderr = job.home.hypot(2 * wide.stderr, narrow.stderr)
+            return MonteCarloKernel(2 * wide.mean - narrow.mean, stderr, 2 * job.draws)
+        return _estimate(job, progress)
+
+
+def _estimate(job: "_Job", progress: bool) -> MonteCarloKernel:
     network, count, xp = job.network, len(job.x), job.xp
 
     def run(normals: Array) -> _Moments:
@@ -126,7 +151,7 @@ def monte_carlo(
         assert total
         return total
 
-    with machine.using(threads), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         blocks = job.blocks(run, count * (12 * count + network.features), 6 * count**2, progress)
         total = next(blocks)
         for moments in blocks:
@@ -192,7 +217,7 @@ class _Job:
     ) -> None:
         self.home, self.xp, self.dtype = devices.of(x), runs_on(backend, x), real_type(dtype)
         self.x: Array = self.xp.asarray(as_inputs(x, "x", net))
-        self.draws, self._seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
+        self.draws, self.seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
         span = len(self.x) if weight_free else None
         self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
 
@@ -233,7 +258,7 @@ class _Job:
         fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
         threads = max(min(machine.cores(), fit), 1)
         blocks = (
-            Block(self._seed, n, min(size, draws - n * size)) for n in range(-(-draws // size))
+            Block(self.seed, n, min(size, draws - n * size)) for n in range(-(-draws // size))
         )
 
         def draw(block: Block) -> Array:

@@ -50,13 +50,15 @@ def combine(weights: Array, estimates: Sequence[Estimate]) -> Fit:
 
 
 def extrapolate(widths: Sequence[int], estimates: Sequence[Estimate]) -> Fit:
-    """The limit a of a + b/n, fitted to estimates at widths n.
+    """The limit a of a + b/n, fitted to estimates at widths n."""
+    return combine(limit_weights(widths), estimates)
 
-    Weights grow as n, because the term left out, of order 1/n^2, is largest in narrow networks.
-    """
+
+def limit_weights(widths: Sequence[int]) -> Array:
+    """They grow as n, because the term left out, of order 1/n^2, is largest in narrow networks."""
     n = np.array(widths, float)
     design = np.stack([np.ones_like(n), 1 / n], axis=1)
-    return combine(np.linalg.pinv(design * np.sqrt(n)[:, None])[0] * np.sqrt(n), estimates)
+    return np.asarray(np.linalg.pinv(design * np.sqrt(n)[:, None])[0] * np.sqrt(n))
 
 
 def exponent(sizes: Sequence[int], estimates: Sequence[Estimate]) -> Fit:

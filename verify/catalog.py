@@ -3,14 +3,30 @@
 import functools
 import importlib
 import pkgutil
+from types import ModuleType
 
 from widelimit.verify import claims
 from widelimit.verify.claim import Claim
 
 
 @functools.cache
+def sections() -> dict[str, list[Claim]]:
+    """Each folder's title and its claims, in the order in which they are reported."""
+    packages = sorted(_modules(claims), key=lambda package: package.ORDER)
+    return {package.TITLE: sorted(_claims(package), key=lambda c: c.order) for package in packages}
+
+
+@functools.cache
 def catalog() -> dict[str, Claim]:
-    """The claims by id, in the order in which they are reported."""
-    modules = pkgutil.walk_packages(claims.__path__, f"{claims.__name__}.")
-    found = [importlib.import_module(module.name).CLAIM for module in modules if not module.ispkg]
-    return {claim.id: claim for claim in sorted(found, key=lambda claim: claim.order)}
+    """The claims by id."""
+    return {claim.id: claim for section in sections().values() for claim in section}
+
+
+def _modules(package: ModuleType) -> list[ModuleType]:
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    return [importlib.import_module(module.name) for module in found]
+
+
+def _claims(package: ModuleType) -> list[Claim]:
+    values = (value for module in _modules(package) for value in vars(module).values())
+    return [value for value in values if isinstance(value, Claim)]

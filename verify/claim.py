@@ -1,19 +1,49 @@
 """A claim, and the records of what was found about it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from widelimit.verify.lab import Lab
     from widelimit.verify.subjects import Subject
+
+Method: TypeAlias = Literal["symbolic", "exact", "statistical"]
+METHODS = {"symbolic": "symbolic proof", "exact": "exact computation", "statistical": "statistics"}
 
 
 class Verdict(StrEnum):
     CONFIRMED = "confirmed"
     REFUTED = "refuted"
     INCONCLUSIVE = "inconclusive"
+
+
+class Series(NamedTuple):
+    """Points with intervals of half-length `error`, or else a line that they should follow."""
+
+    label: str
+    x: ArrayLike
+    y: ArrayLike
+    error: ArrayLike | None = None
+    line: bool = False
+
+
+class Curves(NamedTuple):
+    x_label: str
+    y_label: str
+    series: list[Series]
+    logarithmic: bool = False
+
+
+class Differences(NamedTuple):
+    matrix: ArrayLike  # relative to the diagonal
+
+
+Plot: TypeAlias = Curves | Differences
 
 
 @dataclass(frozen=True)
@@ -24,13 +54,14 @@ class Check:
     """
 
     name: str
-    method: Literal["symbolic", "exact", "statistical"]
+    method: Method
     verdict: Verdict | None
     estimate: float | None = None
     interval: tuple[float, float] | None = None
     margin: tuple[float, float] | None = None
     detail: str = ""
     network: str = ""
+    plot: Plot | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass
@@ -44,14 +75,27 @@ class Findings:
         return Findings(self.evidence + other.evidence, self.controls + other.controls)
 
 
-@dataclass(frozen=True)
+class Erratum(NamedTuple):
+    kind: Literal["misprint", "substantive"]
+    explanation: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Claim:
-    """`objection` says why the claim is not about a subject, or returns None if it is."""
+    """A statement, and how to examine it. `formula` is in the LaTeX that Matplotlib knows.
+
+    A claim with an `objection` is examined on each subject, unless that gives a reason why it is
+    not about it. One without brings its own networks and inputs.
+    """
 
     id: str
-    order: int
     source: str
     statement: str
-    objection: Callable[["Subject"], str | None]
+    formula: str
+    methods: tuple[Method, ...]
     examine: Callable[["Lab"], Findings]
+    objection: Callable[["Subject"], str | None] | None = None
+    erratum: Erratum | None = None  # why the statement is false as printed
     expected: Verdict = Verdict.CONFIRMED
+    order: float = math.inf  # within its section; then by file
+    file: str | None = None  # a user's, for a claim of their own

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+import sympy as sp
+from numpy.typing import ArrayLike
 from scipy import special
 
 from widelimit.kernels.inputs import Array
@@ -38,11 +40,37 @@ def judge(low: Array, high: Array, margin: tuple[float, float]) -> tuple[Verdict
     return verdict, int(overhang.argmax())
 
 
+def between(name: str, value: float, margin: tuple[float, float], detail: str = "") -> Check:
+    """An exact check that a computed number lies in a range."""
+    verdict, _ = judge(np.array([value]), np.array([value]), margin)
+    return Check(name, "exact", verdict, float(value), margin=margin, detail=detail)
+
+
 def equal(name: str, difference: float, detail: str) -> Check:
     """An exact check that a relative difference is rounding error."""
-    margin = (0.0, ROUNDING)
-    verdict, _ = judge(np.array([difference]), np.array([difference]), margin)
-    return Check(name, "exact", verdict, difference, margin=margin, detail=detail)
+    return between(name, difference, (0.0, ROUNDING), detail)
+
+
+def bounded(name: str, ratios: ArrayLike, detail: str = "") -> Check:
+    """An exact check that quantities are within their bounds, given their ratios to them."""
+    return between(name, np.max(np.asarray(ratios)), (0.0, 1 + ROUNDING), detail)
+
+
+def holds(name: str, truth: object, detail: str = "") -> Check:
+    """A symbolic check, which is inconclusive if SymPy left `truth` undecided."""
+    decided = truth in (sp.true, sp.false)
+    verdict = Verdict.CONFIRMED if decided and truth else Verdict.REFUTED
+    return Check(name, "symbolic", verdict if decided else Verdict.INCONCLUSIVE, detail=detail)
+
+
+def identity(name: str, left: sp.Expr, right: sp.Expr, detail: str = "") -> Check:
+    """A symbolic check of two formulas. To refute it takes a point at which they differ."""
+    difference = sp.expand(left - right)
+    symbols = sorted(difference.free_symbols, key=str)
+    point = {s: n + 2 if s.is_integer else sp.Rational(n + 2, n + 7) for n, s in enumerate(symbols)}
+    if abs(difference.xreplace(point).evalf(50)) > 1e-30:
+        return holds(name, False, detail)
+    return holds(name, sp.simplify(difference) == 0 or None, detail)
 
 
 def relative_difference(a: Array, b: Array) -> float:
@@ -56,12 +84,12 @@ def caught(control: Check) -> bool:
     return control.verdict is Verdict.REFUTED
 
 
-def conclude(findings: Findings) -> Verdict:
+def conclude(findings: Findings, *, needs_controls: bool = True) -> Verdict:
     """A control that slips shows a lack of power. That voids a confirmation, not a refutation."""
     verdicts = {check.verdict for check in findings.evidence} - {None}
     if Verdict.REFUTED in verdicts:
         return Verdict.REFUTED
-    powerful = findings.controls and all(map(caught, findings.controls))
+    powerful = (findings.controls or not needs_controls) and all(map(caught, findings.controls))
     return (
         Verdict.CONFIRMED if powerful and verdicts == {Verdict.CONFIRMED} else Verdict.INCONCLUSIVE
     )

@@ -2,20 +2,24 @@
 
 import dataclasses
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
-from widelimit.verify import decide
+from widelimit.verify import decide, own_claims
 from widelimit.verify.catalog import catalog
-from widelimit.verify.claim import Claim, Findings, Verdict
+from widelimit.verify.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.effort import EFFORTS
 from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject, subjects
+
+_OWN_NETWORKS = "the networks and inputs are fixed, so leave out --model and --data"
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,11 @@ class Outcome:
     claim: Claim
     findings: Findings
     seconds: float
+    crash: str | None = None
 
     @property
     def verdict(self) -> Verdict:
-        return decide.conclude(self.findings)
+        return decide.conclude(self.findings, needs_controls=self.claim.file is None)
 
 
 @dataclass(frozen=True)
@@ -54,43 +59,98 @@ def run(
     threads: int | None = None,
     progress: bool = False,
 ) -> Report:
-    """Examine the named claims, or all that apply."""
-    named = {one_of("claim", name, catalog()) for name in ids}
+    """Examine the named claims, or all that apply. A name that ends in .py is a file of claims."""
     settings = EFFORTS[one_of("effort", effort, EFFORTS)]
     seed, resolved = whole_number("seed", seed, least=0), devices.resolve(backend)
-    chosen = subjects(model, data, seed)
+    chosen, users = subjects(model, data, seed), model is not None or data is not None
+    claims, skipped = _select(ids, chosen, users=users)
 
-    claims, skipped = [], {}
-    for claim in catalog().values():
-        if claim.id in named or not named:
-            reason = next(filter(None, map(claim.objection, chosen)), None)
-            if reason and named:
-                raise InputError(f"{claim.id} does not apply: {reason}")
-            if reason:
-                skipped[claim.id] = reason
-            else:
-                claims.append(claim)
-    if not claims:
-        raise InputError(f"no claim applies: {'; '.join(dict.fromkeys(skipped.values()))}")
-
-    # Shared over the whole catalogue, so that a claim's evidence is the same when it runs alone.
-    error_rate = decide.FALSE_REFUTATION_RATE / (len(catalog()) * len(chosen))
     outcomes = []
-    bar = Progress("", len(claims) * len(chosen), show=progress, delay=0)
-    with machine.using(threads), bar:
-        labs = [Lab(subject, settings, seed, backend, error_rate, bar) for subject in chosen]
+    stages = sum(len(chosen) if claim.objection else 1 for claim in claims)
+    with machine.using(threads), Progress("", stages, show=progress, delay=0) as bar:
+        shared = [Lab(subject, settings, seed, backend, 0, bar) for subject in chosen]
+        # A claim's own inputs are tiny, and compiling for them would take longer than NumPy does.
+        small = "numpy" if backend.strip().lower() == "auto" else backend
         for claim in claims:
-            start, findings = time.perf_counter(), Findings()
-            for lab in labs:
-                with bar.stage(f"{claim.id} ({lab.subject.name})"):
-                    findings += _labelled(lab.settle(claim.examine), lab.subject)
-            outcomes.append(Outcome(claim, findings, time.perf_counter() - start))
-    return Report(seed, settings.name, resolved, chosen, outcomes, skipped)
+            own = dataclasses.replace(chosen[0], name=claim.id)
+            labs = shared if claim.objection else [Lab(own, settings, seed, small, 0, bar)]
+            outcomes.append(_examine(claim, labs, users=users))
+    used = chosen if any(claim.objection for claim in claims) else []
+    return Report(seed, settings.name, resolved, used, outcomes, skipped)
 
 
-def _labelled(findings: Findings, subject: Subject) -> Findings:
+def _select(
+    ids: Sequence[str], chosen: Sequence[Subject], *, users: bool
+) -> tuple[list[Claim], dict[str, str]]:
+    """The claims to examine, and why each of the others does not apply."""
+    files = [name for name in dict.fromkeys(ids) if name.lower().endswith(".py")]
+    named = {_known(name) for name in ids if name not in files}
+    claims, skipped = [], {}
+    for claim in (claim for claim in catalog().values() if claim.id in named or not ids):
+        reasons = map(claim.objection, chosen) if claim.objection else [_OWN_NETWORKS * users]
+        reason = next(filter(None, reasons), None)
+        if reason and ids:
+            raise InputError(f"{claim.id} does not apply: {reason}")
+        if reason:
+            skipped[claim.id] = reason
+        else:
+            claims.append(claim)
+    claims += own_claims.load(files, taken=catalog())
+    if not claims:
+        why = dict.fromkeys(reason for reason in skipped.values() if reason != _OWN_NETWORKS)
+        raise InputError(f"no claim applies: {'; '.join(why)}")
+    return claims, skipped
+
+
+def _known(name: str) -> str:
+    try:
+        return one_of("claim", name, catalog())
+    except InputError as error:  # the list is too long for one message
+        hint = str(error).partition("Choose from")[0]
+        raise InputError(
+            f"{hint}`widelimit claims` lists them; a file of claims ends in .py"
+        ) from None
+
+
+def error_rate(claim: Claim) -> float:
+    """The headline claims share half of a run's rate, and the other statistical ones the rest.
+
+    It is split over the whole catalogue, so that a claim's evidence is the same when it runs alone.
+    """
+    peers = (
+        other for other in catalog().values() if bool(other.objection) == bool(claim.objection)
+    )
+    sharing = sum(bool(other.objection) or "statistical" in other.methods for other in peers)
+    return decide.FALSE_REFUTATION_RATE / 2 / max(sharing, 1)
+
+
+def _examine(claim: Claim, labs: Sequence[Lab], *, users: bool) -> Outcome:
+    start, findings, crash = time.perf_counter(), Findings(), None
+    for lab in labs:
+        lab.error_rate, name = (
+            error_rate(claim) / len(labs),
+            lab.subject.name * bool(claim.objection),
+        )
+        # A statement that should fail is examined where it is exact at every width.
+        look = lab.settle if claim.expected is Verdict.CONFIRMED and not claim.file else lab.attempt
+        with lab.bar.stage(claim.id + f" ({name})" * bool(name)):
+            try:
+                found = look(claim.examine)
+            except Exception as error:
+                if isinstance(error, InputError) and users and claim.objection:
+                    raise  # the user's model or data is at fault
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                where = f"{Path(place.filename).name}, line {place.lineno}"
+                crash = f"{type(error).__name__}: {error} ({where})"
+                check = Check("crashed", claim.methods[0], Verdict.INCONCLUSIVE, detail=crash)
+                found = Findings([check])
+        findings += _labelled(found, name)
+    return Outcome(claim, findings, time.perf_counter() - start, crash)
+
+
+def _labelled(findings: Findings, name: str) -> Findings:
     evidence, controls = (
-        [dataclasses.replace(check, network=subject.name) for check in checks]
+        [dataclasses.replace(check, network=name) for check in checks]
         for checks in (findings.evidence, findings.controls)
     )
     return Findings(evidence, controls)

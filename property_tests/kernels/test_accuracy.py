@@ -14,9 +14,9 @@ from widelimit.kernels import stages, survey
 from widelimit.kernels.backends import elementary, numba
 from widelimit.kernels.backends.lowering import Formula
 from widelimit.verify.decide import relative_difference
+from widelimit.verify.strategies import EXTRAS, networks_with_inputs
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
-from strategies import EXTRAS, problems
 
 PROMISED = {"float64": 1e-12, "float32": 1e-5}
 dtypes = pytest.mark.parametrize("dtype", PROMISED)
@@ -97,7 +97,7 @@ def test_the_chaotic_tangent_kernel_grows_by_chi(backend):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(problems(extras=EXTRAS))
+@given(networks_with_inputs(extras=EXTRAS))
 def test_pinning_changes_nothing_in_shallow_networks(problem):
     with mock.patch.object(survey, "_is_chaotic", return_value=True):
         pinned = wl.nngp(*problem, backend="numba")
@@ -129,7 +129,7 @@ def test_the_fitted_elementary_functions(function, end, dtype):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(problems(extras=EXTRAS))
+@given(networks_with_inputs(extras=EXTRAS))
 def test_fusing_a_filter_with_its_activation_changes_nothing(problem):
     with mock.patch.object(numba, "FUSED_SLOTS", 1):
         fused = wl.nngp(*problem, backend="numba")

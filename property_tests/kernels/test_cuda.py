@@ -11,12 +11,12 @@ import widelimit as wl
 from widelimit.kernels import stages
 from widelimit.verify.claim import Verdict
 from widelimit.verify.run import run
+from widelimit.verify.strategies import EXTRAS, networks_with_inputs
 
 import emulator
 from emulator.arrays import copied_to_host
 from emulator.kernels import launches
 from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal
-from strategies import EXTRAS, problems
 
 MODELS = sorted((Path(__file__).parents[2] / "benchmarks/models").glob("*.json"))
 reference_models = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
@@ -81,7 +81,7 @@ def test_every_layer_runs(emulated, function):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(problems(extras=EXTRAS))
+@given(networks_with_inputs(extras=EXTRAS))
 def test_random_architectures_run(emulated, problem):
     assert_agrees(*problem, wl.ntk)
 

@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 import widelimit as wl
 from widelimit.kernels import gram, job, machine
 from widelimit.kernels.activations import ACTIVATIONS
+from widelimit.verify.strategies import EXTRAS, generators, networks_with_inputs
 
 from helpers import assert_close, cnn, edited, normal
-from strategies import EXTRAS, generators, problems
 
 KERNELS = st.sampled_from([wl.nngp, wl.ntk])
 # Dropout tells an input from its copy, so a kernel is not a function of the two values alone.
 NO_DROPOUT = [extra for extra in EXTRAS if extra != "dropout"]
 
 
-@given(problems(extras=NO_DROPOUT))
+@given(networks_with_inputs(extras=NO_DROPOUT))
 def test_swapping_the_inputs_transposes(backend, problem):
     net, x = problem
     forward = wl.nngp(net, x, x[:-1], backend=backend)
@@ -27,14 +27,16 @@ def test_swapping_the_inputs_transposes(backend, problem):
     assert_close(square[:, :-1], forward, 1e-12)
 
 
-@given(problems(extras=EXTRAS), KERNELS)
+@given(networks_with_inputs(extras=EXTRAS), KERNELS)
 def test_positive_semi_definite_and_cauchy_schwarz(backend, problem, function):
     kernel, rounding = function(*problem, backend=backend), 1e-12 if function is wl.nngp else 1e-6
     assert np.linalg.eigvalsh(kernel).min() >= -rounding * kernel.max()
     assert (kernel**2 <= np.outer(*[np.diag(kernel)] * 2) + rounding * kernel.max() ** 2).all()
 
 
-@given(problems(extras=[e for e in EXTRAS if e != "layer_norm"], activations=["identity"]))
+@given(
+    networks_with_inputs(extras=[e for e in EXTRAS if e != "layer_norm"], activations=["identity"])
+)
 def test_a_linear_networks_ntk_is_the_kernels_derivative_in_all_variances(problem):
     net, x = problem
 
@@ -46,7 +48,7 @@ def test_a_linear_networks_ntk_is_the_kernels_derivative_in_all_variances(proble
     assert_close(wl.ntk(net, x), slope, 1e-7)
 
 
-@given(problems(activations=["relu"], biases=False), generators)
+@given(networks_with_inputs(activations=["relu"], biases=False), generators)
 def test_relu_kernels_are_homogeneous(backend, problem, generator):
     net, x = problem
     factors = 10 ** generator.uniform(-60, 60, len(x))
@@ -54,7 +56,11 @@ def test_relu_kernels_are_homogeneous(backend, problem, generator):
     assert_close(scaled / factors / factors[:, None], wl.nngp(net, x, backend=backend), 1e-12)
 
 
-@given(problems(extras=EXTRAS, activations=["relu", "erf", "gelu", "sin", "tanh", "hard_tanh"]))
+@given(
+    networks_with_inputs(
+        extras=EXTRAS, activations=["relu", "erf", "gelu", "sin", "tanh", "hard_tanh"]
+    )
+)
 def test_back_ends_agree(backend, problem):
     reference = wl.nngp(*problem, backend="numpy")
     if backend != "numpy":
@@ -63,7 +69,7 @@ def test_back_ends_agree(backend, problem):
     assert_close(wl.nngp(*problem, backend=backend, dtype="float32"), reference, 1e-4)
 
 
-@given(problems(extras=EXTRAS), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
+@given(networks_with_inputs(extras=EXTRAS), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
 def test_tiling_changes_nothing(backend, problem, block, tile, threads):
     net, x = problem
     x = np.concatenate([x, x / 2, -x[:1]])
@@ -81,7 +87,7 @@ def unshared(net):
     return edited(net, lambda t: t | {"type": "local"} if t["type"] == "conv" else t)
 
 
-@given(problems(readouts=["flatten", "pixel"], kinds=["conv"], axes=[1, 2, 3]))
+@given(networks_with_inputs(readouts=["flatten", "pixel"], kinds=["conv"], axes=[1, 2, 3]))
 def test_cnn_equals_lcn_without_pooling(backend, problem):
     net, x = problem
     assert_close(
@@ -95,7 +101,7 @@ def test_cnn_differs_from_lcn_with_pooling():
 
 
 @given(
-    problems(
+    networks_with_inputs(
         readouts=["global_avg_pool"],
         paddings=["circular"],
         kinds=["conv", "dense"],
@@ -117,7 +123,7 @@ def toml(value):
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
-@given(problems(extras=EXTRAS, activations=[*ACTIVATIONS, "x*tanh(x)"]))
+@given(networks_with_inputs(extras=EXTRAS, activations=[*ACTIVATIONS, "x*tanh(x)"]))
 def test_model_files_round_trip(tmp_path, problem):
     net = wl.Network(wl.Repeat(1, *problem[0].layers), wl.Repeat(2, wl.Dense()))
     (tmp_path / "m.json").write_text(json.dumps(net.to_dict()))

@@ -5,13 +5,13 @@ import sympy as sp
 from hypothesis import given, settings
 
 import widelimit as wl
+from widelimit.verify.strategies import EXTRAS, networks_with_inputs
 
 from helpers import cnn, fcn, normal
-from strategies import EXTRAS, problems
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(problems(extras=EXTRAS, axes=[0, 1], activations=["relu", "erf", "sin"]))
+@given(networks_with_inputs(extras=EXTRAS, axes=[0, 1], activations=["relu", "erf", "sin"]))
 def test_the_formula_has_the_kernels_value(problem):
     net, x = problem
     kernel, formula = wl.nngp(net, x[:2]), wl.symbolic_kernel(net, x.shape[1:])

@@ -10,9 +10,9 @@ from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.limits import monte_carlo
 from widelimit.limits.ensemble import Ensemble
 from widelimit.limits.finite import FiniteNetwork
+from widelimit.verify.strategies import EXTRAS, inputs, networks_with_inputs, scales
 
 from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal, z_limit
-from strategies import EXTRAS, inputs, problems, scales
 
 DEEPEST_RUN = 1000  # examples in the deep profile
 
@@ -26,7 +26,7 @@ def assert_tends_to(expected, net, x, width=32, draws=400):
     assert (np.abs(2 * wide.mean - narrow.mean - expected) <= allowed).all()
 
 
-@given(problems(extras=EXTRAS, activations=["relu", "erf", "gelu", "cos", "tanh"]))
+@given(networks_with_inputs(extras=EXTRAS, activations=["relu", "erf", "gelu", "cos", "tanh"]))
 def test_finite_networks_tend_to_the_kernel(problem):
     assert_tends_to(wl.nngp(*problem), *problem)
 
@@ -54,7 +54,7 @@ def test_every_layer_matches_finite_networks(extra, data):
     def has_it(problem):
         return extra in str(problem[0].to_dict())
 
-    problem = data.draw(problems(extras=[extra], axes=[1, 2]).filter(has_it))
+    problem = data.draw(networks_with_inputs(extras=[extra], axes=[1, 2]).filter(has_it))
     assert_tends_to(wl.nngp(*problem), *problem)
 
 

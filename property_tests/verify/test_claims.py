@@ -5,11 +5,15 @@ import pytest
 
 import widelimit as wl
 from widelimit.kernels import geometry, rules
-from widelimit.verify import effort
+from widelimit.limits.ensemble import Ensemble
+from widelimit.limits.finite import FiniteNetwork
+from widelimit.verify import datasets, effort
+from widelimit.verify.catalog import catalog
 from widelimit.verify.claim import Verdict
-from widelimit.verify.run import run
+from widelimit.verify.claims.matthews2018 import mmd
+from widelimit.verify.run import error_rate, run
 
-from helpers import cnn, fcn, normal
+from helpers import cnn, fcn, normal, z_limit
 
 SMALL = wl.Network(wl.Conv([3], bias_var=0.2), wl.Activation("erf"), wl.GlobalAvgPool(), wl.Dense())
 
@@ -21,7 +25,7 @@ def verdicts(*ids, **keys):
 def test_the_claims_that_apply_run_on_a_users_network_and_data():
     report = run(model=SMALL, data=normal(5, 6, 2), effort="quick")
     assert [o.verdict for o in report.outcomes] == [Verdict.CONFIRMED] * 3
-    assert list(report.skipped) == ["cnn-equals-lcn"]
+    assert "pools over pixels" in report.skipped["cnn-equals-lcn"]
 
 
 def test_the_suite_takes_the_whole_layer_language():
@@ -34,6 +38,31 @@ def test_a_claim_gives_the_same_evidence_alone():
     keys = {"model": fcn("erf"), "data": normal(4, 3), "effort": "quick"}
     together, alone = run(**keys).outcomes[1], run(["mc-variance-rate"], **keys).outcomes[0]
     assert together.findings == alone.findings
+
+
+def test_the_evidence_does_not_depend_on_the_threads():
+    ids = ["dense-head", "mmd-against-width", "finite-width-variance", "mc-rank"]
+    one, three = (run(ids, effort="quick", seed=7, threads=n).outcomes for n in (1, 3))
+    assert [o.findings for o in one] == [o.findings for o in three]
+
+
+def test_the_error_rates_add_up_to_the_promise():
+    drawing = [c for c in catalog().values() if c.objection or "statistical" in c.methods]
+    assert sum(map(error_rate, drawing)) == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize("function", ["identity", "largest_first", "largest_last"])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_mmd_agrees_with_the_authors_within_the_errors(function, depth):
+    stored = datasets.matthews_mmd()
+    x, curves = np.array(stored["x"]), stored[function]
+    for index in (2, 5, 10, 30):
+        rung, at = mmd.rung(function, depth, index), (depth - 1, stored["H"].index(index))
+        network = FiniteNetwork(rung.network, x.shape[1:], rung.widths, span=len(x))
+        kernels = Ensemble(network, x, seed=index).first(2048).kernels
+        value, variance = mmd.estimate(kernels, wl.nngp(rung.network, x, backend="numpy"))
+        mean, stderr = (np.array(curves[key])[at] for key in ("mmd2_mean", "mmd2_se"))
+        assert abs(value - mean) < z_limit(36) * np.sqrt(variance + stderr**2)
 
 
 def test_a_dropped_bias_in_the_kernel_is_refuted(monkeypatch):
@@ -74,6 +103,7 @@ def test_too_small_a_budget_is_inconclusive_and_says_so(monkeypatch):
     ("ids", "keys", "message"),
     [
         (["pooling"], {}, "unknown claim"),
+        (["dropout"], {"model": fcn()}, "leave out --model"),
         (["cnn-equals-lcn"], {"model": fcn()}, "does not apply"),
         ([], {"model": wl.Network(wl.Dense())}, "no claim applies"),
         ([], {"data": np.zeros((5, 4, 4, 1))}, "not all zero"),

@@ -1,5 +1,6 @@
 """Derive and verify the Gaussian-process limits of wide neural networks."""
 
+from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
 from widelimit.kernels.derive import Derivation, derive
 from widelimit.kernels.errors import AccuracyWarning, InputError
 from widelimit.kernels.gram import nngp, ntk
@@ -26,7 +27,10 @@ from widelimit.kernels.propagation import CriticalPoint, FixedPoint, critical_po
 from widelimit.kernels.source import generated_source
 from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
 from widelimit.limits.monte_carlo import MonteCarloKernel, monte_carlo, sample
+from widelimit.verify.check_kernel import check_kernel
+from widelimit.verify.check_sampler import check_sampler
 from widelimit.verify.datasets import fashion_mnist
+from widelimit.verify.sequential import KernelCheck
 
 __all__ = [
     "AccuracyWarning",
@@ -37,10 +41,12 @@ __all__ = [
     "Dense",
     "Derivation",
     "Dropout",
+    "FiniteWidth",
     "FixedPoint",
     "Flatten",
     "GlobalAvgPool",
     "InputError",
+    "KernelCheck",
     "LayerNorm",
     "Local",
     "MaxPool",
@@ -51,9 +57,12 @@ __all__ = [
     "Repeat",
     "Residual",
     "SymbolicKernel",
+    "check_kernel",
+    "check_sampler",
     "critical_point",
     "derive",
     "fashion_mnist",
+    "finite_width",
     "fixed_point",
     "generated_source",
     "load_model",

@@ -1,6 +1,8 @@
-"""Real images that ship with the package, so that nothing is downloaded."""
+"""Real images and published results that ship with the package, so that nothing is downloaded."""
 
+import json
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,11 @@ def fashion_mnist() -> Array:
     """200 Fashion-MNIST test images, (200, 28, 28, 1) uint8. The licence lies beside them."""
     with (resources.files(__name__) / "fashion_mnist.npy").open("rb") as file:
         return np.asarray(np.load(file))
+
+
+def matthews_mmd() -> Any:
+    """The squared MMD against width that Matthews et al. stored. The file has their credit."""
+    return json.loads((resources.files(__name__) / "matthews2018_mmd.json").read_bytes())
 
 
 def downsample(images: Array, pixels: tuple[int, ...]) -> Array:

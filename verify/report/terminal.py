@@ -12,30 +12,45 @@ from widelimit.verify.claim import Check, Verdict
 from widelimit.verify.run import Outcome, Report
 
 _COLOURS = {Verdict.CONFIRMED: "green", Verdict.REFUTED: "red", Verdict.INCONCLUSIVE: "yellow"}
+_NAMED = 4
 
 
 def show(report: Report, console: Console) -> None:
     """Each claim's evidence, and last the summary, which is then what stays on the screen."""
     for outcome in report.outcomes:
         _show_claim(outcome, console)
-    summary = table("claim", "verdict", "checks passed", "controls caught", "seconds")
+    summary = table("claim", "verdict", "expected", "checks passed", "controls caught", "seconds")
     for outcome in report.outcomes:
         judged = [check.verdict for check in outcome.findings.evidence if check.verdict]
         controls = outcome.findings.controls
         summary.add_row(
             outcome.claim.id,
-            _verdict(outcome.verdict),
+            _outcome(outcome),
+            outcome.claim.expected.value,
             f"{judged.count(Verdict.CONFIRMED)} of {len(judged)}",
-            f"{sum(map(decide.caught, controls))} of {len(controls)}",
+            f"{sum(map(decide.caught, controls))} of {len(controls)}" * bool(controls),
             f"{outcome.seconds:.1f}",
         )
     console.print(summary)
+    console.print("\n".join(closing_lines(report)))
+
+
+def closing_lines(report: Report) -> list[str]:
+    skipped: dict[str, list[str]] = {}
     for name, reason in report.skipped.items():
-        console.print(f"{name} does not apply: {reason}.")
-    console.print(
+        skipped.setdefault(reason, []).append(name)
+    lines = []
+    for reason, names in skipped.items():
+        which = ", ".join(names) if len(names) <= _NAMED else f"{len(names)} claims"
+        lines.append(f"{which} {'do' if names[1:] else 'does'} not apply: {reason}.")
+    lines += [f"{o.claim.id} crashed: {o.crash}" for o in report.outcomes if o.crash]
+    expected = sum(outcome.verdict is outcome.claim.expected for outcome in report.outcomes)
+    return [
+        *lines,
+        f"Claims with the expected verdict: {expected} of {len(report.outcomes)}.",
         f"Seed {report.seed}, {report.effort} effort, {report.backend} back end. A run wrongly "
-        f"refutes at most once in {1 / decide.FALSE_REFUTATION_RATE:,.0f}."
-    )
+        f"refutes at most once in {1 / decide.FALSE_REFUTATION_RATE:,.0f}.",
+    ]
 
 
 def table(*headers: str) -> Table:
@@ -47,26 +62,39 @@ def table(*headers: str) -> Table:
 
 def _show_claim(outcome: Outcome, console: Console) -> None:
     claim, findings = outcome.claim, outcome.findings
-    console.print(Text.assemble((claim.id, "bold"), ": ", _verdict(outcome.verdict)))
+    console.print(Text.assemble((claim.id, "bold"), ": ", _outcome(outcome)))
     console.print(f"{claim.statement} ({claim.source})")
+    if claim.erratum:
+        console.print(f"Expected to be refuted ({claim.erratum.kind}). {claim.erratum.explanation}")
     for network in dict.fromkeys(check.network for check in findings.evidence):
         notes: dict[str, int] = {}
-        rows = table(f"on {network}", "estimate", "interval", "margin", "result", "")
+        rows = table(
+            f"on {network}" if network else "check", "estimate", "interval", "margin", "result", ""
+        )
         for checks, is_control in ((findings.evidence, False), (findings.controls, True)):
             for check in (check for check in checks if check.network == network):
                 rows.add_row(
                     "control: " * is_control + check.name,
-                    _number(check.estimate),
-                    _range(check.interval),
-                    _margin(check.margin),
+                    number(check.estimate),
+                    interval(check.interval),
+                    margin(check.margin),
                     _caught(check) if is_control else _verdict(check.verdict),
-                    f"[{notes.setdefault(check.detail, len(notes) + 1)}]",
+                    f"[{notes.setdefault(check.detail, len(notes) + 1)}]" if check.detail else "",
                 )
         console.print()
         console.print(rows)
-        for note, number in notes.items():
-            console.print(f"[{number}] {note}", style="dim")
+        for note, mark in notes.items():
+            console.print(f"[{mark}] {note}", style="dim")
     console.print()
+
+
+def _outcome(outcome: Outcome) -> Text:
+    """Green where it is the expected verdict, which for an erratum is a refutation."""
+    if outcome.verdict is Verdict.INCONCLUSIVE:
+        return Text("crashed" if outcome.crash else outcome.verdict.value, "yellow")
+    return Text(
+        outcome.verdict.value, "green" if outcome.verdict is outcome.claim.expected else "red"
+    )
 
 
 def _verdict(verdict: Verdict | None) -> Text:
@@ -77,7 +105,7 @@ def _caught(control: Check) -> Text:
     return Text("caught", "green") if decide.caught(control) else Text("not caught", "yellow")
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return ""
     if math.isnan(value):
@@ -86,11 +114,11 @@ def _number(value: float | None) -> str:
     return format(value, ".4f" if 1e-4 <= size < 0.1 else ".3f" if 0.1 <= size < 100 else ".1g")
 
 
-def _range(ends: tuple[float, float] | None) -> str:
-    return " .. ".join(map(_number, ends)) if ends else ""
+def interval(ends: tuple[float, float] | None) -> str:
+    return " .. ".join(map(number, ends)) if ends else ""
 
 
-def _margin(ends: tuple[float, float] | None) -> str:
+def margin(ends: tuple[float, float] | None) -> str:
     if ends and ends[0] == -ends[1]:
         return f"+-{ends[1]:.3g}"
     return " .. ".join(f"{end:.3g}" for end in ends or ())

@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from widelimit.cli.check import check, width
 from widelimit.cli.derive import derive, phase
 from widelimit.cli.kernel import kernel, source
 from widelimit.cli.verify import claims, verify
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, claims, kernel, source):
+for command in (verify, claims, check, width, kernel, source):
     app.command()(command)
 for takes_expression in (derive, phase):  # which may start with a minus sign
     app.command(context_settings={"ignore_unknown_options": True})(takes_expression)

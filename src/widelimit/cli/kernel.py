@@ -14,15 +14,15 @@ from widelimit.kernels.source import generated_source
 
 Backend = Annotated[str, typer.Option(help=f"Where it runs: {', '.join(devices.BACKENDS)}.")]
 Threads = Annotated[int | None, typer.Option(help="How many; one for each core by default.")]
-_Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
-_Inputs = Annotated[Path, typer.Argument(help="Inputs, as .npy: (count, *pixels, channels).")]
+Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
+Inputs = Annotated[Path, typer.Argument(help="Inputs, as .npy: (count, *pixels, channels).")]
 _Dtype = Annotated[str, typer.Option(help="float64 or float32.")]
 _Tangent = Annotated[bool, typer.Option("--ntk", help="The NTK, in place of the NNGP kernel.")]
 
 
 def kernel(
-    model: _Model,
-    x1: _Inputs,
+    model: Model,
+    x1: Inputs,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
     x2: Annotated[Path | None, typer.Argument(help="Other inputs; X1 by default.")] = None,
     backend: Backend = "auto",
@@ -43,8 +43,8 @@ def kernel(
 
 
 def source(
-    model: _Model,
-    x: _Inputs,
+    model: Model,
+    x: Inputs,
     backend: Annotated[str, typer.Option(help="numpy, numba, or cupy for CUDA.")] = "numba",
     dtype: _Dtype = "float64",
     ntk: _Tangent = False,

@@ -9,10 +9,11 @@ from rich.console import Console
 
 from widelimit.cli import files
 from widelimit.cli.kernel import Backend, Threads
+from widelimit.kernels.errors import InputError
 from widelimit.kernels.model_file import load_model
 from widelimit.verify.catalog import catalog
 from widelimit.verify.effort import EFFORTS
-from widelimit.verify.report import json_report, terminal
+from widelimit.verify.report import html_report, json_report, ledger, terminal
 from widelimit.verify.run import run
 
 _WIDTH_OF_A_LOG = 120
@@ -25,7 +26,8 @@ def _console() -> Console:
 
 def verify(
     claim: Annotated[
-        list[str] | None, typer.Argument(help="Claims to examine; all that apply by default.")
+        list[str] | None,
+        typer.Argument(help="Claims, or .py files of your own; by default all that apply."),
     ] = None,
     model: Annotated[
         Path | None, typer.Option(help="Your model file, in place of the ReLU and erf CNNs.")
@@ -38,6 +40,9 @@ def verify(
     ] = "standard",
     seed: Annotated[int, typer.Option(help="Picks the images and the networks.")] = 0,
     json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(help="Also write the report as one page, with plots.")
+    ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
 ) -> None:
@@ -46,8 +51,11 @@ def verify(
     Exit status: 0 every verdict is the expected one; 1 one is not; 2 bad input; 3 none is wrong
     but some are inconclusive.
     """
-    if json:
-        files.check_writable(json, model, data)
+    sources = [model, data, *(Path(name) for name in claim or () if name.lower().endswith(".py"))]
+    for output in filter(None, (json, html)):
+        files.check_writable(output, *sources)
+    if json and html and json.resolve() == html.resolve():
+        raise InputError(f"--json and --html both name {json}; give each its own file")
     report = run(
         claim or (),
         model=load_model(model) if model else None,
@@ -58,18 +66,32 @@ def verify(
         threads=threads,
         progress=True,
     )
-    try:  # the file first: a closed pipe ends the program, and a full disk must not hide the table
+    try:  # the files first: a closed pipe ends the program, and a full disk must not hide the table
         if json:
             with files.replacing(json) as file:
                 file.write(json_report.to_json(report).encode())
+        if html:
+            named = {"--model": model, "--data": data}
+            options = [word for key, path in named.items() if path for word in (key, str(path))]
+            page = html_report.to_html(report, options, progress=True)
+            with files.replacing(html) as file:
+                file.write(page.encode(errors="replace"))
     finally:
         terminal.show(report, _console())
     raise typer.Exit(report.exit_status)
 
 
-def claims() -> None:
+def claims(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As the manual's page.")] = False,
+) -> None:
     """List the claims."""
+    if markdown:
+        print(ledger.to_markdown(), end="")
+        return
     console = _console()
     for claim in catalog().values():
         console.print(claim.id, style="bold")
-        console.print(f"{claim.statement} ({claim.source})\n")
+        console.print(f"{claim.statement} ({claim.source})")
+        console.print(
+            f"Expected: {claim.expected}. Evidence: {ledger.methods(claim)}.\n", style="dim"
+        )

@@ -95,7 +95,7 @@ def _finite(lab: Lab) -> Findings:
     cnn, lcn = (lab.subject.with_filters(kind).network for kind in (nn.Conv, nn.Local))
     tests = []
     for name, other, finite, exact in (("CNN", "LCN", cnn, lcn), ("LCN", "CNN", lcn, cnn)):
-        ladder, limit = lab.ladder(finite), lab.limit(exact)
+        ladder, limit = lab.ladder(finite, lab.limit(finite)), lab.limit(exact)
         wrong = f"finite {name}s, kernel {WRONG_BY:.0%} too small"
         tests += [
             experiments.kernel_test(lab, f"finite {name}s - {other} kernel", ladder, limit),
@@ -110,6 +110,8 @@ CLAIM = Claim(
     source="Novak et al. 2019, Section 5.1, Eq. 7 and 16",
     statement="Without pooling, a convolutional network and a locally connected one have the "
     "same GP.",
+    formula=r"K^{\mathrm{CNN}}_{\alpha\alpha}(x, y) = K^{\mathrm{LCN}}_{\alpha\alpha}(x, y)",
+    methods=("symbolic", "exact", "statistical"),
     objection=objection,
     examine=examine,
 )

@@ -12,12 +12,11 @@ from widelimit.verify.claim import Claim, Findings
 from widelimit.verify.experiments import WRONG_BY, in_the_limit
 from widelimit.verify.lab import Lab, Test
 
-_TAIL_INDEX = 1.5  # below 2 the variance is infinite, and the central limit theorem fails
-
 
 def examine(lab: Lab) -> Findings:
     network = lab.subject.network
-    limit, ladder = lab.limit(network), lab.ladder(network)
+    limit = lab.limit(network)
+    ladder = lab.ladder(network, limit)
     directions, sd = gaussianity.directions(limit), np.sqrt(np.diag(limit))
 
     def mean_test(name: str, shift: float) -> Test:
@@ -34,19 +33,13 @@ def examine(lab: Lab) -> Findings:
 
     # The shift of the mean, and the change of variance, that the margin on the law would allow.
     mean_margin, variance_margin = 2.5 * lab.effort.probability, 2 * lab.effort.probability
-    law = Test(
-        "distribution function - GP's",
-        ladder,
-        in_the_limit(ladder, lambda d: gaussianity.distribution_gap(d.outputs, directions)),
-        lab.effort.probability,
-    )
+    law = experiments.law_test(lab, ladder, limit)
     rate = experiments.rate_test(
         lab,
         "distance from Gaussian: exponent",
         ladder,
         lambda draws: gaussianity.characteristic_gap(draws.kernels, directions),
     )
-    heavy = [dataclasses.replace(rung, stream="control", tail_index=_TAIL_INDEX) for rung in ladder]
     shift = 2 * mean_margin
     return lab.run(
         [
@@ -68,7 +61,7 @@ def examine(lab: Lab) -> Findings:
             experiments.wrong_kernel_control(
                 lab, f"one pair's entry {WRONG_BY:.0%} off", ladder, limit, one_pair=True
             ),
-            dataclasses.replace(law, name="heavy-tailed output weights", rungs=heavy, room=0.1),
+            experiments.heavy_tail_control(law),
             experiments.narrow_layer_control(rate),
         ]
     )
@@ -80,6 +73,9 @@ CLAIM = Claim(
     source="Novak et al. 2019, Eq. 12 and 16",
     statement="As width n grows, the outputs' mean, covariance and law approach the GP's, and "
     "their distance from Gaussian falls as 1/n.",
+    formula=r"z^L \to \mathcal{N}(0, \mathcal{A}(K_\infty^L)), \quad K_\infty^L "
+    r"= (\mathcal{C} \circ \mathcal{A})^L K^0",
+    methods=("statistical",),
     objection=experiments.needs_hidden_layer,
     examine=examine,
 )

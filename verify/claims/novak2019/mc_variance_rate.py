@@ -10,8 +10,9 @@ from widelimit.kernels.inputs import Array
 from widelimit.limits import gaussianity, rates
 from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
+from widelimit.verify.bench import RUNGS
 from widelimit.verify.claim import Claim, Findings
-from widelimit.verify.lab import RUNGS, Lab, Test
+from widelimit.verify.lab import Lab, Test
 
 _Estimator = Callable[[Array, int], Array]
 
@@ -29,7 +30,8 @@ def _one_network_repeated(kernels: Array, draws: int) -> Array:
 
 def examine(lab: Lab) -> Findings:
     network, margin = lab.subject.network, lab.effort.exponent
-    limit, ladder = lab.limit(network), lab.ladder(network)
+    limit = lab.limit(network)
+    ladder = lab.ladder(network, limit)
     directions, counts = gaussianity.directions(limit), [2**step for step in range(RUNGS)]
 
     def errors(draws: Draws) -> Array:
@@ -38,13 +40,22 @@ def examine(lab: Lab) -> Findings:
         return gaussianity.projected(draws.kernels - limit, directions)
 
     def in_draws(name: str, estimator: _Estimator, room: float | None = None) -> Test:
-        def measure(draws: Sequence[Draws]) -> rates.Fit:
-            estimates = map(estimator, map(errors, draws), counts)
-            return rates.exponent(counts, list(map(rates.total_variance, estimates)))
+        def variances(draws: Sequence[Draws]) -> list[rates.Estimate]:
+            return list(map(rates.total_variance, map(estimator, map(errors, draws), counts)))
 
         rungs = [dataclasses.replace(ladder[0], stream=f"M = {count}") for count in counts]
         return Test(
-            name, rungs, measure, margin, target=-1, room=room, groups=counts, asymptotic=False
+            name,
+            rungs,
+            lambda draws: rates.exponent(counts, variances(draws)),
+            margin,
+            target=-1,
+            room=room,
+            groups=counts,
+            asymptotic=False,
+            picture=lambda draws, _: experiments.power_law(
+                "draws M", "variance", counts, variances(draws)
+            ),
         )
 
     def at_constant_product(name: str, estimator: _Estimator, room: float | None = None) -> Test:
@@ -83,6 +94,8 @@ CLAIM = Claim(
     source="Novak et al. 2019, Section 4, Eq. 21 and 126",
     statement="The Monte Carlo kernel of M networks of width n has variance proportional to "
     "1/(Mn), so its error is nearly constant at constant Mn.",
+    formula=r"\mathrm{Var}\, K_{n,M} \propto 1/(Mn)",
+    methods=("statistical",),
     objection=experiments.needs_hidden_layer,
     examine=examine,
 )

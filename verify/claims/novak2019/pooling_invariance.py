@@ -139,6 +139,8 @@ CLAIM = Claim(
     source="Novak et al. 2019, Sections 3.2 and 5.2, Eq. 19",
     statement="With circular padding and global average pooling, the kernel and each finite "
     "network are unchanged when an image is shifted. The flatten kernel is not.",
+    formula=r"K^{\mathrm{pool}}(\mathrm{shift}\, x, y) = K^{\mathrm{pool}}(x, y)",
+    methods=("exact",),
     objection=objection,
     examine=examine,
 )

@@ -1,0 +1,159 @@
+"""The 1/n recursion, for a few pairs of inputs at a time.
+
+Given K^l, the next kernel is a mean of n independent terms phi(u) phi(u)^T. Their deviations from
+C(A(K^l)) travel to the output through the layers' derivatives, which gives the variance. On the
+way, each activation's Hessian turns their squares into a bias.
+
+A covariance of deviations is held as *probes* D, with V = sum of D D^T, so that the tensor with
+four indices is never formed. Arrays are (pairs of pixels, 3, pairs of inputs, ...), where the 3
+are the blocks (x, x), (x, y) and (y, y).
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import scipy
+
+from widelimit.kernels.activations import on_arrays
+from widelimit.kernels.corrections import derivatives
+from widelimit.kernels.corrections.chain import Affine, Hidden
+from widelimit.kernels.inputs import Array
+
+COMPRESSED = 192  # up to this many entries, as many probes stand for all the rest
+VALUES_IN_A_BATCH = 2**21
+_LEFT, _RIGHT = [0, 0, 2], [0, 2, 2]  # the blocks that hold each block's two variances
+_SOBOL_BITS = 30
+
+
+class Expansion:
+    """`kernel`, `bias` and `variance` of the output, each (3, pairs of inputs).
+
+    `shares` are n over each hidden layer's width.
+    """
+
+    def __init__(
+        self,
+        links: Sequence[Hidden | Affine],
+        inputs: Array,
+        shares: Sequence[float],
+        points: int,
+        tick: Callable[[], None],
+    ) -> None:
+        self._links, self._points, self._tick = links, points, tick
+        self._derivatives: dict[Hidden, tuple[Array, Array]] = {}
+        self._curvature: dict[Hidden, Array] = {}
+        self.variance = np.zeros(inputs.shape[1:])
+        sources, kernel = [], inputs
+        for number, link in enumerate(links):
+            if isinstance(link, Affine):
+                kernel = _times(link.whole.matrix, kernel) + link.whole.offset[:, None, None]
+            else:
+                before, kernel = kernel, self._activate(link, kernel)
+                sources.append((number, link, before, kernel[link.entries]))
+        self.kernel = kernel[0]
+        for (number, link, before, mean), share in zip(sources, shares, strict=True):
+            for probes in self._probes(link, before, mean):
+                output = self._carry(probes * math.sqrt(share), links[number + 1 :])
+                self.variance += np.square(output).sum(axis=(0, 3))
+        self.bias = self._bias()
+
+    def _activate(self, link: Hidden, kernel: Array) -> Array:
+        every = np.arange(len(kernel))
+        rows = np.stack(_triples(link, kernel, every, every), axis=-1)
+        gradient, hessian = derivatives.derivatives(
+            link.function, rows[link.entries].reshape(-1, 3)
+        )
+        shape = (len(link.entries), *kernel.shape[1:])
+        self._derivatives[link] = gradient.T.reshape(3, *shape), hessian.T.reshape(3, 3, *shape)
+        self._curvature[link] = np.zeros(shape)
+        self._tick()
+        return derivatives.value(link.function, rows.reshape(-1, 3)).reshape(kernel.shape)
+
+    def _probes(self, link: Hidden, covariance: Array, mean: Array) -> Iterator[Array]:
+        """Probes for the covariance of one channel's phi(u) phi(u)^T."""
+        size, pairs = 3 * len(link.entries), covariance.shape[2]
+        a, b = np.divmod(link.entries, link.pixels)
+        gram = np.zeros((pairs, size, size) if size <= COMPRESSED else 0)
+        for units, weights in self._nodes(link, covariance) if size else ():
+            probes = units[a][:, [0, 0, 1]] * units[b][:, [0, 1, 1]] - mean[..., None]
+            probes = np.where(weights > 0, probes * np.sqrt(weights), 0)
+            self._tick()
+            if size > COMPRESSED:
+                yield probes
+            else:
+                rows = probes.reshape(size, pairs, -1).swapaxes(0, 1)
+                gram += rows @ rows.swapaxes(1, 2)
+        if gram.size:
+            yield _root(gram).swapaxes(0, 1).reshape(-1, 3, pairs, size)
+
+    def _nodes(self, link: Hidden, covariance: Array) -> Iterator[tuple[Array, Array]]:
+        """phi(u) as (pixels, 2 inputs, pairs, nodes), and the nodes' weights."""
+        pixels, pairs = link.pixels, covariance.shape[2]
+        if pixels == 1:
+            *both, weights = derivatives.bivariate_rule(link.function, covariance[0].T)
+            yield np.stack(both)[None], weights
+            return
+        xx, xy, yy = covariance.transpose(1, 2, 0).reshape(3, pairs, pixels, pixels)
+        # Sobol's first axes are its best, so they get the largest eigenvalues.
+        root = _root(np.block([[xx, xy], [xy.swapaxes(1, 2), yy]]))
+        sobol = scipy.stats.qmc.Sobol(2 * pixels, bits=_SOBOL_BITS, seed=0)  # a fixed rule
+        room = VALUES_IN_A_BATCH // (pairs * max(3 * len(link.entries), pixels))
+        batch = min(1 << max(room.bit_length() - 1, 0), self._points)
+        for _ in range(self._points // batch):
+            normals = scipy.special.ndtri(sobol.random(batch) + 0.5 ** (_SOBOL_BITS + 1))
+            units = on_arrays(link.function)(root @ normals.T).reshape(pairs, 2, pixels, batch)
+            yield units.transpose(2, 1, 0, 3), np.array(1 / self._points)
+
+    def _carry(self, probes: Array, links: Sequence[Hidden | Affine]) -> Array:
+        for link in links:
+            if isinstance(link, Affine):
+                probes = _times(link.linear, probes)
+                continue
+            gradient, hessian = self._derivatives[link]
+            parts = _triples(link, probes, link.entries, link.reads)
+            for i, j in itertools.combinations_with_replacement(range(3), 2):
+                products = np.einsum("...s,...s->...", parts[i], parts[j])
+                self._curvature[link] += hessian[i, j] * products / (1 + (i == j))
+            probes = _dot(gradient[..., None], parts)
+        return probes
+
+    def _bias(self) -> Array:
+        bias = None
+        for link in self._links:
+            if isinstance(link, Affine):
+                bias = None if bias is None else _times(link.linear, bias)
+            elif bias is None:  # the first hidden layer's input does not fluctuate
+                bias = self._curvature[link]
+            else:
+                parts = _triples(link, bias, link.entries, link.reads)
+                bias = self._curvature[link] + _dot(self._derivatives[link][0], parts)
+        return np.zeros_like(self.variance) if bias is None else np.asarray(bias[0])
+
+
+def _triples(link: Hidden, values: Array, wanted: Array, held: Array) -> list[Array]:
+    """k11, k12 and k22 for the `wanted` entries, out of `values` of the `held` ones."""
+    a, b = (np.searchsorted(held, p * (link.pixels + 1)) for p in np.divmod(wanted, link.pixels))
+    return [
+        values[a[:, None], _LEFT],
+        values[np.searchsorted(held, wanted)],
+        values[b[:, None], _RIGHT],
+    ]
+
+
+def _dot(gradient: Array, parts: Sequence[Array]) -> Array:
+    return np.asarray(sum(slope * part for slope, part in zip(gradient, parts, strict=True)))
+
+
+def _times(matrix: "scipy.sparse.csr_array", values: Array) -> Array:
+    columns = values.reshape(len(values), math.prod(values.shape[1:]))
+    return np.asarray(matrix @ columns).reshape(matrix.shape[0], *values.shape[1:])
+
+
+def _root(matrices: Array) -> Array:
+    """R with R R^T = the matrix, which may be singular, and with its largest columns first."""
+    if not np.isfinite(matrices).all():
+        return np.full_like(matrices, np.nan)
+    values, vectors = np.linalg.eigh(matrices)
+    return np.asarray(vectors * np.sqrt(np.maximum(values, 0))[:, None])[..., ::-1]

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import widelimit as wl
+from widelimit.kernels.corrections import derivatives, expansion
+from widelimit.verify.strategies import networks_with_inputs
+
+from helpers import assert_close, cnn, fcn, normal, z_limit
+
+
+@given(
+    networks_with_inputs(extras=["avg_pool"], axes=[0, 1, 2], activations=["relu", "erf", "sin"])
+)
+def test_it_expands_about_the_exact_kernel(problem):
+    net, x = problem
+    theory = wl.finite_width(net, x, points=64)
+    assert_close(theory.kernel, wl.nngp(net, x, backend="numpy"), 1e-9)
+    assert (theory.variance >= 0).all()
+    assert (theory.bias == theory.bias.T).all()
+
+
+@pytest.mark.parametrize(("activation", "noise"), [("relu", 5), ("identity", 2)])
+def test_each_layer_adds_its_noise_in_proportion_to_its_narrowness(activation, noise):
+    x = normal(3, 4)
+    x[2] = 2 * x[0]  # parallel, where ReLU's second derivatives diverge
+    theory = wl.finite_width(fcn(activation, 3), x, relative_widths=[1, 2, 4])
+    bias, variance = theory.relative()
+    for entry in (0, 0), (1, 1), (0, 2):
+        assert variance[entry] == pytest.approx(noise * (1 + 1 / 2 + 1 / 4), rel=1e-9)
+        assert bias[entry] == pytest.approx(0, abs=1e-9)
+
+
+def test_two_relu_layers_at_right_angles_by_hand():
+    """K^1 has mean (1, 1/pi, 1), and the half-normal's moments give its covariance."""
+    c, mixed = 1 / np.pi, 4 / np.pi
+    covariance = np.array([[5, mixed - c, 0], [mixed - c, 1 - c**2, mixed - c], [0, mixed - c, 5]])
+    hessian = np.array([[2 * c**2 - 1, -2 * c, 1], [-2 * c, 4, -2 * c], [1, -2 * c, 2 * c**2 - 1]])
+    expected = 2 * (hessian * covariance).sum() / (2 * 8 * np.pi * np.sqrt(1 - c**2))
+    theory = wl.finite_width(fcn("relu", 2, weight_var=2), np.eye(2))
+    assert 2 * theory.bias[0, 1] == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("activation", ["relu", "erf", "gelu"])
+def test_derivatives_under_the_integral_are_the_closed_forms(activation, monkeypatch):
+    net, x = fcn(activation, 3, weight_var=1.5, bias_var=0.1), normal(4, 3)
+    x[3] = x[0] + 1e-3
+    closed = wl.finite_width(net, x)
+    monkeypatch.setattr(derivatives, "usable_form", lambda _: None)
+    integrated = wl.finite_width(net, x)
+    for name in ("kernel", "bias", "variance"):
+        assert_close(getattr(integrated, name), getattr(closed, name), 1e-6)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
+def test_an_activation_with_no_closed_form(activation):
+    net, x = cnn(activation), normal(2, 2, 2, 1) * [[[[1]]], [[[0]]]]
+    assert_close(wl.finite_width(net, x, points=64).kernel, wl.nngp(net, x, backend="numpy"), 1e-8)
+
+
+def test_compressing_the_probes_changes_nothing(monkeypatch):
+    net, x = cnn("erf", wl.GlobalAvgPool()), normal(2, 2, 2, 2)
+    compressed = wl.finite_width(net, x, points=256)
+    monkeypatch.setattr(expansion, "COMPRESSED", 0)
+    plain = wl.finite_width(net, x, points=256)
+    assert_close(plain.bias, compressed.bias, 1e-10)
+    assert_close(plain.variance, compressed.variance, 1e-10)
+
+
+@settings(max_examples=12)
+@given(networks_with_inputs(extras=["avg_pool"], axes=[0, 1], activations=["erf", "sin"]))
+def test_finite_networks_have_the_predicted_variance(problem):
+    (net, x), width, draws = problem, 128, 1000
+    predicted = wl.finite_width(net, x, points=2**12).variance
+    found = wl.monte_carlo(net, x, width=width, draws=draws, seed=0, weight_free=True)
+    # Sampling error, and up to 2 / width from each of 4 layers in the next order.
+    allowed = z_limit(12 * x.size) * np.sqrt(2.5 / draws) + 8 / width
+    np.testing.assert_allclose(found.stderr**2 * draws * width, predicted, rtol=allowed, atol=1e-9)
+
+
+@pytest.mark.parametrize("method", [True, "theory", "extrapolation"])
+def test_monte_carlo_removes_the_bias(method):
+    net, x = fcn("erf", 2, weight_var=2), normal(2, 3)
+    keys, limit = {"width": [8, 4], "draws": 100_000, "seed": 0}, wl.nngp(net, x, backend="numpy")
+    plain, corrected = (wl.monte_carlo(net, x, remove_bias=m, **keys) for m in (False, method))
+    bias, z = np.abs(plain.mean - limit), z_limit(9)
+    allowed = z * corrected.stderr + bias * 2 / 8  # the next order
+    assert (np.abs(corrected.mean - limit) < allowed).all()
+    assert (bias > allowed).any()
+
+
+def test_the_advice_meets_its_tolerance_and_is_not_wasteful():
+    net, x = fcn("erf", 2, weight_var=2), normal(2, 3)
+    theory = wl.finite_width(net, x)
+    advice, sd = theory.advice(0.05, confidence=0.9), np.sqrt(np.diag(theory.kernel))
+    for keys in (
+        {"width": advice.single_width, "draws": 1},
+        {"width": advice.width, "draws": advice.draws},
+    ):
+        means = [wl.monte_carlo(net, x, seed=s, weight_free=True, **keys).mean for s in range(600)]
+        misses = (np.abs((means - theory.kernel) / np.outer(sd, sd)).max(axis=(1, 2)) > 0.05).sum()
+        # The worst entry alone misses 1 time in 30, and all three at most 1 in 10.
+        assert 1 <= misses <= 60 + z_limit(2) * np.sqrt(54)
+
+
+@pytest.mark.parametrize(
+    ("net", "x", "keys", "message"),
+    [
+        (cnn(readout=wl.GlobalAvgPool(), depth=8), np.ones((9, 28, 28, 1)), {}, "operations"),
+        (cnn(), np.ones((2, 512, 512, 1)), {}, "bytes of memory"),
+        (fcn(), np.ones((10**5, 1)), {}, "operations"),
+        (wl.Network(wl.Dense(), wl.Dropout(0.5)), [[1]], {}, "layer 2 .* outside the 1/n theory"),
+        (fcn(), [[1]], {"relative_widths": [1, 2]}, "each of the 1 hidden"),
+        (fcn(), [[1]], {"points": 100}, "power of 2"),
+        (fcn("exp", 9, weight_var=9), [[1]], {}, "overflows"),
+    ],
+)
+def test_refusals(net, x, keys, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.finite_width(net, x, **keys)

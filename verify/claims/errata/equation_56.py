@@ -1,0 +1,68 @@
+"""The definition of the finite network leaves out its 1/sqrt(n)."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from widelimit.kernels.network import Network
+from widelimit.limits import rates
+from widelimit.limits.ensemble import Draws
+from widelimit.verify import experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.lab import Lab, Test
+from widelimit.verify.setups import RELU, WEIGHT_VAR, dense, inputs
+
+_WIDTHS = (8, 16, 32, 64)
+
+
+def _growth(lab: Lab, name: str, *, normalised: bool) -> Test:
+    """A kernel that has a limit grows with the exponent 0."""
+
+    def rung(n: int) -> Rung:
+        second = dense(weight_var=WEIGHT_VAR * (1 if normalised else n))
+        return Rung.of(Network(dense(), RELU, second, RELU, dense()), n)
+
+    def measure(draws: Sequence[Draws]) -> rates.Fit:
+        return rates.exponent(_WIDTHS, [rates.mean(each.kernels[:, 0, 0]) for each in draws])
+
+    test = Test(name, [*map(rung, _WIDTHS)], measure, lab.effort.exponent, asymptotic=False)
+    return test if normalised else dataclasses.replace(test, room=0.9 - test.margin)
+
+
+def _as_printed(lab: Lab) -> Findings:
+    lab = lab.on(inputs(4, count=1))
+    return experiments.as_printed(lab, _growth(lab, "exponent of K_n in n", normalised=False))
+
+
+def _corrected(lab: Lab) -> Findings:
+    lab = lab.on(inputs(4, count=1))
+    growth = _growth(lab, "exponent of K_n in n", normalised=True)
+    widest = growth.rungs[-1]
+    tests = experiments.reaches(lab, "its value", [widest], lab.limit(widest.network))
+    return lab.run([growth, _growth(lab, "without the factor", normalised=False), *tests])
+
+
+AS_PRINTED = Claim(
+    id="equation-56-as-printed",
+    source="Novak et al. 2019, Eq. 56",
+    statement="A network whose hidden layers sum their n inputs, with no factor 1/sqrt(n), has a "
+    "kernel that converges.",
+    formula=r"z^l_{i,\alpha} = \sum_{j, \beta} \sqrt{v_\beta}\, \omega^l_{ij,\beta}\, "
+    r"y^l_{j,\alpha+\beta} + b^l_i",
+    methods=("statistical",),
+    examine=_as_printed,
+    expected=Verdict.REFUTED,
+    erratum=Erratum(
+        "misprint",
+        "Each such layer multiplies the kernel by n. Eq. 66, in the proof, has the factor.",
+    ),
+)
+CORRECTED = Claim(
+    id="equation-56-corrected",
+    source="Novak et al. 2019, Eq. 56, corrected",
+    statement="With the factor 1/sqrt(n) in its hidden layers, the network's kernel converges.",
+    formula=r"z^l_{i,\alpha} = n^{-1/2} "
+    r"\sum_{j, \beta} \sqrt{v_\beta}\, \omega^l_{ij,\beta}\, y^l_{j,\alpha+\beta} + b^l_i",
+    methods=("statistical",),
+    examine=_corrected,
+)

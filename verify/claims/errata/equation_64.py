@@ -1,0 +1,54 @@
+"""The variance of a projection leaves out the covariances of different inputs."""
+
+import dataclasses
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.corrections.covariance import covariance
+from widelimit.kernels.network import Network
+from widelimit.verify import experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.lab import Lab
+from widelimit.verify.setups import RELU, conv, inputs
+
+
+def _examine(lab: Lab, *, corrected: bool) -> Findings:
+    """With a = 1 everywhere. One hidden layer makes the variance exact at every width."""
+    lab, body = lab.on(inputs(4, 2)), (conv(3), RELU, conv(3))
+    blocks = covariance(lab.x, *body).sum(axis=(1, 3))
+    test = experiments.mean_test(
+        "variance of the sum / Eq. 68's",
+        [Rung.of(Network(*body, nn.Project(np.ones(4))), 16)],
+        lambda draws: np.square(draws.outputs.sum(axis=1)).mean(axis=1) / blocks.sum(),
+        lab.effort.constant,
+        target=1,
+    )
+    printed = experiments.against(test, "Eq. 64's value", float(np.trace(blocks) / blocks.sum()))
+    if corrected:
+        return lab.run([test, printed])
+    return experiments.as_printed(lab, dataclasses.replace(printed, name=test.name))
+
+
+AS_PRINTED = Claim(
+    id="equation-64-as-printed",
+    source="Novak et al. 2019, Eq. 64",
+    statement="The variance of a projection of the outputs is a sum over single inputs.",
+    formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_x a(x)^T \mathcal{A}(K)(x, x)\, a(x)",
+    methods=("statistical",),
+    examine=lambda lab: _examine(lab, corrected=False),
+    expected=Verdict.REFUTED,
+    erratum=Erratum(
+        "misprint",
+        "The terms with two different inputs are missing. Eq. 68, in the same proof, has them.",
+    ),
+)
+CORRECTED = Claim(
+    id="equation-64-corrected",
+    source="Novak et al. 2019, Eq. 64, corrected as in Eq. 68",
+    statement="The variance of a projection of the outputs is a sum over pairs of inputs.",
+    formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_{x, y} a(x)^T \mathcal{A}(K)(x, y)\, a(y)",
+    methods=("statistical",),
+    examine=lambda lab: _examine(lab, corrected=True),
+)

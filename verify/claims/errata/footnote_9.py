@@ -1,0 +1,45 @@
+"""Without biases, a blank region of an image stays blank."""
+
+import math
+
+import numpy as np
+
+from widelimit.kernels.corrections.covariance import covariance
+from widelimit.verify import decide
+from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.setups import BIAS_VAR, RELU, conv
+
+_PIXELS, _DEPTH = 12, 2
+
+
+def _smallest(bias_var: float, least: float) -> Check:
+    x = np.eye(1, _PIXELS).reshape(1, _PIXELS, 1)
+    variances = np.einsum("iaia->a", covariance(x, *(conv(3, bias_var=bias_var), RELU) * _DEPTH))
+    detail = f"one lit pixel of {_PIXELS}; {sum(variances == 0)} variances are 0 at depth {_DEPTH}"
+    name = f"smallest diagonal entry, bias variance {bias_var:g}"
+    return decide.between(name, variances.min(), (least, math.inf), detail)
+
+
+AS_PRINTED = Claim(
+    id="footnote-9-as-printed",
+    source="Novak et al. 2019, Appendix F.6, footnote 9",
+    statement="The diagonal of the limiting covariance is never 0.",
+    formula=r"[K^l_\infty]_{\alpha\alpha}(x, x) > 0",
+    methods=("exact",),
+    examine=lambda _: Findings([_smallest(0, math.ulp(0))]),
+    expected=Verdict.REFUTED,
+    erratum=Erratum(
+        "substantive",
+        "With a bias variance of 0, a pixel whose receptive field is blank has variance 0. Such "
+        "units are constant at every width too, so the theorem holds for the others.",
+    ),
+)
+CORRECTED = Claim(
+    id="footnote-9-corrected",
+    source="Novak et al. 2019, footnote 9, corrected",
+    statement="With a positive bias variance the diagonal is never 0. For ReLU it is at least "
+    "half of that variance.",
+    formula=r"[K^l_\infty]_{\alpha\alpha}(x, x) \geq \sigma_b^2 / 2",
+    methods=("exact",),
+    examine=lambda _: Findings([_smallest(BIAS_VAR, BIAS_VAR / 2)], [_smallest(0, BIAS_VAR / 2)]),
+)

@@ -1,0 +1,147 @@
+"""An LCN's pixels have independent pre-activations, but K is a moment about 0, not the mean."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.corrections.covariance import covariance
+from widelimit.kernels.inputs import Array
+from widelimit.limits.ensemble import Draws
+from widelimit.verify import decide, experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.lab import Lab, Test
+from widelimit.verify.setups import BIAS_VAR, ERF, RELU, WEIGHT_VAR, cnn, conv, inputs, relu_moment
+
+_PIXELS, _DEEP, _WIDTH = 4, 3, 16
+_LOCAL = conv(3, kind=nn.Local)
+_APART = ~np.eye(_PIXELS, dtype=bool)[None, :, None]
+_DEEP_DETAIL = f"the exact kernel at depth {_DEEP}, on 3 inputs of {_PIXELS} pixels"
+
+
+def _products_of_means(x: Array, depth: int, activation: nn.Activation = RELU) -> Array:
+    """m_a(x) m_b(y) for different pixels a and b, and 0 for equal ones."""
+    variances = np.einsum("iaia->ia", covariance(x, *(_LOCAL, activation) * (depth - 1), _LOCAL))
+    means = np.sqrt(variances) * float(relu_moment(1)) * (activation == RELU)  # erf is odd
+    return np.asarray(np.multiply.outer(means, means) * _APART)
+
+
+def _pixel_moments(features: Array, bias_std: float, z: Array) -> Sequence[Array]:
+    y = z.clip(0, np.inf).reshape(len(z), -1, z.shape[-1])
+    return [y @ y.swapaxes(1, 2) / y.shape[2]]
+
+
+def _cross_pixel(lab: Lab, name: str, claimed: Array) -> Test:
+    """In networks of one hidden layer, which are unbiased at every width."""
+    rung = dataclasses.replace(Rung.of(cnn(1, kind=nn.Local), _WIDTH), statistics=_pixel_moments)
+    scale = np.einsum("iaia->", covariance(lab.x, _LOCAL, RELU)) / (len(lab.x) * _PIXELS)
+
+    def error(draws: Draws) -> Array:
+        moments = (draws.surprises.reshape(-1, *claimed.shape) - claimed) * _APART / scale
+        return np.asarray(moments.sum(axis=(2, 4)) / _APART.sum())
+
+    return experiments.mean_test(name, [rung], error, lab.effort.covariance)
+
+
+def _exact_cross_pixel(
+    name: str, x: Array, activation: nn.Activation, claimed: Array | float
+) -> Check:
+    kernel = covariance(x, *(_LOCAL, activation) * _DEEP)
+    return decide.equal(name, np.abs(kernel * _APART - claimed).max() / kernel.max(), _DEEP_DETAIL)
+
+
+def _zero_as_printed(lab: Lab) -> Findings:
+    lab = lab.on(inputs(_PIXELS, 2))
+    test = _cross_pixel(lab, "ReLU networks: K between pixels", 0 * _products_of_means(lab.x, 1))
+    exact = _exact_cross_pixel("ReLU: K between pixels", lab.x, RELU, 0)
+    return Findings([exact]) + experiments.as_printed(lab, dataclasses.replace(test, room=0.2))
+
+
+def _zero_corrected(lab: Lab) -> Findings:
+    lab = lab.on(inputs(_PIXELS, 2))
+    test = _cross_pixel(lab, "ReLU networks: K between pixels - m m", _products_of_means(lab.x, 1))
+    exact = [
+        _exact_cross_pixel(
+            f"{phi.name}: K between pixels - m m", lab.x, phi, _products_of_means(lab.x, _DEEP, phi)
+        )
+        for phi in (RELU, ERF)
+    ]
+    return Findings(exact) + lab.run([test, experiments.against(test, "an error of 5%", 0.05)])
+
+
+ZERO_AS_PRINTED = Claim(
+    id="lcn-cross-pixel-as-printed",
+    source="Novak et al. 2019, Section 5.1",
+    statement="In an LCN, the covariance K between different pixels is 0.",
+    formula=r"K^{\mathrm{LCN}}_{\alpha\beta} = 0 \quad (\alpha \neq \beta)",
+    methods=("exact", "statistical"),
+    examine=_zero_as_printed,
+    expected=Verdict.REFUTED,
+    erratum=Erratum(
+        "substantive",
+        "The pre-activations are independent, but K is the activations' moment about 0, so it is "
+        "the product of their means. That is 0 for an odd activation such as erf, but not ReLU.",
+    ),
+)
+ZERO_CORRECTED = Claim(
+    id="lcn-cross-pixel-corrected",
+    source="Novak et al. 2019, Section 5.1, corrected",
+    statement="In an LCN, K between different pixels is the product of the activations' means.",
+    formula=r"K^{\mathrm{LCN}}_{\alpha\beta}(x, y) = m_\alpha(x)\, m_\beta(y), \quad m "
+    r"= \mathrm{E}\, \phi(u)",
+    methods=("exact", "statistical"),
+    examine=_zero_corrected,
+)
+
+
+def _pooled_formula(lab: Lab, depth: int, activation: nn.Activation, *, corrected: bool) -> Array:
+    rescaled = (lab.limit(cnn(depth, activation)) - BIAS_VAR) / _PIXELS + BIAS_VAR
+    means = _products_of_means(lab.x, depth, activation).sum(axis=(1, 3))
+    return np.asarray(rescaled + corrected * WEIGHT_VAR * means / _PIXELS**2)
+
+
+def _pooled(lab: Lab, *, corrected: bool) -> Findings:
+    lab, findings = lab.on(inputs(_PIXELS, 2)), Findings()
+    for phi in (RELU, ERF):
+        kernel = lab.limit(cnn(_DEEP, phi, nn.GlobalAvgPool(), kind=nn.Local))
+        difference = decide.relative_difference(
+            kernel, _pooled_formula(lab, _DEEP, phi, corrected=corrected)
+        )
+        findings.evidence.append(
+            decide.equal(f"{phi.name}: pooled LCN - formula", difference, _DEEP_DETAIL)
+        )
+    rungs = [Rung.of(cnn(1, RELU, nn.GlobalAvgPool(), kind=nn.Local), _WIDTH)]
+    right, printed = (_pooled_formula(lab, 1, RELU, corrected=c) for c in (True, False))
+    if corrected:
+        return findings + lab.run(experiments.reaches(lab, "ReLU networks", rungs, right))
+    test = experiments.rival_control(lab, "ReLU networks: K_n - formula", rungs, right, printed)
+    return findings + experiments.as_printed(lab, test)
+
+
+POOLED_AS_PRINTED = Claim(
+    id="pooled-lcn-as-printed",
+    source="Novak et al. 2019, Section 5.1 and Appendix G.1",
+    statement="A pooled LCN's kernel is the flatten CNN's, rescaled by the number of pixels.",
+    formula=r"K^{\mathrm{pool}}_{\mathrm{LCN}} = (K^{\mathrm{vec}} - \sigma_b^2)/d + \sigma_b^2",
+    methods=("exact", "statistical"),
+    examine=lambda lab: _pooled(lab, corrected=False),
+    expected=Verdict.REFUTED,
+    erratum=Erratum(
+        "substantive",
+        "It leaves out the products of the means at different pixels, which stay of order 1 while "
+        "the printed term falls as 1/d. It is right for erf, which Appendix G.1 uses. That an LCN "
+        "and a CNN have one GP without pooling stands.",
+    ),
+)
+POOLED_CORRECTED = Claim(
+    id="pooled-lcn-corrected",
+    source="Novak et al. 2019, Section 5.1, corrected",
+    statement="A pooled LCN's kernel is the rescaled flatten CNN's, plus the products of the "
+    "activations' means at different pixels.",
+    formula=r"K^{\mathrm{pool}}_{\mathrm{LCN}} = (K^{\mathrm{vec}} - \sigma_b^2)/d + \sigma_b^2 "
+    r"+ \sigma_w^2 d^{-2} \sum_{\alpha \neq \beta} m_\alpha(x)\, m_\beta(y)",
+    methods=("exact", "statistical"),
+    examine=lambda lab: _pooled(lab, corrected=True),
+)

@@ -1,0 +1,168 @@
+"""Networks whose finite-width law is known exactly, at widths too small for any expansion."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.corrections.finite_width import finite_width
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.limits import control_variates
+from widelimit.limits.ensemble import Draws
+from widelimit.verify import decide, experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.finite_width.constants import variance_test
+from widelimit.verify.lab import Lab, Test
+from widelimit.verify.setups import BIAS_VAR, ERF, WEIGHT_VAR, cnn, conv, fcn, inputs, inputs_with
+
+_DEPTH, _LINEAR = 2, nn.Activation("identity")
+
+
+def _exact_variance(lab: Lab, name: str, rung: Rung, predicted: Array) -> list[Test]:
+    test = variance_test(name, rung, predicted, lab.effort.constant)
+    test = dataclasses.replace(test, asymptotic=False)
+    return [test, experiments.against(test, f"{name}: twice the variance", 0.5)]
+
+
+def _one_layer(lab: Lab) -> Findings:
+    lab, network = lab.on(inputs(3, 2)), cnn(1, ERF)
+    theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 1)
+    tests = experiments.reaches(lab, "one channel", [rung], theory.kernel)
+    return lab.run([*tests, *_exact_variance(lab, "one channel", rung, theory.variance)])
+
+
+ONE_LAYER = Claim(
+    id="one-layer-is-exact",
+    source="widelimit's finite_width",
+    statement="With one hidden layer the kernel has no bias, and its variance is V/n, at every "
+    "width down to 1.",
+    formula=r"\mathrm{E}\, K_n = K, \quad n\, \mathrm{Cov}\, K_n = W",
+    methods=("statistical",),
+    examine=_one_layer,
+)
+
+
+def _linear_variance(x: Array, width: float) -> Array:
+    """Var K_n of a deep linear CNN with a flatten. Given S, a layer's kernel is Wishart."""
+
+    def filtered(tensor: Array, first: int) -> Array:
+        shifted = (np.roll(tensor, shift, (first + 1, first + 3)) for shift in (-1, 0, 1))
+        return np.asarray(WEIGHT_VAR * sum(shifted) / 3)
+
+    mean = np.einsum("iac,jbc->iajb", x, x) / x.shape[-1]
+    covariance = np.zeros(mean.shape * 2)
+    for _ in range(_DEPTH):
+        mean, carried = filtered(mean, 0) + BIAS_VAR, filtered(filtered(covariance, 0), 4)
+        second = carried + np.multiply.outer(mean, mean)
+        wishart = np.einsum("iakcjbld->iajbkcld", second) + np.einsum("ialdjbkc->iajbkcld", second)
+        covariance = carried + wishart / width
+    return np.asarray(np.einsum("iajaibjb->ij", covariance) / x.shape[1] ** 2)
+
+
+def _deep_linear(lab: Lab) -> Findings:
+    lab, network = (
+        lab.on(inputs(4, 2, count=2)),
+        Network(*[conv(3)] * _DEPTH, nn.Flatten(), nn.Dense()),
+    )
+    theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 8)
+    tests = experiments.reaches(lab, "width 8", [rung], theory.kernel)
+    tests += _exact_variance(lab, "width 8", rung, _linear_variance(lab.x, 8))
+    leading = np.abs(theory.variance / (1e12 * _linear_variance(lab.x, 1e12)) - 1).max()
+    check = decide.between(
+        "finite_width's V / the exact leading term - 1", leading, (0, 0.01), "Sobol's error"
+    )
+    return lab.run(tests) + Findings([check])
+
+
+DEEP_LINEAR = Claim(
+    id="deep-linear-is-exact",
+    source="widelimit's finite_width",
+    statement="A deep linear CNN's kernel has no bias, and its covariance obeys a closed "
+    "recursion at every width.",
+    formula=r"\mathrm{Cov}\, K^{l+1}_{ab,ce} = U_{ab,ce} + (T_{ac,be} + T_{ae,bc})/n, \quad U "
+    r"= \mathrm{Cov}\, S,\ T = \mathrm{E}\, S \otimes S",
+    methods=("exact", "statistical"),
+    examine=_deep_linear,
+)
+
+
+def _one_input(lab: Lab) -> Findings:
+    """With no biases, each layer multiplies K_n by an independent factor of mean 1."""
+    lab, tests = lab.on(inputs_with(np.eye(1))), []
+
+    def add(
+        name: str,
+        rung: Rung,
+        samples: Callable[[Array], Array],
+        margin: float,
+        exact: float,
+        limit: float,
+    ) -> None:
+        kernel = lab.limit(rung.network)
+        test = experiments.mean_test(
+            name, [rung], lambda d: samples(d.kernels / kernel), margin, exact
+        )
+        test = dataclasses.replace(test, groups=[experiments.HEAVY_TAILS])
+        tests.extend([test, experiments.against(test, f"{name}, as at infinite width", limit)])
+
+    relu, margin = fcn(_DEPTH, bias_var=0), lab.effort.constant
+    for name, network, noise, n in (
+        ("linear", fcn(_DEPTH, _LINEAR, bias_var=0), 2, 8),
+        ("ReLU", relu, 5, 20),
+    ):
+        exact = (1 + noise / n) ** _DEPTH
+        add(f"{name}: E K_n^2 / K^2", Rung.of(network, n), np.square, margin * exact, exact, 1)
+    dead = 1 - (1 - 2.0**-2) ** _DEPTH
+    add(
+        "ReLU: P(K_n = 0)",
+        Rung.of(relu, 2),
+        lambda k: 1.0 * (k == 0),
+        lab.effort.probability,
+        dead,
+        0,
+    )
+    return lab.run(tests)
+
+
+ONE_INPUT = Claim(
+    id="one-input-moments",
+    source="widelimit's finite_width",
+    statement="On one input and with no biases, the kernel's second moment is (1 + 2/n)^L for a "
+    "linear network and (1 + 5/n)^L for ReLU, which is dead with probability 1 - (1 - 2^-n)^L.",
+    formula=r"\mathrm{E}\, K_n^2 / K^2 = (1 + 5/n)^L",
+    methods=("statistical",),
+    examine=_one_input,
+)
+
+
+def _relu_variances(lab: Lab) -> Findings:
+    lab, network = lab.on(inputs(3, 2, count=2)), cnn(_DEPTH)
+    theory = finite_width(network, lab.x, points=2**8, progress=False)
+
+    def ratios(draws: Draws) -> Array:
+        kernels = control_variates.denoised(draws.kernels, draws.surprises)
+        return np.diagonal(kernels / theory.kernel, axis1=1, axis2=2)
+
+    test = experiments.mean_test(
+        "variance / limit", [Rung.of(network, 4)], ratios, 2 * lab.effort.covariance, 1
+    )
+    predicted = decide.equal(
+        "finite_width's bias", np.abs(np.diag(theory.relative()[0])).max(), "on the diagonal"
+    )
+    return lab.run([test, experiments.against(test, "a bias of -1/n", 0.75)]) + Findings(
+        [predicted]
+    )
+
+
+RELU_VARIANCES = Claim(
+    id="relu-variances-are-unbiased",
+    source="widelimit's finite_width",
+    statement="ReLU's second moment is linear in the variance, so the kernel's diagonal has no "
+    "bias at any width or depth.",
+    formula=r"\mathrm{E}\, K_n(x, x) = K(x, x)",
+    methods=("exact", "statistical"),
+    examine=_relu_variances,
+)

@@ -1,0 +1,90 @@
+"""Dense networks tend to a GP, unless a layer stays narrow."""
+
+import math
+
+import numpy as np
+
+from widelimit.limits import gaussianity
+from widelimit.verify import experiments
+from widelimit.verify.bench import RUNGS, Rung
+from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.lab import Lab
+from widelimit.verify.setups import fcn, inputs, inputs_with
+
+_NARROW = 2
+
+
+def _one_layer(lab: Lab) -> Findings:
+    lab, network = lab.on(inputs(4)), fcn(1)
+    limit = lab.limit(network)
+    ladder = lab.ladder(network, limit)
+    law = experiments.law_test(lab, ladder, limit)
+    covariance = experiments.reaches(lab, "at a finite width", ladder[-1:], limit)
+    return lab.run([law, experiments.heavy_tail_control(law), *covariance])
+
+
+ONE_LAYER = Claim(
+    id="one-hidden-layer",
+    source="Matthews et al. 2018, after Neal 1994; Novak et al. 2019, Eq. 9",
+    statement="With one hidden layer the outputs tend to a GP. Their covariance is the GP's at "
+    "every width.",
+    formula=r"C_{ij} = \mathrm{E}_w\, \phi(w^T x_i)\, \phi(w^T x_j)",
+    methods=("statistical",),
+    examine=_one_layer,
+)
+
+
+def _width_functions(lab: Lab) -> Findings:
+    lab, network, tests = lab.on(inputs(4)), fcn(2), []
+    limit = lab.limit(network)
+    indices = [rung.width for rung in lab.ladder(network, limit)]
+    # The second function grows as n^(3/2), so the two part without bound.
+    pairs = [(n, round(n * math.sqrt(n / indices[0]))) for n in indices]
+    for name, step in (("largest last", 1), ("largest first", -1)):
+        ladder = [Rung(network, pair[::step], index=pair[0], in_span=True) for pair in pairs]
+        tests += experiments.reaches(lab, name, ladder, limit)
+    law = experiments.law_test(lab, ladder, limit)
+    return lab.run([*tests, law, experiments.heavy_tail_control(law)])
+
+
+WIDTH_FUNCTIONS = Claim(
+    id="any-width-functions",
+    source="Matthews et al. 2018, the main theorem",
+    statement="A deep ReLU network tends to the GP of the covariance recursion for any increasing "
+    "width functions, here n and n^(3/2) in either order.",
+    formula=r"C^{(2)}_{ij} = \mathrm{E}_{\epsilon \sim \mathcal{N}(0, C^{(1)})}\, "
+    r"\phi(\epsilon_i)\, \phi(\epsilon_j)",
+    methods=("statistical",),
+    examine=_width_functions,
+)
+
+
+def _bottleneck(lab: Lab) -> Findings:
+    """Given K_n, the output's characteristic function at 1 is exp(-K_n / 2).
+
+    In the limit K_n is the narrow layer's mean of 2 max(u, 0)^2, whose terms are 0 or chi-squared.
+    """
+    lab, network = lab.on(inputs_with(np.eye(1) / 2)), fcn(3, bias_var=0)
+    widths = (4 * lab.effort.least_width * lab.widening << step for step in range(RUNGS))
+    ladder = [Rung(network, (n, _NARROW, n), in_span=True) for n in widths]
+    predicted = ((1 + (1 + 2 / _NARROW) ** -0.5) / 2) ** _NARROW
+    directions = gaussianity.directions(lab.limit(network))
+    test = experiments.mean_test(
+        "characteristic function at 1",
+        ladder,
+        lambda draws: np.exp(-gaussianity.projected(draws.kernels, directions) / 2),
+        lab.effort.probability,
+        predicted,
+    )
+    return lab.run([test, experiments.against(test, "the Gaussian's", math.exp(-0.5))])
+
+
+BOTTLENECK = Claim(
+    id="narrow-bottleneck",
+    source="Matthews et al. 2018, deep Gaussian processes",
+    statement="A layer that is kept narrow stops the central limit theorem: the limit is a "
+    "mixture of Gaussians, however wide the other layers are.",
+    formula=r"\mathrm{E}\, e^{i f} \to ((1 + (1 + 2/m)^{-1/2}) / 2)^m \neq e^{-1/2}",
+    methods=("statistical",),
+    examine=_bottleneck,
+)

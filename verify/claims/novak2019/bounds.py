@@ -1,0 +1,157 @@
+"""The bounds on moments and tails that the proof uses (Appendix F.7)."""
+
+import itertools
+
+import numpy as np
+import sympy as sp
+from scipy import special
+
+from widelimit.verify import decide, tails
+from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.lab import Lab
+
+a, b, c, d, k, r, x, t = sp.symbols("a b c d k r x t", positive=True)
+
+
+def _function_class(_: Lab) -> Findings:
+    """Bounds depend on |x| alone, so x is positive here."""
+
+    def bounded(name: str, function: sp.Expr, rate: sp.Expr) -> Check:
+        ends = (sp.limit(function * sp.exp(-rate * x), x, end) for end in (0, sp.oo))
+        return decide.holds(
+            name,
+            all(end.is_finite for end in ends),
+            "its ratio to the bound is continuous, with finite limits",
+        )
+
+    bound, power = a * sp.exp(b * x), sp.Symbol("n", integer=True, positive=True)
+    return Findings(
+        [
+            bounded("any power of x", x**power, sp.S.One),
+            bounded("a product of two bounds", bound * c * sp.exp(d * x), b + d),
+            bounded("an integral of a bound", sp.integrate(bound.subs(x, t), (t, 0, x)) + c, b),
+        ],
+        [bounded("exp(x^2)", sp.exp(x**2), b)],
+    )
+
+
+FUNCTION_CLASS = Claim(
+    id="exponentially-bounded-class",
+    source="Novak et al. 2019, Appendix F.7 and Eq. 97",
+    statement="Exponentially bounded functions include the polynomials, and are closed under "
+    "products and integrals.",
+    formula=r"|f(x)| \leq a\, e^{b|x|}",
+    methods=("symbolic",),
+    examine=_function_class,
+)
+
+
+def _moment_bound(_: Lab) -> Findings:
+    """E (a exp(b sqrt(r) |x|))^k is an integral over x > 0 of twice a tilted Gaussian density."""
+    shift = k * b * sp.sqrt(r)
+    integrand = (a * sp.exp(b * sp.sqrt(r) * x)) ** k * 2 * sp.exp(-(x**2) / 2)
+
+    def check(name: str, bound: sp.Expr) -> Check:
+        # Then the moment is the bound times a probability.
+        return decide.identity(
+            name, integrand, bound * sp.exp(-((x - shift) ** 2) / 2), "symbolic a, b, k and r"
+        )
+
+    bound = 2 * a**k * sp.exp(shift**2 / 2)
+    return Findings(
+        [check("the integrand is the bound times a Gaussian density", bound)],
+        [check("k in place of k^2", 2 * a**k * sp.exp(shift**2 / k / 2))],
+    )
+
+
+MOMENT_BOUND = Claim(
+    id="moment-bound",
+    source="Novak et al. 2019, Eq. 98 and 99",
+    statement="Every Gaussian moment of an exponentially bounded activation is finite, with an "
+    "explicit bound.",
+    formula=r"C_k(\phi, R) \leq 2 a^k e^{k^2 b^2 R / 2}",
+    methods=("symbolic",),
+    examine=_moment_bound,
+)
+
+
+def _chebyshev(_: Lab) -> Findings:
+    grid = list(itertools.product(tails.WIDTHS, tails.DEVIATIONS))
+    ratios = np.array([tails.probability(n, e) * n * e**2 / tails.FOURTH_MOMENT for n, e in grid])
+    detail = f"{tails.SET_UP}; {len(grid)} pairs of n and epsilon"
+    return Findings(
+        [decide.bounded("probability / bound", ratios, detail)],
+        [decide.bounded("a bound in 1/n^2", ratios * [n for n, _ in grid], detail)],
+    )
+
+
+CHEBYSHEV = Claim(
+    id="chebyshev-bound",
+    source="Novak et al. 2019, Eq. 112 to 114",
+    statement="One layer's kernel is far from its expectation with a probability that falls at "
+    "least as 1/n. The main theorem rests on this bound.",
+    formula=r"P(|K_n - \mathcal{T}(\Sigma)| > \epsilon) \leq C_4 / (n \epsilon^2)",
+    methods=("exact",),
+    examine=_chebyshev,
+)
+
+
+def _moment_growth(_: Lab) -> Findings:
+    p = np.geomspace(1, 1e4, 200)
+
+    def norm(power: float) -> np.ndarray:
+        """Of max(x, 0)^power. By Cauchy-Schwarz, x = y is the worst case."""
+        order = power * p
+        logarithm = order / 2 * np.log(2) + special.gammaln((order + 1) / 2) - np.log(4 * np.pi) / 2
+        return np.asarray(np.exp(logarithm / p))
+
+    detail = "p from 1 to 10,000, with R = 1 and kappa = 1"
+    return Findings(
+        [decide.bounded("ReLU: p-norm / (kappa p)", norm(2) / (tails.KAPPA * p), detail)],
+        [
+            decide.bounded(
+                "its square, which has no linear envelope", norm(4) / (tails.KAPPA * p), detail
+            )
+        ],
+    )
+
+
+MOMENT_GROWTH = Claim(
+    id="moment-growth",
+    source="Novak et al. 2019, Claim F.9",
+    statement="With a linear envelope, the p-norm of a product of two activations grows at most "
+    "linearly in p.",
+    formula=r"(\mathrm{E}\, |\phi(x)\phi(y)|^p)^{1/p} \leq \kappa p",
+    methods=("exact",),
+    examine=_moment_growth,
+)
+
+
+def _not_nested(_: Lab) -> Findings:
+    """Both functions are even, so x > 0 is enough."""
+
+    def envelope(function: sp.Expr) -> bool:
+        return all(sp.limit(function / (1 + x), x, end).is_finite for end in (0, sp.oo))
+
+    def derivative(function: sp.Expr) -> bool:
+        return all(sp.limit(function.diff(x) * sp.exp(-x), x, end).is_finite for end in (0, sp.oo))
+
+    root = sp.sqrt(x)
+    return Findings(
+        [
+            decide.holds("x^2 meets only Novak's", derivative(x**2) and not envelope(x**2)),
+            decide.holds("sqrt|x| meets only Matthews'", envelope(root) and not derivative(root)),
+        ],
+        [decide.holds("|x| meets only one", envelope(x) != derivative(x))],
+    )
+
+
+NOT_NESTED = Claim(
+    id="conditions-are-not-nested",
+    source="Novak et al. 2019, Section 1.1",
+    statement="The paper's condition on the activation admits some that Matthews et al. exclude. "
+    "The reverse is true as well, so neither condition contains the other.",
+    formula=r"|d\phi/dx| \leq a e^{b|x|} \quad \mathrm{against} \quad |\phi| \leq c + m|x|",
+    methods=("symbolic",),
+    examine=_not_nested,
+)

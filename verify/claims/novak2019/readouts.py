@@ -1,0 +1,117 @@
+"""The ways from a GP over pixels to a GP over classes (Section 3)."""
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels import symbolic
+from widelimit.kernels.network import Network
+from widelimit.verify import decide
+from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.experiments import reaches_its_kernel
+from widelimit.verify.lab import Lab
+from widelimit.verify.setups import ERF, RELU, cnn, conv, dense, inputs
+
+_H = np.array([0.9, 0.5, -0.3, 0.1, 0.2])
+
+
+def _readout(lab: Lab, readout: nn.Readout, **rivals: nn.Readout) -> Findings:
+    """A readout of few pixels is noisy, so it follows one hidden layer, which has no bias."""
+    depth, phi = (2, RELU) if isinstance(readout, nn.GlobalAvgPool) else (1, ERF)
+    lab, network = lab.on(inputs(len(_H), 1)), cnn(depth, phi, readout)
+    others = {name: cnn(depth, phi, rival) for name, rival in rivals.items()}
+    return lab.run(reaches_its_kernel(lab, f"{phi.name} CNN of depth {depth}", network, **others))
+
+
+PROJECTION = Claim(
+    id="projection-readout",
+    source="Novak et al. 2019, Eq. 18 and Remark F.2",
+    statement="Projecting each channel's pixels on a vector h gives a GP whose kernel is the "
+    "quadratic form of h in the covariance of the pixels.",
+    formula=r"K^{h} = \sigma_w^2\, h^T K^L h + \sigma_b^2",
+    methods=("statistical",),
+    examine=lambda lab: _readout(lab, nn.Project(_H), h_without_its_signs=nn.Project(abs(_H))),
+)
+POOLED = Claim(
+    id="pooled-readout",
+    source="Novak et al. 2019, Eq. 19",
+    statement="With global average pooling the kernel is the mean over all pairs of pixels.",
+    formula=r"K^{\mathrm{pool}} = \sigma_w^2\, d^{-2} \sum_{\alpha, \beta} K^L_{\alpha\beta} "
+    r"+ \sigma_b^2",
+    methods=("statistical",),
+    examine=lambda lab: _readout(lab, nn.GlobalAvgPool(), flatten_kernel=nn.Flatten()),
+)
+PIXEL = Claim(
+    id="pixel-readout",
+    source="Novak et al. 2019, Eq. 20",
+    statement="Reading out one pixel gives a GP whose kernel is that pixel's covariance.",
+    formula=r"K^{e_\alpha} = \sigma_w^2 K^L_{\alpha\alpha} + \sigma_b^2",
+    methods=("statistical",),
+    examine=lambda lab: _readout(lab, nn.Pixel([0]), the_next_pixel=nn.Pixel([1])),
+)
+
+
+def _dense_head(lab: Lab) -> Findings:
+    lab, body = lab.on(inputs(4, 1)), cnn(1, ERF, nn.GlobalAvgPool())
+    network = Network(*body.layers, ERF, dense())
+    return lab.run(reaches_its_kernel(lab, "pooled CNN and a dense layer", network, no_head=body))
+
+
+DENSE_HEAD = Claim(
+    id="dense-head",
+    source="Novak et al. 2019, Section 3.2",
+    statement="Wide dense layers after the readout keep the GP limit.",
+    formula=r"K \mapsto \sigma_w^2\, \mathcal{C}(K) + \sigma_b^2",
+    methods=("statistical",),
+    examine=_dense_head,
+)
+
+
+def _same_pixel(_: Lab) -> Findings:
+    def check(name: str, readout: nn.Readout) -> Check:
+        steps = symbolic.NamedSteps(symbolic_variances=True)
+        steps.kernel(cnn(2, RELU, readout), (4, 1))
+        pixel_of = {symbolic.input_symbol(w, (a, 0)): a for w in (0, 1) for a in range(4)}
+        # Every later step reaches the inputs through those that name them.
+        read = ({pixel_of[s] for s in step.free_symbols if s in pixel_of} for step in steps.names)
+        return decide.holds(name, max(map(len, read)) == 1, "two symbolic inputs of 4 pixels")
+
+    return Findings(
+        [check("no step multiplies two different pixels", nn.Flatten())],
+        [check("the same of the pooled kernel", nn.GlobalAvgPool())],
+    )
+
+
+SAME_PIXEL = Claim(
+    id="same-pixel-entries-suffice",
+    source="Novak et al. 2019, Section 3.1 and Figure 3",
+    statement="The flatten kernel needs only the covariances of equal pixels, so its memory is "
+    "linear in the number of pixels.",
+    formula=r"K^{\mathrm{vec}} = \sigma_w^2\, d^{-1} \sum_\alpha K^L_{\alpha\alpha} + \sigma_b^2",
+    methods=("symbolic",),
+    examine=_same_pixel,
+)
+
+
+def _centre_pixel(lab: Lab) -> Findings:
+    x = np.pad(inputs(28, 28, 1), [(0, 0), (1, 2), (1, 2), (0, 0)], "edge")
+
+    def kernel(padding: str, readout: nn.Readout) -> np.ndarray:
+        return lab.kernel(Network(nn.Repeat(15, conv(3, 3, padding=padding), RELU), readout), x)
+
+    def check(name: str, index: int) -> Check:
+        difference = decide.relative_difference(valid, kernel("same", nn.Pixel([index, index])))
+        return decide.equal(name, difference, "3 images padded to 31x31; 15 ReLU layers")
+
+    valid = kernel("valid", nn.Flatten())
+    return Findings([check("no padding - centre pixel", 15)], [check("a pixel beside it", 14)])
+
+
+CENTRE_PIXEL = Claim(
+    id="centre-pixel",
+    source="Novak et al. 2019, Figure 4 and Appendix G.3",
+    statement="Fifteen 3x3 layers without padding shrink 31x31 pixels to one, and give the kernel "
+    "of the centre pixel with padding.",
+    formula=r"K^{\mathrm{valid}} = K^{e_{\mathrm{centre}}}",
+    methods=("exact",),
+    examine=_centre_pixel,
+)

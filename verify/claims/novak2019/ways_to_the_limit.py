@@ -1,0 +1,92 @@
+"""The limit does not depend on how the layers grow, nor on the law of the hidden weights."""
+
+import dataclasses
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.network import Network
+from widelimit.limits.ensemble import LAWS
+from widelimit.verify import experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.lab import Lab
+from widelimit.verify.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
+
+
+def _unequal_widths(lab: Lab) -> Findings:
+    lab, network = lab.on(inputs(3, 1)), cnn(2, ERF)
+    limit, tests = lab.limit(network), []
+    for ratios in ((1, 3), (3, 1)):
+        ladder = lab.ladder(network, limit, ratios)
+        tests += experiments.reaches(lab, "widths {}:{}".format(*ratios), ladder, limit)
+    return lab.run(tests)
+
+
+UNEQUAL_WIDTHS = Claim(
+    id="unequal-widths",
+    source="Novak et al. 2019, Eq. 11 and Theorem F.5",
+    statement="The kernel has the same limit whichever layer is the wider, once the narrowest "
+    "grows.",
+    formula=r"\min_l n^l \to \infty \ \Rightarrow\ K^L_n \to (\mathcal{C} \circ \mathcal{A})^L K^0",
+    methods=("statistical",),
+    examine=_unequal_widths,
+)
+
+
+def _sequential(lab: Lab) -> Findings:
+    """With the first layer infinite, the second is exactly unbiased at any width."""
+    together, network = lab.on(inputs(4), share=1 / 2), fcn(2)
+    limit, first = together.limit(network), together.limit(Network(dense(), RELU))
+    in_turn = lab.on(inputs_with(first), share=1 / 2)
+    tests = experiments.reaches(in_turn, "one layer, then the next", [Rung.of(fcn(1), 32)], limit)
+    return in_turn.run(tests) + together.run(
+        experiments.reaches(together, "both at once", together.ladder(network, limit), limit)
+    )
+
+
+SEQUENTIAL = Claim(
+    id="sequential-equals-simultaneous",
+    source="Novak et al. 2019, Theorems F.3 and F.5",
+    statement="Taking the layers to infinite width one after another gives the same kernel as "
+    "taking them there together.",
+    formula=r"\lim_{n^2} \lim_{n^1} K_n = \lim_{\min(n^1, n^2)} K_n",
+    methods=("statistical",),
+    examine=_sequential,
+)
+
+
+def _non_gaussian(lab: Lab) -> Findings:
+    """There are no biases: one is not summed with others, so its law would stay in the limit."""
+    lab, network, tests = lab.on(inputs(4)), fcn(2, bias_var=0), []
+    limit = lab.limit(network)
+    for law in LAWS:
+        ladder = [dataclasses.replace(r, stream=law, law=law) for r in lab.ladder(network, limit)]
+        tests += experiments.reaches(lab, f"{law} weights", ladder, limit)
+    return lab.run(tests)
+
+
+NON_GAUSSIAN = Claim(
+    id="non-gaussian-weights",
+    source="Novak et al. 2019, Theorem F.3 and Remark F.3",
+    statement="After the first layer, the weights need not be Gaussian: Rademacher and uniform "
+    "ones of the same variance give the same kernel.",
+    formula=r"\mathrm{E}\, \omega^l = 0, \quad \mathrm{Var}\, \omega^l = \sigma_w^2 v_\beta / n "
+    r"\quad (l \geq 1)",
+    methods=("statistical",),
+    examine=_non_gaussian,
+)
+
+
+def _fast_growth(lab: Lab) -> Findings:
+    lab, network = lab.on(inputs(4)), fcn(2, nn.Activation("x + x**2/8"), weight_var=0.5)
+    return lab.run(experiments.reaches_its_kernel(lab, "x + x^2/8", network))
+
+
+FAST_GROWTH = Claim(
+    id="superlinear-activations",
+    source="Novak et al. 2019, Section 2.2.3 and Eq. 63",
+    statement="The limit holds for an activation with an exponentially bounded derivative, also "
+    "where it has no linear envelope.",
+    formula=r"|d\phi/dx| \leq a\, e^{b |x|}",
+    methods=("statistical",),
+    examine=_fast_growth,
+)

@@ -1,0 +1,80 @@
+"""The catalogue as the manual's page docs/claims.md."""
+
+from widelimit.verify.catalog import sections
+from widelimit.verify.claim import METHODS, Claim
+
+_OPENING = """\
+# Claims and errata
+
+`widelimit verify ID` examines one claim, and [statistics](statistics.md) says how verdicts are
+reached. This page is the output of `widelimit claims --markdown`.
+
+| Evidence | |
+| --- | --- |
+| Symbolic proof | SymPy shows it for all values of the symbols, at a small, stated size |
+| Exact computation | It holds to rounding, or within a derived bound, on stated inputs |
+| Statistics | Finite random networks put an interval inside a margin |
+
+Some statements of Novak et al. are false as printed. Each is expected to be refuted, and is
+followed by its corrected form. **The main theorems of both papers stand.**
+"""
+
+_LEFT_OUT = (
+    (
+        "Novak et al., Figures 1 and 4 to 11, Table 1 and Section 5.3: accuracies",
+        "They need networks or GPs that are fitted to a data set",
+    ),
+    ("Matthews et al.: HMC against the GP posterior", "It needs inference on data"),
+    (
+        "Novak et al., Theorems F.1 and F.2; Matthews et al., de Finetti's theorem",
+        "Textbook results that the papers cite and do not claim",
+    ),
+    (
+        "Novak et al., Appendix F.4: each class of activations is a vector space",
+        "It is about all measurable functions, so no finite computation can decide it",
+    ),
+    ("Novak et al., Appendix G.5: the grids of hyperparameters", "Settings, which assert nothing"),
+    (
+        "Novak et al., Section 2.2.3: exp(bx) for exp(b abs(x))",
+        "A misprint that only narrows the result. `superlinear-activations` examines Eq. 63's form",
+    ),
+    (
+        "Novak et al., Eq. 71 and 98: the shape of B, and a data set's symbol for x",
+        "Misprints of notation, with no value to test. The readout claims and `moment-bound` "
+        "examine what is meant",
+    ),
+    (
+        "Novak et al., Eq. 39: the bias inside the factor 1/sqrt(n)",
+        "A misprint that Eq. 40 undoes. `sequential-equals-simultaneous` examines Eq. 40",
+    ),
+    (
+        "Novak et al., Eq. 122 and 123: a lost sqrt(2), and a constant squared",
+        "They change only the unnamed constant of `moment-growth`",
+    ),
+)
+
+
+def methods(claim: Claim) -> str:
+    return ", ".join(METHODS[method] for method in claim.methods)
+
+
+def to_markdown() -> str:
+    lines = [_OPENING]
+    for title, claims in sections().items():
+        lines += [
+            f"## {title}\n",
+            _row("Claim", "Statement", "Source", "Evidence"),
+            _row(*["---"] * 4),
+        ]
+        for claim in claims:
+            statement = claim.statement
+            if claim.erratum:
+                statement += f" **False: {claim.erratum.kind}.** {claim.erratum.explanation}"
+            lines.append(_row(f"`{claim.id}`", statement, claim.source, methods(claim)))
+        lines.append("")
+    lines += ["## Left out\n", _row("Statement", "Why"), _row("---", "---")]
+    return "\n".join([*lines, *(_row(*row) for row in _LEFT_OUT), ""])
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
