@@ -134,9 +134,9 @@ class Bench:
                 network = FiniteNetwork(*arguments, span=len(self.x))
             size = 8 * machine.cores() * (network.normals + 4 * len(self.x) * network.largest_array)
             try:
-                machine.require_memory(size, f"width {rung.width:,}", "Use smaller inputs")
+                machine.require_memory(size, f"width {rung.width:,}", "")
             except InputError as error:
-                raise UndecidableError(str(error)) from None
+                raise UndecidableError(str(error).rstrip(". ")) from None
             seed = self.seed_for(
                 (rung.network.to_dict(), rung.widths, rung.stream, rung.tail_index)
             )

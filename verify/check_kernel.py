@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import sympy as sp
 from numpy.typing import ArrayLike
 
 from widelimit.kernels import devices, machine
@@ -164,9 +166,13 @@ def _matrix(claimed: Any, x: Array) -> Array:
         except TypeError:
             arguments = [x.copy(), x.copy()]
         claimed = claimed(*arguments)
-    matrix = np.asarray(devices.on_host(claimed)) if hasattr(claimed, "shape") else claimed
-    if getattr(matrix, "ndim", 2) == 2:
-        matrix = as_inputs(matrix, "the claimed kernel")
+    if isinstance(claimed, sp.MatrixBase) and not claimed.free_symbols:
+        claimed = np.real_if_close(np.array(claimed, complex))
+    claimed = devices.on_host(claimed)
+    if isinstance(claimed, numbers.Number) or getattr(claimed, "ndim", 2) != 2:
+        matrix = np.asarray(claimed)  # its shape is refused below
+    else:
+        matrix = as_inputs(claimed, "the claimed kernel")
     if matrix.shape != (len(x), len(x)):
         raise InputError(
             f"the claimed kernel has shape {matrix.shape}, but x has {len(x)} inputs, so it must "

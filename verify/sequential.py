@@ -15,6 +15,7 @@ from widelimit.verify.claim import Verdict
 
 _GROWTH = 1.5  # of the sample, from one look to the next
 _SHOWN = 10
+_GROSS = 0.5  # beyond this, the error of an estimated diagonal outweighs the radius
 
 
 class Ladder(NamedTuple):
@@ -116,9 +117,11 @@ class KernelCheck:
         if self:
             lines.append(f"Every entry is within {reach.max():.2%}.")
         for i, j in entries[:_SHOWN]:
-            lines.append(
-                f"  K[{i}, {j}] is {title}: {self.difference[i, j]:+.2%} +- {self.radius[i, j]:.2%}"
-            )
+            value = self.difference[i, j]
+            size = f"{value:+.2%} +- {self.radius[i, j]:.2%}"
+            if abs(value) > _GROSS:
+                size = f"{value:+.3g} times the diagonal"
+            lines.append(f"  K[{i}, {j}] is {title}: {size}")
         lines += [f"  and {len(entries) - _SHOWN:,} more"] * (len(entries) > _SHOWN)
         if self.draws:
             lines.append(

@@ -42,7 +42,8 @@ class WidthAdvice:
             f"For every entry to be within {self.tolerance:g} of the limit, relative to the "
             f"diagonal, with probability {self.confidence:g}:\n"
             f"  one network needs width {self.single_width:,};\n"
-            f"  a Monte Carlo estimate needs width {self.width:,} and {self.draws:,} draws."
+            f"  a Monte Carlo estimate needs width {self.width:,} and {self.draws:,} "
+            + ("draws." if self.draws > 1 else "draw.")
         )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sympy as sp
 from hypothesis import given
 from scipy.special import erf
 
@@ -61,7 +62,9 @@ def test_blank_and_repeated_inputs():
 
 def test_a_network_with_no_hidden_layer():
     assert wl.check_kernel(wl.Network(wl.Dense()), X, X @ X.T / 4, seed=0)
-    assert not wl.check_kernel(wl.Network(wl.Dense()), X, X @ X.T, seed=0)
+    result = wl.check_kernel(wl.Network(wl.Dense()), X, sp.Matrix(X @ X.T), seed=0)
+    assert not result
+    assert "+3 times the diagonal" in repr(result)
 
 
 @pytest.mark.parametrize("budget", [0, 1])
@@ -75,6 +78,7 @@ def test_the_end_of_the_budget_is_inconclusive(budget):
     ("claimed", "keys", "message"),
     [
         (np.eye(2), {}, r"must be \(3, 3\)"),
+        (0.5, {}, r"must be \(3, 3\)"),
         (np.ones(3), {}, r"must be \(3, 3\)"),
         (np.full((3, 3), np.nan), {}, "NaN"),
         ("kernel.npy", {}, "real numbers"),
