@@ -123,7 +123,7 @@ BUGS = {
         changed_result(
             weighted.Weighted, "apply", lambda z, *_: np.broadcast_to(z[:1], z.shape).copy()
         ),
-        "one-input-moments",
+        "mc-variance-rate",
     ),
 }
 

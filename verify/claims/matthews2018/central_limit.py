@@ -129,6 +129,7 @@ def _exchangeable(lab: Lab) -> Findings:
     rung = dataclasses.replace(Rung.of(fcn(1, bias_var=0), _WIDTH), channels=64)
     predicted = float(second_condition.subs(n, _WIDTH))
     test = experiments.mean_test("2, in networks", [rung], products, lab.effort.constant, predicted)
+    test = dataclasses.replace(test, groups=[experiments.HEAVY_TAILS])
     return proofs + lab.run([test, experiments.against(test, "independent units", 1)])
 
 
