@@ -93,4 +93,4 @@ def test_the_ntk_and_its_source(widelimit):
     assert (np.load("k.npy") == wl.ntk(cnn(), X)).all()
     status, out, _ = widelimit("source", "m.json", "x.npy", "--backend", "cupy", "--ntk")
     assert status == 0
-    assert "double step1(" in out
+    assert "real step1(" in out

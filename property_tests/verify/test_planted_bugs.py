@@ -8,7 +8,7 @@ import pytest
 import widelimit as wl
 from widelimit.kernels import geometry, rules
 from widelimit.kernels.activations import k12
-from widelimit.limits import finite, operations, weighted
+from widelimit.limits import finite, operations
 from widelimit.verify.run import run
 
 
@@ -119,11 +119,9 @@ BUGS = {
         lambda patch: patch.setattr(operations, "maximum", operations.mean),
         "max-pooling",
     ),
-    "finite: every draw is the first": (
-        changed_result(
-            weighted.Weighted, "apply", lambda z, *_: np.broadcast_to(z[:1], z.shape).copy()
-        ),
-        "mc-variance-rate",
+    "finite: average pooling sums": (
+        changed_result(operations, "mean", lambda mean, patches, _: mean * patches.shape[1]),
+        "strides-and-pooling",
     ),
 }
 
