@@ -10,18 +10,27 @@ import itertools
 
 import numpy as np
 
+from widelimit.kernels import devices
 from widelimit.kernels.inputs import Array
 
 PER_LAYER = 6  # regressors for one entry of K_n: two surprises, at (i, j), (i, i) and (j, j)
+_FEW_ROWS = 6
 
 
 def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]:
     """Means over pixels and channels of z z' - E[z z' | f], and of z |z'| + |z| z'."""
     pixels = z.shape[2]
     features, z = (array.reshape(*array.shape[:2], -1) for array in (features, z))
-    expected = features @ features.swapaxes(1, 2) / pixels + bias_std**2
-    odd = z @ abs(z).swapaxes(1, 2) / z.shape[2]
-    return z @ z.swapaxes(1, 2) / z.shape[2] - expected, odd + odd.swapaxes(1, 2)
+    expected = _products(features, features) / pixels + bias_std**2
+    odd = _products(z, abs(z)) / z.shape[2]
+    return _products(z, z) / z.shape[2] - expected, odd + odd.swapaxes(1, 2)
+
+
+def _products(a: Array, b: Array) -> Array:
+    """a b^T for each draw. BLAS would pad so few rows to a whole block."""
+    if devices.of(a) is np and a.shape[1] <= _FEW_ROWS:
+        return np.asarray(np.vecdot(a[:, :, None], b[:, None]))
+    return a @ b.swapaxes(1, 2)
 
 
 def denoised(kernels: Array, surprises: Array) -> Array:
