@@ -16,7 +16,7 @@ import numpy as np
 import widelimit as wl
 
 # Inputs on each side: for the comparison of threads, and for the smaller of the two sizes.
-COUNTS = {"cnn8_relu_flatten": (768, 1024), "cnn8_relu_pool": (32, 24), "myrtle5": (40, 24)}
+COUNTS = {"cnn8_relu_flatten": (512, 1024), "cnn8_relu_pool": (20, 24), "myrtle5": (32, 24)}
 
 
 def scale(name, x):
@@ -30,18 +30,17 @@ def scale(name, x):
     def seconds(*size):
         return timeit.timeit(lambda: kernel(*size), number=1)
 
-    def working_memory(*size):
+    def seconds_and_working_memory(rows, columns):
         tracemalloc.start()
-        result = kernel(*size)
-        peak = tracemalloc.get_traced_memory()[1]
+        taken, peak = seconds(rows, columns), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return f"{(peak - result.nbytes) / 1e6:,.0f}"
+        return taken, f"{(peak - 8 * rows * columns) / 1e6:,.0f}"
 
     kernel(1, 1)
     one, two = np.min([[seconds(count, count, n) for n in (1, 2)] for _ in range(3)], axis=0)
     sizes = (small, small), (2 * small, 5 * small)
-    few, many = min(seconds(*sizes[0]) for _ in range(3)), seconds(*sizes[1])
-    memory = " / ".join(working_memory(*size) for size in sizes)
+    (few, less), (many, more) = (seconds_and_working_memory(*size) for size in sizes)
+    memory = f"{less} / {more}"
     common.row(f"`{name}`", f"{one / two:.2f}", f"{many / few:.1f}", memory, interrupted(name, x))
 
 
