@@ -4,17 +4,17 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from widelimit.kernels import chaos, devices, machine
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array, as_inputs, real_type
+from widelimit.kernels.inputs import Array, as_inputs
 from widelimit.kernels.job import Inputs, Job, slices
 from widelimit.kernels.network import Network, require_numbers
 from widelimit.kernels.plan import row_length
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.progress import Progress, Report
 from widelimit.kernels.survey import fitted_plan
 
 BYTES_IN_A_BLOCK = 2**27  # of terms; two blocks are held at a time
@@ -23,67 +23,19 @@ LARGEST_BLOCK = 2048
 _SHORT_BLOCK, _MORE_ROOM = 256, 4
 
 
-def nngp(
+def between(
     net: Network,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
-    *,
-    backend: str = "auto",
-    dtype: DTypeLike = "float64",
-    threads: int | None = None,
-    progress: bool = True,
-) -> Array:
-    """The covariance of the infinitely wide network's output (Eq. 12), with shape (N1, N2).
-
-    Inputs are (count, *pixels, channels) and are never rescaled; `x2` defaults to `x1`. `backend`
-    is "numpy", "numba", "cupy", or "auto" for CuPy where a GPU works and Numba elsewhere. CuPy
-    inputs give a CuPy result. `threads` defaults to one for each core. With `progress`, work that
-    lasts over two seconds is shown on standard error.
-
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
-    >>> nngp(net, [[1, 1], [1, -1]]).round(4).tolist()  # 1/pi at right angles
-    [[1.0, 0.3183], [0.3183, 1.0]]
-    """
-    with machine.using(threads):
-        return _gram(net, x1, x2, backend, dtype, tangent=False, progress=progress)
-
-
-def ntk(
-    net: Network,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
-    *,
-    backend: str = "auto",
-    dtype: DTypeLike = "float64",
-    threads: int | None = None,
-    progress: bool = True,
-) -> Array:
-    """The neural tangent kernel of the infinitely wide network, with the arguments of `nngp`.
-
-    Gradients are taken in the standard normals that the variances scale (Jacot et al. 2018).
-
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
-    >>> ntk(net, [[1, 1], [1, -1]]).round(4).tolist()
-    [[2.0, 0.3183], [0.3183, 2.0]]
-    """
-    with machine.using(threads):
-        return _gram(net, x1, x2, backend, dtype, tangent=True, progress=progress)
-
-
-def _gram(
-    net: Network,
-    x1: ArrayLike,
-    x2: ArrayLike | None,
+    sides: list[Inputs],
+    home: Any,
     backend: str,
-    dtype: DTypeLike,
+    real: np.dtype,
+    report: Report | None,
     *,
     tangent: bool,
     progress: bool,
 ) -> Array:
-    real, backend = real_type(dtype), devices.resolve(backend, x1, x2)
-    sides, home, xp = sides_of(net, x1, x2), devices.of(x1, x2), devices.for_backend(backend)
+    """The kernel of one side with itself, or of two, as an array of the module `home`."""
+    xp = devices.for_backend(backend)
     first, second, symmetric = sides[0], sides[-1], len(sides) == 1
     height, width, shape = len(first.x), len(second.x), first.x.shape[1:]
     size = height * width * real.itemsize
@@ -115,7 +67,9 @@ def _gram(
     require_room(xp, row_bytes * (min(block, height) + min(block, width) + 4 * job.threads))
 
     pairs = height * (height + 1) // 2 if symmetric else height * width
-    with Progress("kernel", pairs * job.runner.route.part_count, show=progress) as bar:
+    with Progress(
+        "kernel", pairs * job.runner.route.part_count, show=progress, report=report
+    ) as bar:
         for rows in slices(0, height, block):
             left = job.prepare(first.part(rows), bar)
             for columns in slices(rows.start if symmetric else 0, width, block):
@@ -125,6 +79,19 @@ def _gram(
                     _mirror(tile, kernel[columns, rows], job.matrix_tile, same=same)
             del left  # before the next is made
     return kernel
+
+
+def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool) -> Array:
+    """The NNGP kernel of each input with itself, on the host."""
+    graph = Graph(net, side.x.shape[1:])
+    plan = fitted_plan(graph, [side], real, backend, tangent=False, progress=progress)
+    job, found = Job(plan, backend, diagonal=True), []
+    parts = [side.part(rows) for rows in slices(0, len(side.x), job.part_size)]
+    with Progress("variances", len(parts), show=progress) as bar:
+        for variances, _ in machine.in_parallel(job.variances, parts, job.sharers):
+            found.append(devices.on_host(variances.output))
+            bar.advance(1)
+    return np.concatenate(found)
 
 
 def sides_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:

@@ -53,14 +53,14 @@ def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
 class Job:
     """Terms and partial results stay in the back end's own memory."""
 
-    def __init__(self, plan: Plan, backend: str) -> None:
+    def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
         self.plan, self.xp = plan, devices.for_backend(backend)
         self.runner: runner.Runner = runner.module(backend).Runner(plan)
         self.threads = devices.threads(self.xp)
         self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
         # A map after pooling needs each input's whole pooled variance, not one plane's.
         needs = any(isinstance(n.layer, nn.Activation | nn.LayerNorm) for n in plan.graph.head)
-        self._pooled = plan.crosses_pixels and needs
+        self._pooled = plan.crosses_pixels and (needs or diagonal)
         self.part_size = inputs_in_a_pass(plan, self.xp)
         if self._pooled:
             self.part_size = min(self.part_size, self.runner.tile)

@@ -46,6 +46,13 @@ def using(threads: int | None) -> Iterator[None]:
         _threads.reset(token)
 
 
+@contextlib.contextmanager
+def algebra(threads: int | None) -> Iterator[None]:
+    """For large products and solves, which BLAS's own threads share best."""
+    with using(threads), _blas().limit(limits=cores(), user_api="blas"):
+        yield
+
+
 def in_parallel(
     work: Callable[[Task], Result], tasks: Iterable[Task], threads: int
 ) -> Iterator[Result]:

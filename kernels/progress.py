@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from rich import progress
@@ -11,11 +11,16 @@ from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 10
 
+Report = Callable[[float], None]  # is told each further share of some work that is done
+
 
 class Progress:
     """Shows how much of `total` is done, once the work has lasted `delay` seconds."""
 
-    def __init__(self, text: str, total: float, *, show: bool, delay: float = 2) -> None:
+    def __init__(
+        self, text: str, total: float, *, show: bool, delay: float = 2, report: Report | None = None
+    ) -> None:
+        self._report = report
         self._text, self._total, self._done, self._ceiling = text, total, 0.0, total
         self._due = time.monotonic() + delay if show else float("inf")
         self._bar: progress.Progress | None = None
@@ -23,7 +28,9 @@ class Progress:
 
     def advance(self, amount: float) -> None:
         with self._lock:
-            self._done = min(self._done + amount, self._ceiling)
+            before, self._done = self._done, min(self._done + amount, self._ceiling)
+            if self._report:
+                self._report((self._done - before) / self._total)
             if time.monotonic() >= self._due:
                 self._draw()
 

@@ -89,6 +89,11 @@ class Variances:
             self._repeat_on_host()
         return rows
 
+    @property
+    def output(self) -> Any:
+        """After `head`, the variance of the network's output."""
+        return self._xp.maximum(self._held[KERNEL], 0)
+
     def _repeat_on_host(self) -> None:
         """A GPU does not report underflow, so the host tells whether a variance is truly 0."""
         (rows,) = self._xp.nonzero(self._vanished)

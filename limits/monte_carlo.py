@@ -1,5 +1,7 @@
 """Outputs of finite networks, and the Monte Carlo kernel (Eq. 21)."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, machine
+from widelimit.kernels import cluster, devices, machine
+from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.corrections.finite_width import finite_width
 from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inputs import Array, as_inputs, real_type
@@ -20,6 +23,7 @@ from widelimit.limits.weights import Block, block_size
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
+_TASKS, _VALUES_FROM_A_TASK = 256, 2**22  # on a cluster
 _OTHER_STREAM = 2**160  # beyond the seeds that people choose
 
 
@@ -67,7 +71,7 @@ def sample(
     `backend` is "cupy" or `x` is a CuPy array, and the result lies where `x` does.
     """
     outputs = whole_number("outputs", outputs, most=MAX_WIDTH)
-    job = _Job(net, x, width, outputs, draws, seed, weight_free, backend, dtype)
+    job = Draws(net, x, width, outputs, draws, seed, weight_free, backend, dtype)
     network, count = job.network, len(job.x)
     if outputs != 1 and not network.readout_normals:
         raise InputError(f"outputs is {outputs}, but the network has no final dense layer; add one")
@@ -108,6 +112,7 @@ def monte_carlo(
     weight_free: bool = False,
     backend: str = "auto",
     dtype: DTypeLike = "float64",
+    scheduler: Scheduler = None,
     threads: int | None = None,
     progress: bool = True,
 ) -> MonteCarloKernel:
@@ -115,6 +120,7 @@ def monte_carlo(
 
     One network's kernel K_n is the covariance of its output given its last hidden activations.
     The arguments are those of `sample`. Whatever the networks' dtype, the averages are float64.
+    With `scheduler`, a Dask cluster's address or client, its workers draw the same networks.
 
     `remove_bias` leaves an error of O(1/n^2). "theory" (or True) subtracts the bias that
     `finite_width` predicts. "extrapolation" works for every network and size: it draws as many
@@ -122,40 +128,63 @@ def monte_carlo(
     """
     method = "theory" if remove_bias is True else remove_bias
     method = method is not False and one_of("remove_bias", method, ("theory", "extrapolation"))
-    job = _Job(net, x, width, 1, draws, seed, weight_free, backend, dtype)
+    job = Draws(net, x, width, 1, draws, seed, weight_free, backend, dtype)
     with machine.using(threads):
         if method == "theory":
             widths = job.network.widths
             bias = finite_width(net, x, relative_widths=widths, progress=progress).bias
-            found = _estimate(job, progress)
+            found = _estimate(job, scheduler, progress)
             return replace(found, mean=found.mean - job.home.asarray(bias))
         if method == "extrapolation":
             doubled, other_seed = [2 * n for n in job.network.widths], job.seed + _OTHER_STREAM
-            twice = _Job(net, x, doubled, 1, draws, other_seed, weight_free, backend, dtype)
-            wide, narrow = _estimate(twice, progress), _estimate(job, progress)
+            twice = Draws(net, x, doubled, 1, draws, other_seed, weight_free, backend, dtype)
+            wide, narrow = (
+                _estimate(twice, scheduler, progress),
+                _estimate(job, scheduler, progress),
+            )
             stderr = job.home.hypot(2 * wide.stderr, narrow.stderr)
             return MonteCarloKernel(2 * wide.mean - narrow.mean, stderr, 2 * job.draws)
-        return _estimate(job, progress)
+        return _estimate(job, scheduler, progress)
 
 
-def _estimate(job: "_Job", progress: bool) -> MonteCarloKernel:
-    network, count, xp = job.network, len(job.x), job.xp
+def _moments(job: "Draws", normals: Array) -> _Moments:
+    network, count, total = job.network, len(job.x), None
+    for batch in batches(normals, count * max(count, network.features)):
+        kernels = conditional_kernels(network, job.forward(batch, "features"))
+        mean = kernels.mean(axis=0, dtype=np.float64)
+        moments = _Moments(len(batch), mean, job.xp.square(kernels - mean).sum(axis=0))
+        total = total.merged(moments) if total else moments
+    assert total
+    return total
 
-    def run(normals: Array) -> _Moments:
-        total = None
-        for batch in batches(normals, count * max(count, network.features)):
-            kernels = conditional_kernels(network, job.forward(batch, "features"))
-            mean = kernels.mean(axis=0, dtype=np.float64)
-            moments = _Moments(len(batch), mean, xp.square(kernels - mean).sum(axis=0))
-            total = total.merged(moments) if total else moments
-        assert total
-        return total
 
+def _moments_on_a_worker(arguments: tuple[Any, ...], blocks: list[Block]) -> list[_Moments]:
+    """Each block's apart, so that they are merged in the order that one machine would take."""
+    job = Draws(*arguments)
+    drawn = drawn_and_run(job.draw, functools.partial(_moments, job), blocks, job.xp, 1)
+    return [_Moments(draws, *map(devices.on_host, arrays)) for draws, *arrays in drawn]
+
+
+def _moments_on_a_cluster(job: "Draws", scheduler: Scheduler, progress: bool) -> Iterator[_Moments]:
+    blocks, count = job.every_block(), len(job.x)
+    size = job.draws // block_size(job.network.normals) // _TASKS
+    size = max(min(size, _VALUES_FROM_A_TASK // count**2), 1)
+    groups = iter(lambda: list(itertools.islice(blocks, size)), [])
+    tasks = ((job.arguments, group) for group in groups)
+    with Progress("finite networks", job.draws, show=progress) as bar:
+        for found in cluster.in_order(scheduler, _moments_on_a_worker, tasks):
+            for draws, *arrays in found:
+                bar.advance(draws)
+                yield _Moments(draws, *map(job.xp.asarray, arrays))
+
+
+def _estimate(job: "Draws", scheduler: Scheduler, progress: bool) -> MonteCarloKernel:
+    count, xp, run = len(job.x), job.xp, functools.partial(_moments, job)
+    blocks = job.blocks(run, count * (12 * count + job.network.features), 6 * count**2, progress)
+    if scheduler is not None:
+        blocks = _moments_on_a_cluster(job, scheduler, progress)
     with np.errstate(all="ignore"):
-        blocks = job.blocks(run, count * (12 * count + network.features), 6 * count**2, progress)
-        total = next(blocks)
-        for moments in blocks:
-            total = total.merged(moments)
+        total = functools.reduce(_Moments.merged, blocks)
     mean = job.at_home(total.mean)
     if job.draws == 1:
         return MonteCarloKernel(mean, job.home.full_like(mean, np.inf), job.draws)
@@ -200,7 +229,7 @@ def drawn_and_run(
     return map(quietly, machine.in_parallel(draw, blocks, threads))
 
 
-class _Job:
+class Draws:
     """The checked arguments of `sample` or `monte_carlo`."""
 
     def __init__(
@@ -220,9 +249,15 @@ class _Job:
         self.draws, self.seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
         span = len(self.x) if weight_free else None
         self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
+        self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
 
-    def forward(self, normals: Array, field: str) -> Any:
-        """One field of the forward pass, computed in batches of draws and of inputs."""
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """What another machine needs to make the same job."""
+        return self._settings[0], devices.on_host(self.x), *self._settings[1:]
+
+    def forward(self, normals: Array, field: str, first: int = 0) -> Any:
+        """One field of the forward pass, in batches. The inputs are numbered from `first`."""
         network, x, first_draw = self.network, self.x, 0
         result = self.xp.empty((len(normals), len(x), getattr(network, field)), self.dtype)
         for some in batches(normals, len(x) * network.largest_array):
@@ -230,7 +265,7 @@ class _Job:
             # A batch as large as the weights repays reading them.
             parts = batches(x, network.largest_array, network.normals) if network.explicit else [x]
             for inputs in parts:
-                values = getattr(network.forward(inputs, some, first=first_input), field)
+                values = getattr(network.forward(inputs, some, first=first + first_input), field)
                 rows[:, first_input : first_input + len(inputs)] = values
                 first_input += len(inputs)
             first_draw += len(some)
@@ -244,7 +279,22 @@ class _Job:
         progress: bool,
     ) -> Iterator[Summary]:
         """`run` on each block of networks, in order. Refuses at once what cannot fit."""
-        network, draws, size = self.network, self.draws, block_size(self.network.normals)
+        threads, size = (
+            self.threads(values_per_thread, values_kept),
+            block_size(self.network.normals),
+        )
+
+        def results() -> Iterator[Summary]:
+            with Progress("finite networks", self.draws, show=progress) as bar:
+                for summary in drawn_and_run(self.draw, run, self.every_block(), self.xp, threads):
+                    bar.advance(size)
+                    yield summary
+
+        return results()
+
+    def threads(self, values_per_thread: int, values_kept: int) -> int:
+        """As many as memory allows."""
+        network = self.network
         at_once = max(network.normals // network.largest_array, 1) if network.explicit else math.inf
         arrays = 4 * network.largest_array * int(min(at_once, len(self.x)))
         per_thread = self.dtype.itemsize * (network.normals + arrays) + 8 * values_per_thread
@@ -256,21 +306,15 @@ class _Job:
                 "Use a smaller width, or fewer inputs or draws",
             )
         fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
-        threads = max(min(machine.cores(), fit), 1)
-        blocks = (
-            Block(self.seed, n, min(size, draws - n * size)) for n in range(-(-draws // size))
-        )
+        return max(min(machine.cores(), fit), 1)
 
-        def draw(block: Block) -> Array:
-            return block.normals(network.normals, self.dtype)
+    def every_block(self) -> Iterator[Block]:
+        size = block_size(self.network.normals)
+        for number in range(-(-self.draws // size)):
+            yield Block(self.seed, number, min(size, self.draws - number * size))
 
-        def results() -> Iterator[Summary]:
-            with Progress("finite networks", draws, show=progress) as bar:
-                for summary in drawn_and_run(draw, run, blocks, self.xp, threads):
-                    bar.advance(size)
-                    yield summary
-
-        return results()
+    def draw(self, block: Block) -> Array:
+        return block.normals(self.network.normals, self.dtype)
 
     def at_home(self, values: Array) -> Any:
         if not self.xp.isfinite(values).all():

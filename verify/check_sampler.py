@@ -9,7 +9,7 @@ from scipy import special
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, fraction, shown, whole_number
-from widelimit.kernels.gram import nngp
+from widelimit.kernels.exact import nngp
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress

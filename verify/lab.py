@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.kernels.gram import nngp
+from widelimit.kernels.exact import nngp
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress

@@ -148,7 +148,7 @@ def _built_in(activation: str, shape: tuple[int, ...]) -> Network:
     if len(shape) == 3:
         raise InputError(
             f"each input in the data has shape {shape[1:]}: images with no channel axis, or "
-            "sequences with channels? Save images as data[..., None]; for sequences give --model"
+            "sequences with channels? For images give --channels none; for sequences, --model"
         )
     weight_var, bias_var = _BUILT_IN[activation]
     dense = nn.Dense(weight_var=weight_var, bias_var=bias_var)

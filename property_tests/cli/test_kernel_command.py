@@ -42,7 +42,7 @@ def test_writes_the_kernel(widelimit):
     [
         (X * np.nan, "NaN"),
         (X[:0], "empty"),
-        (X[..., 0], "pixel axes"),
+        (X[:, 0, :, 0], "pixel axes"),
         (np.array([{}]), "not a whole .npy array"),
     ],
 )

@@ -3,7 +3,10 @@
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
 from widelimit.kernels.derive import Derivation, derive
 from widelimit.kernels.errors import AccuracyWarning, InputError
-from widelimit.kernels.gram import nngp, ntk
+from widelimit.kernels.exact import nngp, ntk
+from widelimit.kernels.inference.posterior import Posterior, posterior
+from widelimit.kernels.inference.prediction import Prediction
+from widelimit.kernels.inference.selection import Selection, select
 from widelimit.kernels.layers import (
     Activation,
     AvgPool,
@@ -27,6 +30,7 @@ from widelimit.kernels.propagation import CriticalPoint, FixedPoint, critical_po
 from widelimit.kernels.source import generated_source
 from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
 from widelimit.limits.monte_carlo import MonteCarloKernel, monte_carlo, sample
+from widelimit.limits.random_networks import RandomNetworks
 from widelimit.verify.check_kernel import check_kernel
 from widelimit.verify.check_sampler import check_sampler
 from widelimit.verify.datasets import fashion_mnist
@@ -53,9 +57,13 @@ __all__ = [
     "MonteCarloKernel",
     "Network",
     "Pixel",
+    "Posterior",
+    "Prediction",
     "Project",
+    "RandomNetworks",
     "Repeat",
     "Residual",
+    "Selection",
     "SymbolicKernel",
     "check_kernel",
     "check_sampler",
@@ -70,6 +78,8 @@ __all__ = [
     "nngp",
     "ntk",
     "phase_diagram",
+    "posterior",
     "sample",
+    "select",
     "symbolic_kernel",
 ]

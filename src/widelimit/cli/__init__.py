@@ -8,6 +8,8 @@ import typer
 from widelimit.cli.check import check, width
 from widelimit.cli.derive import derive, phase
 from widelimit.cli.kernel import kernel, source
+from widelimit.cli.predict import predict
+from widelimit.cli.reproduce import reproduce
 from widelimit.cli.verify import claims, verify
 from widelimit.kernels.errors import InputError
 
@@ -18,8 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, claims, check, width, kernel, source):
+for command in (verify, claims, check, width, kernel, predict, source):
     app.command()(command)
+app.add_typer(reproduce, name="reproduce")
 for takes_expression in (derive, phase):  # which may start with a minus sign
     app.command(context_settings={"ignore_unknown_options": True})(takes_expression)
 

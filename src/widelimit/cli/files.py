@@ -1,30 +1,17 @@
-"""Read the arrays that users name, and write results whole or not at all."""
+"""Write results whole or not at all."""
 
 import contextlib
 import os
 import secrets
-import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from widelimit.cli.data.sources import file_of
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.inputs import Array
-
-
-def read_array(path: Path) -> Array:
-    """A `.npy` file, mapped rather than read, and never unpickled."""
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise InputError(
-            f"{path} is not a whole .npy array of numbers ({' '.join(str(error).split())[:120]}). "
-            "Write it with numpy.save"
-        ) from None
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:
@@ -32,7 +19,8 @@ def check_writable(path: Path, *inputs: Path | None) -> None:
     with _explained(path):
         if path.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
-        if path.exists() and any(p and p.exists() and path.samefile(p) for p in inputs):
+        read = [file_of(named)[0] for named in inputs if named]
+        if path.exists() and any(other.exists() and path.samefile(other) for other in read):
             raise InputError(f"{path} is also an input; choose another name for the output")
         if not _is_stream(path):
             draft = _draft(path)
@@ -50,13 +38,33 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             return
         draft = _draft(path)
         try:
-            with draft.open("xb") as file:
+            with draft.open("x+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path.resolve())
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def mapped(path: Path, shape: tuple[int, int], dtype: np.dtype) -> Iterator[Array]:
+    """A `.npy` file to fill in, for a matrix that is larger than memory."""
+    with replacing(path) as file:
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        start = file.tell()
+        for _ in range(shape[0]):  # a full disk is an error now, and a crash once it is mapped
+            file.write(bytes(shape[1] * dtype.itemsize))
+        file.flush()
+        matrix = np.memmap(file, dtype, "r+", start, shape)
+        yield matrix
+        matrix.flush()
+
+
+def make_folder(path: Path) -> None:
+    with _explained(path):
+        path.mkdir(parents=True, exist_ok=True)
 
 
 def _is_stream(path: Path) -> bool:

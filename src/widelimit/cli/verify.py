@@ -8,7 +8,8 @@ import typer
 from rich.console import Console
 
 from widelimit.cli import files
-from widelimit.cli.kernel import Backend, Threads
+from widelimit.cli.data.options import DataOptions, with_data_options
+from widelimit.cli.options import Backend, Threads
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.model_file import load_model
 from widelimit.verify.catalog import catalog
@@ -24,7 +25,9 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
+@with_data_options
 def verify(
+    reader: DataOptions,
     claim: Annotated[
         list[str] | None,
         typer.Argument(help="Claims, or .py files of your own; by default all that apply."),
@@ -33,7 +36,7 @@ def verify(
         Path | None, typer.Option(help="Your model file, in place of the ReLU and erf CNNs.")
     ] = None,
     data: Annotated[
-        Path | None, typer.Option(help="Your inputs as .npy, in place of Fashion-MNIST.")
+        Path | None, typer.Option(help="Your inputs, in place of Fashion-MNIST.")
     ] = None,
     effort: Annotated[
         str, typer.Option(help=f"How tight the margins are: {', '.join(EFFORTS)}.")
@@ -56,10 +59,13 @@ def verify(
         files.check_writable(output, *sources)
     if json and html and json.resolve() == html.resolve():
         raise InputError(f"--json and --html both name {json}; give each its own file")
+    if reader.as_arguments() and not data:
+        raise InputError(f"{reader.as_arguments()[0]} acts on your own inputs; give --data")
+    network = load_model(model) if model else None
     report = run(
         claim or (),
-        model=load_model(model) if model else None,
-        data=files.read_array(data) if data else None,
+        model=network,
+        data=reader.inputs(data, network) if data else None,
         effort=effort,
         seed=seed,
         backend=backend,
@@ -73,7 +79,7 @@ def verify(
         if html:
             named = {"--model": model, "--data": data}
             options = [word for key, path in named.items() if path for word in (key, str(path))]
-            page = html_report.to_html(report, options, progress=True)
+            page = html_report.to_html(report, options + reader.as_arguments(), progress=True)
             with files.replacing(html) as file:
                 file.write(page.encode(errors="replace"))
     finally:

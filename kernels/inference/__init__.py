@@ -1,0 +1,1 @@
+"""Regression with a kernel (Appendix E), at sizes that need tiles, a disk or a cluster."""

@@ -1,0 +1,90 @@
+"""What a job will take, from a short timed trial on this machine."""
+
+import functools
+import shutil
+import sys
+import timeit
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+from rich.filesize import decimal
+
+from widelimit.kernels import cluster, machine
+from widelimit.kernels.inference.covariance import Rows
+from widelimit.kernels.inference.tiles import Tiles
+
+_LONG = 2**32  # of Covariance.work: a few seconds
+_SECONDS_IN_A_TRIAL = 0.25
+_WORKING_BYTES = 2**28  # two blocks of terms
+
+
+def is_long(matrices: Sequence[Tiles], operations: float = 0) -> bool:
+    return sum(t.shape[0] * t.shape[1] * t.work for t in matrices) + operations / 16 > _LONG
+
+
+def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note: str = "") -> None:
+    """Print one line. `memory` is what the job holds, and `operations` its linear algebra."""
+    first, missing = matrices[0], [(tiles, tiles.missing()) for tiles in matrices]
+    pairs = sum(tiles.pairs(place) for tiles, places in missing for place in places)
+    seconds, where = 0.0, ""
+    if is_long(matrices, operations):
+        with machine.using(first.resources.threads):
+            seconds = pairs * _seconds_a_pair(first) if pairs else 0
+            if first.resources.scheduler is not None:
+                with cluster.connected(first.resources.scheduler) as client:
+                    threads = max(cluster.threads(client), 1)
+                seconds *= machine.cores() / threads
+                where = f" if the cluster's {threads} threads are as fast as this machine's"
+        with machine.algebra(first.resources.threads):
+            seconds += operations * _seconds_an_operation() if operations else 0
+    in_a_tile = min(first.size, first.shape[0]) * min(first.size, first.shape[1])
+    inputs = first.right.x.nbytes
+    memory += psutil.Process().memory_info().rss + 32 * in_a_tile + min(32 * inputs, _WORKING_BYTES)
+    disk = "no disk for tiles"
+    if first.stored:
+        size = sum(len(places) * t.stored.bytes_in_a_tile for t, places in missing if t.stored)
+        total = sum(1 for tiles in matrices for _ in tiles.places())
+        disk = (
+            f"{decimal(size)} of disk ({decimal(shutil.disk_usage(first.stored.store.folder).free)}"
+            f" free; {total - sum(len(places) for _, places in missing):,} of {total:,} tiles are "
+            "stored already)"
+        )
+    print(
+        f"Estimated time {_duration(seconds)}{where}{note}, {decimal(memory)} of memory, {disk}",
+        file=sys.stderr,
+    )
+
+
+def _seconds_a_pair(tiles: Tiles) -> float:
+    """Blocks of growing size, less the cost of the smallest, which is all overhead."""
+
+    def seconds(side: int) -> float:
+        x = tiles.right.x[np.arange(side) % tiles.shape[1]]
+        return _seconds(lambda: tiles.covariance.block(Rows(x), Rows(x[::-1], side), 0))
+
+    seconds(1)  # compiles
+    side, overhead, taken = 1, seconds(1), 0.0
+    while side < max(tiles.size, 2) and taken < _SECONDS_IN_A_TRIAL + overhead:
+        side *= 2
+        taken = seconds(side)
+    return (max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.size**2) * (
+        tiles.covariance.parts
+    )
+
+
+def _seconds_an_operation() -> float:
+    rows = np.ones((512, 4096))
+    product = functools.partial(np.matmul, rows, rows.copy().T)
+    return min(_seconds(product) for _ in range(3)) / (2 * len(rows) * rows.size)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    return timeit.timeit(work, number=1)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return "a few seconds"

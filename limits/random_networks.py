@@ -1,0 +1,108 @@
+"""The Monte Carlo kernel (Eq. 21) between any two sets of inputs, for tiles and posteriors."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels import machine
+from widelimit.kernels.errors import whole_number
+from widelimit.kernels.inference.covariance import Covariance, Rows
+from widelimit.kernels.inputs import Array, real_type
+from widelimit.kernels.network import Network
+from widelimit.kernels.progress import Progress, Report
+from widelimit.limits.finite import FiniteNetwork, Width
+from widelimit.limits.monte_carlo import Draws, batches
+from widelimit.limits.weights import Block
+
+_MOST_PARTS, _DRAWS_IN_A_PART = 32, 128
+
+
+@dataclass(frozen=True)
+class RandomNetworks(Covariance):
+    """The networks of `monte_carlo` with these arguments. `posterior` takes it in place of `net`.
+
+    The same networks run on the training inputs and on new ones, so the kernel is a true one.
+    """
+
+    net: Network
+    _: KW_ONLY
+    width: Width
+    draws: int
+    seed: int
+    dtype: Any = "float64"
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "draws", whole_number("draws", self.draws))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0))
+        object.__setattr__(self, "dtype", real_type(self.dtype))
+
+    @property
+    def parts(self) -> int:
+        return min(-(-self.draws // _DRAWS_IN_A_PART), _MOST_PARTS)
+
+    def work(self, shape: tuple[int, ...]) -> float:
+        """A multiply-add in BLAS is far cheaper than a layer's value."""
+        network = FiniteNetwork(self.net, shape, self.width)
+        return self.draws * (network.features / 32 + network.values / 512)
+
+    def settings(self) -> dict[str, Any]:
+        width = np.asarray(self.width, int).tolist()
+        return {"kernel": "monte carlo", "width": width, "draws": self.draws, "seed": self.seed}
+
+    def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
+        sides = [left] if left.first == right.first else [left, right]
+        jobs = [self._draws(side) for side in sides]
+        blocks, same = [*jobs[0].every_block()][part :: self.parts], len(sides) == 1
+        network, count = jobs[0].network, sum(len(side.x) for side in sides)
+        total = np.zeros((len(left.x), len(right.x)))
+        threads = jobs[0].threads(count * network.features + 2 * total.size, total.size)
+
+        def one_block(block: Block) -> Array:
+            products = jobs[0].xp.zeros(total.shape)
+            for features in _features(jobs, sides, block):
+                products += features[0] @ features[0 if same else 1].T
+            return np.asarray(jobs[0].at_home(products) + block.draws * network.bias_var)
+
+        with Progress("", self.draws / self.parts, show=False, report=report) as bar:
+            found = machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads)
+            for block, products in zip(blocks, found, strict=True):
+                total += products
+                bar.advance(block.draws)
+        return total / self.draws
+
+    def diagonal(self, rows: Rows, progress: bool) -> Array:
+        job, total = self._draws(rows), np.zeros(len(rows.x))
+        step = max(2**22 // job.network.features, 1)
+
+        def one_block(block: Block) -> Array:
+            squares = job.xp.zeros(len(total))
+            for start in range(0, len(total), step):
+                some = rows.part(slice(start, start + step))
+                for (features,) in _features([self._draws(some)], [some], block):
+                    squares[start : start + step] += (features**2).sum(axis=1, dtype=float)
+            return np.asarray(job.at_home(squares))
+
+        blocks, threads = [*job.every_block()], job.threads(2**23, len(total))
+        with Progress("variances", len(blocks), show=progress) as bar:
+            for found in machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads):
+                total += found
+                bar.advance(1)
+        return total / self.draws + job.network.bias_var
+
+    def _draws(self, rows: Rows) -> Draws:
+        drawn = self.width, 1, self.draws, self.seed
+        return Draws(self.net, rows.x, *drawn, False, self.backend, self.dtype)
+
+
+def _features(jobs: list[Draws], sides: list[Rows], block: Block) -> Iterator[list[Array]]:
+    """For a few networks at a time, each side's (inputs, networks x features)."""
+    network = jobs[0].network
+    normals = jobs[0].xp.asarray(jobs[0].draw(block))
+    for some in batches(normals, sum(len(side.x) for side in sides) * network.features, 2**22):
+        yield [
+            job.forward(some, "features", side.first).swapaxes(0, 1).reshape(len(side.x), -1)
+            for job, side in zip(jobs, sides, strict=True)
+        ]

@@ -1,0 +1,149 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+from widelimit.kernels import machine
+from widelimit.kernels.inference import tiles
+from widelimit.verify.reproductions import table_1
+
+from helpers import assert_close, cnn, fcn, normal
+
+NET = fcn(depth=2, bias_var=0.1)
+X = normal(60, 4, 4, 1)
+Y = X.reshape(60, -1)[:, :3].argmax(axis=1)
+
+
+@pytest.fixture(autouse=True)
+def files(widelimit):
+    Path("fcn.json").write_text(json.dumps(NET.to_dict()))
+    Path("cnn.json").write_text(json.dumps(cnn().to_dict()))
+    np.savez("d.npz", x_train=X[:40], y_train=Y[:40], x_test=X[40:], y_test=Y[40:])
+
+
+def save(name, *rows):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def rows_of(name):
+    return list(csv.DictReader(Path(name).read_text().splitlines()))
+
+
+def test_classifies_and_resumes(widelimit):
+    command = "predict", "cnn.json", "d.npz", "-o", "p.npz", "--plot", "p.png", "--store", "s"
+    expected = wl.posterior(cnn(), X[:40], Y[:40], relative_noise=1e-6, classify=True).predict(
+        X[40:]
+    )
+    for stored in (0, 2):
+        status, out, err = widelimit(*command)
+        assert status == 0
+        assert f"{np.sum(expected.labels != Y[40:])} of 20 wrong" in out
+        assert "Estimated time" in err
+        assert f"{stored} of 2 tiles are stored" in err
+        with np.load("p.npz") as written:
+            assert (written["mean"] == expected.mean).all()
+            assert (written["variance"] == expected.variance).all()
+    assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_regresses_on_a_table_with_chosen_settings(widelimit):
+    x = np.linspace(-2, 2, 30)
+    save("t.csv", ("x", "y"), *zip(x, np.sin(x), strict=True))
+    choices = "--choose-by", "evidence", "--depth", "1,2", "--noise-var", "1e-4,1"
+    status, out, err = widelimit(
+        "predict", "fcn.json", "t.csv", *choices, "-o", "p.csv", "--plot", "p.svg"
+    )
+    assert status == 0
+    assert "6 inputs are held out" in err
+    assert "from 4 trials" in out
+    assert "noise variance 0.0001" in out
+    for row in rows_of("p.csv"):
+        assert float(row["true"]) == np.sin(x[int(row["input"])])
+        assert abs(float(row["mean"]) - float(row["true"])) < 0.1
+
+
+def test_labels_stay_text(widelimit):
+    names = ["=1+1", "007", "@x", "MAR1", "$a^{$", 'a,"b']
+    save("t.csv", ("a", "b", "kind"), *((np.cos(n), np.sin(n), k) for n, k in enumerate(names)))
+    assert (
+        widelimit("predict", "fcn.json", "t.csv", "t.csv", "-o", "p.csv", "--plot", "p.png")[0] == 0
+    )
+    expected = [f"'{name}" for name in names[:5]] + names[5:]
+    assert [(row["predicted"], row["true"]) for row in rows_of("p.csv")] == [
+        (e, e) for e in expected
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("d.npz:x_train",), "--labels"),
+        (("d.npz:x_train", "--labels", "d.npz:y_test"), "one for each input"),
+        (("d.npz", "--depth", "1,2"), "--choose-by"),
+        (("d.npz", "--noise-var", "0,1"), "decimal points"),
+        (("d.npz", "--noise-var", "1", "--relative-noise", "1"), "give one of"),
+        (("d.npz", "--width", "4"), "--draws"),
+        (("d.npz", "-o", "d.npz"), "also an input"),
+        (("d.npz", "-o", "p.xlsx"), "unknown file type"),
+        (("d.npz", "--downsample", "small"), "sizes such as"),
+        (("missing",), "cannot read"),
+    ],
+)
+def test_bad_arguments(widelimit, arguments, message):
+    status, out, err = widelimit("predict", "cnn.json", *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_monte_carlo_kernel(widelimit):
+    assert (
+        widelimit("kernel", "cnn.json", "d.npz", "-o", "k.npy", "--width", "4", "--draws", "9")[0]
+        == 0
+    )
+    assert_close(
+        np.load("k.npy"), wl.monte_carlo(cnn(), X[:40], width=4, draws=9, seed=0).mean, 1e-13
+    )
+
+
+def test_a_kernel_larger_than_memory_is_written_from_its_store(widelimit, monkeypatch):
+    monkeypatch.setattr(tiles, "LARGEST_TILE", 128)
+    np.save("x.npy", x := normal(400, 2))
+    expected = wl.nngp(NET, x, store="s")
+    monkeypatch.setattr(machine, "free_memory", lambda: expected.nbytes // 2)
+    assert widelimit("kernel", "fcn.json", "x.npy", "-o", "k.npy", "--store", "s")[0] == 0
+    assert (np.load("k.npy") == expected).all()
+
+
+def test_table_1_chooses_without_the_test_set_and_resumes(widelimit, monkeypatch):
+    monkeypatch.setattr(table_1, "SHORT", table_1.Grid((1, 2), (1,)))
+    command = "reproduce", "table-1", "--data", "d.npz", "--dataset", "mnist", "--json", "r.json"
+
+    def run(*options):
+        status, out, err = widelimit(*command, *options)
+        assert status == 0
+        assert "0.88%" in out
+        return json.loads(Path("r.json").read_text())["results"]["CNN-GP"], err
+
+    first, _ = run("--store", "s")
+    net, standard = wl.Network.from_dict(first["model"]), table_1_inputs()
+    noise = {"relative_noise": first["relative_noise"], "dtype": "float32"}
+    labels = (
+        wl.posterior(net, standard[:36], Y[:36], classify=True, **noise)
+        .predict(standard[40:])
+        .labels
+    )
+    assert first["wrong"] == np.sum(labels != Y[40:])
+    again, err = run("--store", "s")
+    assert "choosing" not in err
+    assert again["wrong"] == first["wrong"]
+    np.savez("d.npz", x_train=X[:40], y_train=Y[:40], x_test=-X[40:], y_test=Y[:20])
+    assert run()[0]["search"] == first["search"]
+
+
+def table_1_inputs():
+    centred = X - X.mean(axis=(1, 2), keepdims=True)
+    return centred / centred.std(axis=(1, 2), keepdims=True)

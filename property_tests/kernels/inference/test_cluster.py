@@ -1,0 +1,95 @@
+"""A real scheduler and real workers, each a process on loopback."""
+
+import json
+import subprocess
+import sys
+import time
+
+import distributed
+import pytest
+
+import widelimit as wl
+from widelimit.kernels import cluster
+from widelimit.kernels.inference import store, tiles
+
+from helpers import assert_close, fcn, normal
+
+NET, X = fcn(depth=2, bias_var=0.1), normal(40, 3)
+LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """A client, and the workers' processes."""
+    folder, processes = tmp_path_factory.mktemp("dask"), []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "dask", *arguments, *LOCAL, "--scheduler-file", "at.json"]
+        processes.append(subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL))
+
+    try:
+        start("scheduler", "--port", "0")
+        for _ in range(2):
+            start("worker", "--nthreads", "1", "--no-nanny", "--local-directory", ".")
+        for _ in range(1200):
+            if (folder / "at.json").exists() and (folder / "at.json").read_text().endswith("}"):
+                break
+            time.sleep(0.1)
+        address = json.loads((folder / "at.json").read_text())["address"]
+        with distributed.Client(address, set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=120)
+            yield client, processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "LARGEST_TILE", 8)
+
+
+def test_monte_carlo_draws_the_same_networks(running):
+    drawn = {"width": 4, "draws": 700, "seed": 3}
+    here = wl.monte_carlo(NET, X, **drawn)
+    there = wl.monte_carlo(NET, X, **drawn, scheduler=running[0])
+    assert (there.mean == here.mean).all()
+    assert (there.stderr == here.stderr).all()
+
+
+@pytest.mark.parametrize("net", [NET, wl.RandomNetworks(NET, width=4, draws=300, seed=3)])
+def test_a_posterior_by_address(running, net):
+    here, there = (
+        wl.posterior(net, X[:12], X[:12, 0], noise_var=0.1, scheduler=address).predict(X[12:14])
+        for address in (None, running[0].scheduler.address)
+    )
+    assert_close(there.mean, here.mean, 1e-12)
+
+
+def test_bad_input_comes_back_as_it_is(running):
+    with pytest.raises(wl.InputError, match=r"^the finite networks overflow"):
+        wl.monte_carlo(NET, 1e200 * X, width=4, draws=2, seed=0, scheduler=running[0])
+
+
+def test_a_worker_is_killed_midway(running, tmp_path, monkeypatch):
+    (client, workers), write = running, store.StoredMatrix.write
+    expected = wl.nngp(NET, X, store=tmp_path / "here")
+
+    def writing(self, rows, columns, values):
+        if (rows.start, columns.start) == (16, 0):  # the fourth of 15, with others in flight
+            workers[0].kill()
+        write(self, rows, columns, values)
+
+    monkeypatch.setattr(store.StoredMatrix, "write", writing)
+    assert (wl.nngp(NET, X, store=tmp_path / "there", scheduler=client) == expected).all()
+    assert workers[0].wait(timeout=60) == -9
+
+
+def test_a_scheduler_that_has_gone(monkeypatch):
+    monkeypatch.setattr(cluster, "SECONDS_TO_CONNECT", 0.5)
+    options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(**options) as gone:
+        address = gone.scheduler_address
+    with pytest.raises(wl.InputError, match="cannot reach a Dask scheduler"):
+        wl.nngp(NET, X, scheduler=address)

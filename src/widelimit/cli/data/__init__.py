@@ -1,0 +1,1 @@
+"""Users' data files, as arrays that suit a network."""

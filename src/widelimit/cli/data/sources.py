@@ -1,0 +1,91 @@
+"""Tell what a path holds, and read it."""
+
+import re
+from pathlib import Path
+
+from widelimit.cli.data import arrays, images, tables
+from widelimit.cli.data.dataset import Dataset, reading
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.inputs import Array
+
+_TABLES = (".csv", ".tsv", ".txt", ".data", ".dat")
+_IDX = {"train": r"(.*-)?train-images.idx\d.*", "test": r"(.*-)?(t10k|test)-images.idx\d.*"}
+_CIFAR = {"train": r"(data_batch_\d+|train)\.bin", "test": r"test(_batch)?\.bin"}
+
+
+def file_of(path: Path) -> tuple[Path, str | None]:
+    """data.npz:name is one array of an archive."""
+    match = re.fullmatch(r"(.*\.npz):(.+)", str(path), re.IGNORECASE)
+    return (Path(match[1]), match[2]) if match else (path, None)
+
+
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in images.entries(folder) if re.fullmatch(pattern, path.name.lower())]
+
+
+def has_test_set(path: Path) -> bool:
+    if path.is_dir():
+        folders = _named(path, "test") and _named(path, "train")
+        return bool(folders or _named(path, f"{_IDX['test']}|{_CIFAR['test']}"))
+    is_archive = path.suffix.lower() == ".npz"
+    return is_archive and arrays.npz_name(arrays.npz_names(path), "x", "test") is not None
+
+
+def read(
+    path: Path, split: str, wanted: tables.Wanted, pixels: tuple[int, ...] | None = None
+) -> Dataset:
+    """Of a source that has both, `split` picks "train" or "test"."""
+    path, name = file_of(path)
+    with reading(path, "readable"):
+        if path.is_dir():
+            return _read_folder(path, split, wanted, pixels)
+        with path.open("rb") as file:
+            start, suffix = file.read(6), path.suffix.lower()
+    if start == b"\x93NUMPY" or suffix == ".npy":
+        return Dataset(arrays.read_npy(path))
+    if start.startswith(b"PK\x03\x04") or suffix == ".npz":
+        return arrays.read_npz(path, split, name)
+    if suffix in _TABLES:
+        return tables.read_table(path, wanted)
+    if suffix == ".bin":
+        return arrays.read_cifar([path])
+    if start.startswith((arrays.GZIP, b"\0\0")):
+        x, labels = _read_idx(path), arrays.idx_labels(path) if "images" in path.name else None
+        y = None if labels is None else _read_idx(labels)
+        return Dataset(x[..., None], y, images=True) if x.ndim == 3 else Dataset(x, y)
+    if start.startswith(b"\x80"):
+        raise InputError(
+            f"{path} is a pickle, which could run code, so it is never read. Save it with "
+            "numpy.save; for CIFAR, get the binary version"
+        )
+    raise InputError(
+        f"{path} is in no format that widelimit reads: .npy, .npz, IDX, CIFAR .bin, a folder of "
+        f"images, or a table ({' '.join(_TABLES)})"
+    )
+
+
+def _read_idx(path: Path) -> Array:
+    with reading(path, "readable"), path.open("rb") as file:
+        return arrays.read_idx(path, gzipped=file.read(2) == arrays.GZIP)
+
+
+def _read_folder(
+    folder: Path, split: str, wanted: tables.Wanted, pixels: tuple[int, ...] | None
+) -> Dataset:
+    if found := _named(folder, _IDX[split]):
+        if len({path.name.removesuffix(".gz") for path in found}) > 1:
+            raise InputError(f"{folder} holds several data sets; name a file, such as {found[0]}")
+        return read(found[0], split, wanted)
+    if found := _named(folder, _CIFAR[split]):
+        return arrays.read_cifar(found)
+    if found := _named(folder, r"data_batch_\d+"):
+        return read(found[0], split, wanted)  # which explains about pickles
+    if _named(folder, "train") and _named(folder, "test"):
+        return read(_named(folder, split)[0], split, wanted, pixels)
+    return images.read_images(folder, pixels)
+
+
+def read_labels(path: Path, wanted: tables.Wanted) -> Array:
+    """A table's last column, or else the file's one array."""
+    found = read(path, "train", wanted._replace(target="", like=None))
+    return found.x if found.y is None else found.y

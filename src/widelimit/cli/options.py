@@ -1,0 +1,38 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from widelimit.kernels import devices
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.exact import covariance_of
+from widelimit.kernels.inference.covariance import Covariance
+from widelimit.kernels.network import Network
+from widelimit.limits.random_networks import RandomNetworks
+
+FORMATS = ".npy, .npz, IDX, CIFAR .bin, a folder of images, or CSV"
+
+Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
+Inputs = Annotated[Path, typer.Argument(help=f"Inputs: {FORMATS}.")]
+Backend = Annotated[str, typer.Option(help=f"Where it runs: {', '.join(devices.BACKENDS)}.")]
+Threads = Annotated[int | None, typer.Option(help="How many; one for each core by default.")]
+Dtype = Annotated[str, typer.Option(help="The kernel's: float64 or float32.")]
+Store = Annotated[
+    Path | None, typer.Option(help="A folder for finished tiles. The same command resumes from it.")
+]
+Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")]
+Width = Annotated[int | None, typer.Option(help="Estimate the kernel from networks this wide.")]
+Draws = Annotated[int | None, typer.Option(help="With --width, how many networks.")]
+Seed = Annotated[int, typer.Option(help="Picks the networks.")]
+
+
+def covariance(
+    net: Network, width: int | None, draws: int | None, seed: int, backend: str, dtype: str
+) -> Covariance:
+    if width is None and draws is None:
+        return covariance_of(net, backend, dtype)
+    if width is None or draws is None:
+        raise InputError("a Monte Carlo kernel needs both --width and --draws")
+    return covariance_of(RandomNetworks(net, width=width, draws=draws, seed=seed), backend, dtype)

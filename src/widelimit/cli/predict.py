@@ -1,0 +1,227 @@
+"""`widelimit predict`."""
+
+import re
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from widelimit.cli import files, options, predictions
+from widelimit.cli.data import sources
+from widelimit.cli.data.dataset import Dataset
+from widelimit.cli.data.options import DataOptions, with_data_options
+from widelimit.cli.options import Backend, Dtype, Model, Threads
+from widelimit.kernels.errors import InputError, fraction, one_of, shown, whole_number
+from widelimit.kernels.inference.covariance import Covariance
+from widelimit.kernels.inference.fit import Noise
+from widelimit.kernels.inference.posterior import SOLVERS, conditioned
+from widelimit.kernels.inference.selection import CRITERIA, changed, select
+from widelimit.kernels.inference.targets import targets_of
+from widelimit.kernels.inference.tiles import Resources
+from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels.model_file import load_model
+from widelimit.kernels.network import Network
+
+_RELATIVE_NOISE = 1e-6
+_MOST_CLASSES = 1000  # that whole numbers are taken for
+_LIST = " With --choose-by, several with commas between."
+
+
+@with_data_options
+def predict(
+    reader: DataOptions,
+    model: Model,
+    train: Annotated[Path, typer.Argument(help=f"Inputs with labels: {options.FORMATS}.")],
+    test: Annotated[
+        Path | None, typer.Argument(help="Inputs to predict; by default TRAIN's own test set.")
+    ] = None,
+    test_labels: Annotated[Path | None, typer.Option(help="As --labels, for TEST.")] = None,
+    test_count: Annotated[int | None, typer.Option(help="As --count, for TEST.")] = None,
+    holdout: Annotated[
+        float, typer.Option(help="The share of TRAIN that stands in for a missing set.")
+    ] = 0.2,
+    task: Annotated[str, typer.Option(help="classify or regress; by the labels' type.")] = "auto",
+    noise_var: Annotated[str | None, typer.Option(help=f"The targets' noise.{_LIST}")] = None,
+    relative_noise: Annotated[
+        str | None, typer.Option(help=f"That over the mean diagonal; 1e-6 by default.{_LIST}")
+    ] = None,
+    depth: Annotated[str | None, typer.Option(help=f"The times of the repeat.{_LIST}")] = None,
+    weight_var: Annotated[str | None, typer.Option(help=f"For every layer.{_LIST}")] = None,
+    bias_var: Annotated[str | None, typer.Option(help=f"For every layer.{_LIST}")] = None,
+    choose_by: Annotated[str | None, typer.Option(help=f"{', '.join(CRITERIA)}.")] = None,
+    choose_count: Annotated[int, typer.Option(help="Choose on at most this many inputs.")] = 2000,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Predictions, as .csv or .npz.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="A picture: .png, .svg or .pdf.")] = None,
+    solver: Annotated[str, typer.Option(help=f"{', '.join(SOLVERS)}.")] = "auto",
+    width: options.Width = None,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    backend: Backend = "auto",
+    dtype: Dtype = "float64",
+    store: options.Store = None,
+    scheduler: options.Scheduler = None,
+    threads: Threads = None,
+) -> None:
+    """Predict with the network's Gaussian process, and print the error."""
+    network, task = load_model(model), one_of("task", task, ("auto", "classify", "regress"))
+    covariance = options.covariance(network, width, draws, seed, backend, dtype)
+    for path, kinds in ((output, predictions.TABLES), (plot, predictions.PICTURES)):
+        if path:
+            one_of("file type", path.suffix[1:], kinds)
+            files.check_writable(path, model, train, test, reader.labels, test_labels)
+    texts = {"noise_var": noise_var, "relative_noise": relative_noise, "depth": depth}
+    texts |= {"weight_var": weight_var, "bias_var": bias_var}
+    grid = {name: _numbers(name, text) for name, text in texts.items() if text is not None}
+    tester = replace(reader, labels=test_labels, count=test_count)
+    known, new = _sets(network, train, test, reader, tester, holdout, task == "classify")
+    assert known.y is not None
+    classify = task == "classify" or (task == "auto" and _are_classes(known.y))
+    targets = targets_of(known.y, len(known.x), classify=classify)
+    truth = None if new.y is None else targets.like(new.y, len(new.x), "the test labels")
+    if targets.classes is not None:
+        _warn_of_labels(targets.classes, new.y)
+
+    resources = Resources(store, scheduler, threads)
+    if choose_by is not None:
+        rows = _shuffled(len(known.x), reader)[: whole_number("choose-count", choose_count)]
+        some = Dataset(known.x[rows], known.y[rows])
+        covariance, noise = _chosen(covariance, some, grid, choose_by, holdout, classify, resources)
+    else:
+        covariance, noise = _given(covariance, grid)
+    variance = output is not None or not classify
+    found = conditioned(
+        covariance, known.x, targets, noise, solver, resources, new.x, variance=variance
+    )
+    prediction = found.predict(new.x, variance=variance)
+    result = predictions.Result(found, known, new, prediction, truth)
+    try:  # a full disk must not hide the error rate
+        if output:
+            predictions.write(result, output)
+        if plot:
+            predictions.draw(result, plot)
+    finally:
+        print(found, predictions.summary(result), sep="\n")
+
+
+def _numbers(name: str, text: str) -> list[float]:
+    flag, parts = f"--{name.replace('_', '-')}", text.split(",")
+    try:
+        if not re.search(r"(^|,)0,\d+(,|$)", text) or "." in text or len(parts) > 2:
+            return [*map(float, parts)]
+    except ValueError:
+        pass
+    raise InputError(f"{flag} takes numbers with decimal points, as in 0.0,0.5; got {shown(text)}")
+
+
+def _shuffled(count: int, reader: DataOptions) -> Array:
+    seed = whole_number("subset-seed", reader.subset_seed, least=0)
+    return np.random.default_rng(seed).permutation(count)
+
+
+def _held_out(count: int, share: float) -> int:
+    if count < 2:
+        raise InputError("one input is too few to hold any out; give a test set")
+    return min(max(round(fraction("holdout", share) * count), 1), count - 1)
+
+
+def _sets(
+    net: Network,
+    train: Path,
+    test: Path | None,
+    reader: DataOptions,
+    tester: DataOptions,
+    holdout: float,
+    text_labels: bool,
+) -> tuple[Dataset, Dataset]:
+    whole = reader.read(train, labelled=True, text_labels=text_labels)
+    if whole.y is None:
+        raise InputError(f"{train} holds no labels or targets; give them with --labels")
+    known = reader.prepared(whole, reader.chosen(whole, train), net, train)
+    as_inputs(known.x, str(train), net)
+    assert known.y is not None
+    assert known.rows is not None
+    if test is None and not sources.has_test_set(train):
+        if tester.labels or tester.count:
+            raise InputError(
+                f"{train} has no test set for --test-labels or --test-count; give TEST"
+            )
+        order, held = _shuffled(len(known.x), reader), _held_out(len(known.x), holdout)
+        print(f"There is no test set, so {held:,} inputs are held out at random", file=sys.stderr)
+        parts = np.sort(order[held:]), np.sort(order[:held])
+        first, second = (
+            Dataset(known.x[rows], known.y[rows], rows=known.rows[rows]) for rows in parts
+        )
+        return first, second
+    test, is_text = test or train, whole.y.dtype.kind == "U"
+    other = tester.read(test, "test", labelled=True, text_labels=is_text, like=whole)
+    tester = replace(tester, balanced=tester.balanced and tester.count is not None)
+    new = tester.prepared(other, tester.chosen(other, test), net, test)
+    if as_inputs(new.x, str(test)).shape[1:] != known.x.shape[1:]:
+        raise InputError(
+            f"each input in {test} has shape {new.x.shape[1:]}, and each in {train} has "
+            f"{known.x.shape[1:]}; they must agree"
+        )
+    if new.y is not None and is_text != (new.y.dtype.kind == "U") and new.y.dtype.kind != "f":
+        return known._replace(y=known.y.astype(str)), new._replace(y=new.y.astype(str))
+    return known, new
+
+
+def _are_classes(y: Array) -> bool:
+    """Text, and whole numbers that repeat."""
+    if y.dtype.kind not in "iu" or y.size != len(y):
+        return y.dtype.kind in "USb" and y.size == len(y)
+    return len(np.unique(y)) <= min(len(y) // 2, _MOST_CLASSES)
+
+
+def _warn_of_labels(classes: Array, test: Array | None) -> None:
+    spellings: dict[str, Any] = {}
+    for label in classes.tolist():
+        if (first := spellings.setdefault(str(label).casefold(), label)) != label:
+            warnings.warn(
+                f"the labels {shown(first)} and {shown(label)} differ only in letter case, and "
+                "count as two classes",
+                stacklevel=1,
+            )
+    if test is not None and (unseen := set(test.ravel().tolist()) - set(classes.tolist())):
+        warnings.warn(
+            f"the test labels {shown(sorted(unseen))} are not among the training set's, so those "
+            "inputs count as wrong",
+            stacklevel=1,
+        )
+
+
+def _given(covariance: Any, grid: dict[str, list[float]]) -> tuple[Covariance, Noise]:
+    if several := [name for name, values in grid.items() if len(values) > 1]:
+        raise InputError(f"--{several[0].replace('_', '-')} lists several values; give --choose-by")
+    values: dict[str, Any] = {name: value for name, (value,) in grid.items()}
+    absolute = values.pop("noise_var", None)
+    relative = values.pop("relative_noise", _RELATIVE_NOISE if absolute is None else None)
+    return replace(covariance, net=changed(covariance.net, **values)), Noise.of(absolute, relative)
+
+
+def _chosen(
+    covariance: Covariance,
+    data: Dataset,
+    grid: dict[str, Any],
+    by: str,
+    holdout: float,
+    classify: bool,
+    resources: Resources,
+) -> tuple[Covariance, Noise]:
+    """`data` is in random order."""
+    x, y, validation = data.x, data.y, None
+    assert y is not None
+    if one_of("criterion", by, CRITERIA) == "validation":
+        held = _held_out(len(x), holdout)
+        x, y, validation = x[held:], y[held:], (x[:held], y[:held])
+    grid = grid | {"scheduler": resources.scheduler, "threads": resources.threads}
+    selection = select(covariance, x, y, by=by, validation=validation, classify=classify, **grid)
+    print(selection)
+    noise = selection.noise
+    return selection.net, Noise.of(noise.get("noise_var"), noise.get("relative_noise"))

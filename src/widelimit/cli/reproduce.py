@@ -1,0 +1,147 @@
+"""`widelimit reproduce`."""
+
+import contextlib
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+
+from widelimit.cli import files, options
+from widelimit.cli.data import sources
+from widelimit.cli.data.options import DataOptions
+from widelimit.cli.options import Backend, Threads
+from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.inference.targets import labels_of
+from widelimit.kernels.inference.tiles import Resources
+from widelimit.verify.report.terminal import table
+from widelimit.verify.reproductions import table_1
+from widelimit.verify.reproductions.table_1 import Labelled
+
+FORMAT = 1
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_SHORT_COUNT, _SHORT_SEARCH, _FULL_SEARCH = 5000, 2000, 5000
+
+reproduce = typer.Typer(
+    help="Run one of the papers' experiments.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@reproduce.command("table-1")
+def table_one(
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="A folder or .npz with a training and a test set; Debian's Fashion-MNIST."
+        ),
+    ] = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(help=f"To show the paper's figures: {', '.join(table_1.PUBLISHED)}."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="The paper's size and grid.")] = False,
+    count: Annotated[int | None, typer.Option(help="Training inputs; 5,000 unless --full.")] = None,
+    test_count: Annotated[int | None, typer.Option(help="Test inputs; all by default.")] = None,
+    search_count: Annotated[
+        int | None, typer.Option(help="Training and validation inputs to choose on; 2,000 each.")
+    ] = None,
+    only: Annotated[str | None, typer.Option(help="fcn or cnn; both by default.")] = None,
+    report: Annotated[Path | None, typer.Option("--json", help="Also write the numbers.")] = None,
+    store: options.Store = None,
+    scheduler: options.Scheduler = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+) -> None:
+    """Novak et al., Table 1: the test error of FCN-GP and CNN-GP."""
+    if data is None and not DEBIAN_FASHION_MNIST.is_dir():
+        raise InputError("give --data, or install Debian's package dataset-fashion-mnist")
+    data, dataset = data or DEBIAN_FASHION_MNIST, dataset or (None if data else "fashion-mnist")
+    published = table_1.PUBLISHED[one_of("dataset", dataset, table_1.PUBLISHED)] if dataset else {}
+    families = [one_of("model", only, table_1.DTYPES)] if only else list(table_1.DTYPES)
+    if report:
+        files.check_writable(report, data)
+    searched = (_FULL_SEARCH if full else _SHORT_SEARCH) if search_count is None else search_count
+    count = _SHORT_COUNT if count is None and not full else count
+    train, some, validation, test = _sets(data, count, test_count, searched)
+    where, grid = Resources(store, scheduler, threads), table_1.PAPER if full else table_1.SHORT
+    results = {}
+    for family in families:
+        name, key = f"{family.upper()}-GP", table_1.search_key(family, grid, some, validation)
+        saved = store / f"search-{key}.json" if store else None
+        if not (trials := _saved(saved)):
+            print(f"{name}: choosing on {len(some.x):,} training inputs", file=sys.stderr)
+            trials = table_1.search(family, grid, some, validation, backend, where)
+            if saved:
+                files.make_folder(saved.parent)
+                with files.replacing(saved) as file:
+                    file.write(json.dumps(trials).encode())
+        print(f"{name}: {_described(trials[0])}, on {len(train.x):,} inputs", file=sys.stderr)
+        found = table_1.evaluate(family, trials[0], train, test, backend, where)
+        results[name] = found | {"published_percent": published.get(family), "search": trials}
+    try:
+        if report:
+            sizes = {"search_inputs": len(some.x), "validation_inputs": len(validation.x)}
+            content = {"format": FORMAT, "experiment": "table-1", "dataset": dataset} | sizes
+            with files.replacing(report) as file:
+                file.write(json.dumps(content | {"results": results}, indent=1).encode())
+    finally:
+        _show(results)
+
+
+def _sets(data: Path, count: int | None, test_count: int | None, searched: int) -> list[Labelled]:
+    """For training, for training in the search, for validation and for the test."""
+    reader = DataOptions(standardise=True)
+    whole = reader.read(data)
+    if not sources.has_test_set(data):
+        raise InputError(
+            f"{data} has no test set. Give a folder of IDX files or of CIFAR binary batches, or an "
+            ".npz with x_train, y_train, x_test and y_test"
+        )
+    other, (most, held) = reader.read(data, "test"), table_1.sizes(len(whole.x))
+    if whole.y is None or other.y is None or not held:
+        raise InputError(f"{data} needs labels for both sets, and at least 10 training inputs")
+    count = most if count is None else min(whole_number("count", count), most)
+    tested = None if test_count is None else whole_number("test-count", test_count)
+    searched, sets = whole_number("search-count", searched), []
+    net = table_1.network("cnn", "relu", 1, 1)
+    parts = slice(count), slice(min(searched, most)), slice(most, most + searched), slice(tested)
+    names = np.unique(np.concatenate([whole.y.ravel(), other.y.ravel()]))
+    for source, rows in zip((whole, whole, whole, other), parts, strict=True):
+        x, y, *_ = reader.prepared(source, rows, net, data)
+        assert y is not None
+        sets.append(Labelled(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
+    if missing := set(sets[2].y) - set(sets[1].y):
+        raise InputError(
+            f"the class {names[min(missing)]} is among the last inputs of {data}, which validate, "
+            "and not among the first. Shuffle the training set, or raise --search-count"
+        )
+    return sets
+
+
+def _saved(path: Path | None) -> Any:
+    """A damaged search is done again."""
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes()) if path else None
+    return None
+
+
+def _described(best: dict[str, Any]) -> str:
+    variance = "q*" if best["activation"] == "erf" else "bias_var"
+    return (
+        f"{best['activation']}, depth {best['depth']}, {variance} {best['variance']:g}, relative "
+        f"noise {best['relative_noise']:g}"
+    )
+
+
+def _show(results: dict[str, dict[str, Any]]) -> None:
+    rows = table("model", "chosen", "training inputs", "test error", "the paper's, at full size")
+    for name, found in results.items():
+        rate, paper = found["wrong"] / found["test_inputs"], found["published_percent"]
+        error = math.sqrt(rate * (1 - rate) / found["test_inputs"])
+        cells = f"{found['training_inputs']:,}", f"{rate:.2%} +- {error:.2%}"
+        rows.add_row(name, _described(found), *cells, "" if paper is None else f"{paper:.2f}%")
+    Console(width=None if sys.stdout.isatty() else 120).print(rows)
