@@ -45,8 +45,11 @@ class RandomNetworks(Covariance):
 
     def work(self, shape: tuple[int, ...]) -> float:
         """A multiply-add in BLAS is far cheaper than a layer's value."""
+        return self.draws * FiniteNetwork(self.net, shape, self.width).features / 16
+
+    def input_work(self, shape: tuple[int, ...]) -> float:
         network = FiniteNetwork(self.net, shape, self.width)
-        return self.draws * (network.features / 32 + network.values / 512)
+        return self.draws * (network.values + network.products / 16)
 
     def settings(self) -> dict[str, Any]:
         width = np.asarray(self.width, int).tolist()

@@ -7,6 +7,7 @@ square's memory, and no array that BLAS sees comes near 2^31 entries.
 import numpy as np
 from scipy import linalg
 
+from widelimit.kernels import machine
 from widelimit.kernels.inference.tiles import length, spans
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.progress import Progress
@@ -103,4 +104,5 @@ class Triangle:
 
 
 def _solved(corner: Array, rows: Array, *, transposed: bool) -> Array:
-    return np.asarray(linalg.blas.dtrsm(1.0, corner, rows.T, lower=1, trans_a=transposed).T)
+    with machine.using(None):  # SciPy has a BLAS of its own, whose idle threads would slow NumPy's
+        return np.asarray(linalg.blas.dtrsm(1.0, corner, rows.T, lower=1, trans_a=transposed).T)

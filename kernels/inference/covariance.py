@@ -41,6 +41,10 @@ class Covariance(ABC):
     def work(self, shape: tuple[int, ...]) -> float:
         """Roughly the cost of one pair of inputs of this shape, in values that a layer writes."""
 
+    def input_work(self, shape: tuple[int, ...]) -> float:
+        """The same for each input of each block, where that outweighs the pairs."""
+        return 0
+
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What, beside the network, the inputs and the dtype, fixes the values."""

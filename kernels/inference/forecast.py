@@ -1,4 +1,4 @@
-"""What a job will take, from a short timed trial on this machine."""
+"""What a job will take, from nominal rates or, if it is long, a short trial on this machine."""
 
 import functools
 import shutil
@@ -14,30 +14,40 @@ from widelimit.kernels import cluster, machine
 from widelimit.kernels.inference.covariance import Rows
 from widelimit.kernels.inference.tiles import Tiles
 
-_LONG = 2**32  # of Covariance.work: a few seconds
-_SECONDS_IN_A_TRIAL = 0.25
+_WORK_A_SECOND = 7e8  # of one core, nominally
+_OPERATIONS_A_SECOND = 2.5e10
+_LONG = 30  # nominal core-seconds
+_SECONDS_IN_A_TRIAL = 0.5
 _WORKING_BYTES = 2**28  # two blocks of terms
 
 
 def is_long(matrices: Sequence[Tiles], operations: float = 0) -> bool:
-    return sum(t.shape[0] * t.shape[1] * t.work for t in matrices) + operations / 16 > _LONG
+    return _nominal(matrices) + operations / _OPERATIONS_A_SECOND > _LONG
+
+
+def _nominal(matrices: Sequence[Tiles]) -> float:
+    return sum(t.work_in(place) for t in matrices for place in t.missing()) / _WORK_A_SECOND
 
 
 def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note: str = "") -> None:
     """Print one line. `memory` is what the job holds, and `operations` its linear algebra."""
     first, missing = matrices[0], [(tiles, tiles.missing()) for tiles in matrices]
     pairs = sum(tiles.pairs(place) for tiles, places in missing for place in places)
-    seconds, where = 0.0, ""
-    if is_long(matrices, operations):
-        with machine.using(first.resources.threads):
-            seconds = pairs * _seconds_a_pair(first) if pairs else 0
-            if first.resources.scheduler is not None:
-                with cluster.connected(first.resources.scheduler) as client:
-                    threads = max(cluster.threads(client), 1)
-                seconds *= machine.cores() / threads
-                where = f" if the cluster's {threads} threads are as fast as this machine's"
+    with machine.using(first.resources.threads):
+        cores, nominal, where = machine.cores(), _nominal(matrices), ""
+        # A trial must be a small part of the job, and its cost must lie in the pairs.
+        worth_a_trial = nominal > _LONG and pairs > 1000 and not first.input_work
+        seconds = pairs * _seconds_a_pair(first) if worth_a_trial else nominal / cores
+    if first.resources.scheduler is not None and pairs:
+        with cluster.connected(first.resources.scheduler) as client:
+            threads = max(cluster.threads(client), 1)
+        seconds *= cores / threads
+        where = f" on {threads} of the cluster's threads"
+    if operations / _OPERATIONS_A_SECOND > _LONG:
         with machine.algebra(first.resources.threads):
-            seconds += operations * _seconds_an_operation() if operations else 0
+            seconds += operations * _seconds_an_operation()
+    else:
+        seconds += operations / _OPERATIONS_A_SECOND / cores
     in_a_tile = min(first.size, first.shape[0]) * min(first.size, first.shape[1])
     inputs = first.right.x.nbytes
     memory += psutil.Process().memory_info().rss + 32 * in_a_tile + min(32 * inputs, _WORKING_BYTES)
@@ -68,9 +78,7 @@ def _seconds_a_pair(tiles: Tiles) -> float:
     while side < max(tiles.size, 2) and taken < _SECONDS_IN_A_TRIAL + overhead:
         side *= 2
         taken = seconds(side)
-    return (max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.size**2) * (
-        tiles.covariance.parts
-    )
+    return max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.size**2
 
 
 def _seconds_an_operation() -> float:

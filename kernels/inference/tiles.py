@@ -56,7 +56,11 @@ class Tiles:
         self.covariance, self.left, self.right, self.resources = covariance, left, right, resources
         self.shape, self.symmetric = (len(left.x), len(right.x)), left is right
         self.work = covariance.work(left.x.shape[1:])
-        fits = max(math.isqrt(int(_WORK_IN_A_TILE / self.work)), 1)
+        self.input_work = covariance.input_work(left.x.shape[1:])
+        # Small tiles would repeat the work on each input.
+        fits = max(
+            math.isqrt(int(_WORK_IN_A_TILE / self.work)), LARGEST_TILE if self.input_work else 1
+        )
         self.size = min(2 ** (fits.bit_length() - 1), LARGEST_TILE)
         self.stored = store and store.matrix(name, self.shape, self.size, covariance.dtype)
         if self.stored:
@@ -90,6 +94,9 @@ class Tiles:
         height, width = map(length, place)
         on_diagonal = self.symmetric and place[0] == place[1]
         return height * (height + 1) // 2 if on_diagonal else height * width
+
+    def work_in(self, place: Place) -> float:
+        return self.pairs(place) * self.work + sum(map(length, place)) * self.input_work
 
     def each(
         self, text: str | None, report: Report | None = None

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 import widelimit as wl
 from widelimit.kernels import machine
-from widelimit.kernels.inference import tiles
+from widelimit.kernels.inference import forecast, tiles
 from widelimit.verify.reproductions import table_1
 
 from helpers import assert_close, cnn, fcn, normal
@@ -97,6 +98,15 @@ def test_bad_arguments(widelimit, arguments, message):
     status, out, err = widelimit("predict", "cnn.json", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_long_job_is_timed_first(widelimit, monkeypatch):
+    monkeypatch.setattr(forecast, "_LONG", 0)
+    monkeypatch.setattr(forecast, "_seconds", lambda work: (work(), next(seconds))[1])
+    seconds = itertools.chain([5, 0, 3], itertools.repeat(0))  # a second for each further pair
+    status, _, err = widelimit("predict", "cnn.json", "d.npz")
+    assert status == 0
+    assert f"Estimated time {(40 * 41 // 2 + 40 * 20) // 60} minutes" in err
 
 
 def test_a_monte_carlo_kernel(widelimit):

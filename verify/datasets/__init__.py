@@ -56,7 +56,7 @@ def bilinear(images: Array, pixels: tuple[int, ...]) -> Array:
         places = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)
         share = (places % 1).reshape(-1, *[1] * (images.ndim - axis - 1))
         low, high = (images.take(edge(places).astype(int), axis) for edge in (np.floor, np.ceil))
-        images = (1 - share) * low + share * high
+        images = low + share * np.subtract(high, low, dtype=float)  # a flat image stays flat
     return images
 
 

@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from widelimit.cli.data.dataset import Dataset, reading
 from widelimit.kernels import machine
@@ -68,6 +67,8 @@ def read_images(folder: Path, pixels: tuple[int, ...] | None) -> Dataset:
 
 def _read(path: Path) -> Array:
     """Upright, as a viewer shows it, and without transparency."""
+    from PIL import Image, ImageOps  # every command would wait for it
+
     try:
         with reading(path, "a whole image"), Image.open(path) as file:
             image = ImageOps.exif_transpose(file) or file
