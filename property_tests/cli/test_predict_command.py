@@ -67,6 +67,15 @@ def test_regresses_on_a_table_with_chosen_settings(widelimit):
         assert abs(float(row["mean"]) - float(row["true"])) < 0.1
 
 
+def test_labels_that_are_nearly_the_same(widelimit):
+    Path("t.csv").write_text("x,kind\n1,caf\xe9\n2,cafe\u0301\n3,tea\n4,Tea\n", encoding="utf-8")
+    status, out, err = widelimit("predict", "fcn.json", "t.csv", "t.csv")
+    assert status == 0
+    assert "3 classes" in out
+    assert "'Tea' and 'tea' differ only in letter case" in err
+    assert "last column, 'kind'" in err
+
+
 def test_labels_stay_text(widelimit):
     names = ["=1+1", "007", "@x", "MAR1", "$a^{$", 'a,"b']
     save("t.csv", ("a", "b", "kind"), *((np.cos(n), np.sin(n), k) for n, k in enumerate(names)))

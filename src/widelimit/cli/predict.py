@@ -2,6 +2,7 @@
 
 import re
 import sys
+import unicodedata
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -182,10 +183,11 @@ def _are_classes(y: Array) -> bool:
 def _warn_of_labels(classes: Array, test: Array | None) -> None:
     spellings: dict[str, Any] = {}
     for label in classes.tolist():
-        if (first := spellings.setdefault(str(label).casefold(), label)) != label:
+        plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(". ")
+        if (first := spellings.setdefault(plain, label)) != label:
             warnings.warn(
-                f"the labels {shown(first)} and {shown(label)} differ only in letter case, and "
-                "count as two classes",
+                f"the labels {shown(first)} and {shown(label)} differ only in letter case or "
+                "spelling, and count as two classes",
                 stacklevel=1,
             )
     if test is not None and (unseen := set(test.ravel().tolist()) - set(classes.tolist())):

@@ -1,6 +1,7 @@
 """A folder of images, or of folders of images that are named for their class."""
 
 import re
+import unicodedata
 import warnings
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def read_images(folder: Path, pixels: tuple[int, ...] | None) -> Dataset:
         )
     if paths and (empty := [name for name, found in classes.items() if not found]):
         warnings.warn(f"{folder / empty[0]} holds no images, so it is no class", stacklevel=1)
-    labels = np.array([path.parent.name for path in paths]) if paths else None
+    labels = (
+        np.array([unicodedata.normalize("NFC", p.parent.name) for p in paths]) if paths else None
+    )
     paths, images = paths or loose, list[Array]()
     with Progress("images", len(paths), show=True) as bar:
         for path in paths:

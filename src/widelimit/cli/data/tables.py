@@ -5,6 +5,8 @@ import csv
 import itertools
 import math
 import re
+import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -175,6 +177,9 @@ class _Table:
             chosen = used[names.index(target.strip().casefold())]
         elif not target or (target.isdecimal() and 1 <= int(target[:9]) <= len(used)):
             chosen = used[int(target or 0) - 1]
+            if not (target or like) and self._names and len(used) > 1:
+                name = shown(self._names[chosen])
+                print(f"The target is the last column, {name}; see --target", file=sys.stderr)
         else:
             listed = f"one of {shown([self._names[n] for n in used])}, or " if self._names else ""
             raise InputError(
@@ -235,7 +240,7 @@ class _Table:
 
     def _labels(self, cells: list[tuple[int, str]]) -> Array:
         assert self._target is not None
-        texts = [cell for _, cell in cells]
+        texts = [unicodedata.normalize("NFC", cell) for _, cell in cells]
         if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell, re.ASCII) for cell in texts):
             return np.array([*map(int, texts)])
         if self._wanted.text_labels or 2 * sum(map(_is_number, texts)) < len(texts):
