@@ -10,8 +10,9 @@ from scipy.special import erf
 from widelimit.kernels import devices, machine
 from widelimit.kernels.inputs import Array
 from widelimit.limits import control_variates
+from widelimit.limits.drawing import batches, drawn_and_run
 from widelimit.limits.finite import FiniteNetwork
-from widelimit.limits.monte_carlo import batches, conditional_kernels, drawn_and_run
+from widelimit.limits.monte_carlo import conditional_kernels
 from widelimit.limits.weights import Block, block_size
 
 # From a hidden layer's scaled inputs, bias scale and pre-activations to matrices, each of one size.

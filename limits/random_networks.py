@@ -12,8 +12,8 @@ from widelimit.kernels.inference.covariance import Covariance, Rows
 from widelimit.kernels.inputs import Array, real_type
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress, Report
+from widelimit.limits.drawing import Drawing, batches
 from widelimit.limits.finite import FiniteNetwork, Width
-from widelimit.limits.monte_carlo import Draws, batches
 from widelimit.limits.weights import Block
 
 _MOST_PARTS, _DRAWS_IN_A_PART = 32, 128
@@ -57,7 +57,7 @@ class RandomNetworks(Covariance):
 
     def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
         sides = [left] if left.first == right.first else [left, right]
-        jobs = [self._draws(side) for side in sides]
+        jobs = [self._drawing(side) for side in sides]
         blocks, same = [*jobs[0].every_block()][part :: self.parts], len(sides) == 1
         network, count = jobs[0].network, sum(len(side.x) for side in sides)
         total = np.zeros((len(left.x), len(right.x)))
@@ -77,14 +77,14 @@ class RandomNetworks(Covariance):
         return total / self.draws
 
     def diagonal(self, rows: Rows, progress: bool) -> Array:
-        job, total = self._draws(rows), np.zeros(len(rows.x))
+        job, total = self._drawing(rows), np.zeros(len(rows.x))
         step = max(2**22 // job.network.features, 1)
 
         def one_block(block: Block) -> Array:
             squares = job.xp.zeros(len(total))
             for start in range(0, len(total), step):
                 some = rows.part(slice(start, start + step))
-                for (features,) in _features([self._draws(some)], [some], block):
+                for (features,) in _features([self._drawing(some)], [some], block):
                     squares[start : start + step] += (features**2).sum(axis=1, dtype=float)
             return np.asarray(job.at_home(squares))
 
@@ -95,12 +95,12 @@ class RandomNetworks(Covariance):
                 bar.advance(1)
         return total / self.draws + job.network.bias_var
 
-    def _draws(self, rows: Rows) -> Draws:
+    def _drawing(self, rows: Rows) -> Drawing:
         drawn = self.width, 1, self.draws, self.seed
-        return Draws(self.net, rows.x, *drawn, False, self.backend, self.dtype)
+        return Drawing(self.net, rows.x, *drawn, False, self.backend, self.dtype)
 
 
-def _features(jobs: list[Draws], sides: list[Rows], block: Block) -> Iterator[list[Array]]:
+def _features(jobs: list[Drawing], sides: list[Rows], block: Block) -> Iterator[list[Array]]:
     """For a few networks at a time, each side's (inputs, networks x features)."""
     network = jobs[0].network
     normals = jobs[0].xp.asarray(jobs[0].draw(block))

@@ -14,9 +14,9 @@ from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
 from widelimit.limits import control_variates, gaussianity
+from widelimit.limits.drawing import runs_on
 from widelimit.limits.ensemble import Draws, Ensemble, Statistics
 from widelimit.limits.finite import FiniteNetwork, hidden_layers
-from widelimit.limits.monte_carlo import runs_on
 from widelimit.verify.decide import FEWEST_DRAWS
 from widelimit.verify.effort import Effort
 

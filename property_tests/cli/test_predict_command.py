@@ -9,6 +9,7 @@ import pytest
 import widelimit as wl
 from widelimit.kernels import machine
 from widelimit.kernels.inference import forecast, tiles
+from widelimit.verify import datasets
 from widelimit.verify.reproductions import table_1
 
 from helpers import assert_close, cnn, fcn, normal
@@ -148,7 +149,7 @@ def test_table_1_chooses_without_the_test_set_and_resumes(widelimit, monkeypatch
         return json.loads(Path("r.json").read_text())["results"]["CNN-GP"], err
 
     first, _ = run("--store", "s")
-    net, standard = wl.Network.from_dict(first["model"]), table_1_inputs()
+    net, standard = wl.Network.from_dict(first["model"]), datasets.standardise(X)
     noise = {"relative_noise": first["relative_noise"], "dtype": "float32"}
     labels = (
         wl.posterior(net, standard[:36], Y[:36], classify=True, **noise)
@@ -161,8 +162,3 @@ def test_table_1_chooses_without_the_test_set_and_resumes(widelimit, monkeypatch
     assert again["wrong"] == first["wrong"]
     np.savez("d.npz", x_train=X[:40], y_train=Y[:40], x_test=-X[40:], y_test=Y[:20])
     assert run()[0]["search"] == first["search"]
-
-
-def table_1_inputs():
-    centred = X - X.mean(axis=(1, 2), keepdims=True)
-    return centred / centred.std(axis=(1, 2), keepdims=True)

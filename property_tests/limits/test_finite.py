@@ -7,7 +7,7 @@ from scipy import stats
 import widelimit as wl
 from widelimit.kernels import machine
 from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.limits import monte_carlo
+from widelimit.limits import drawing
 from widelimit.limits.ensemble import Ensemble
 from widelimit.limits.finite import FiniteNetwork
 from widelimit.verify.strategies import EXTRAS, inputs, networks_with_inputs, scales
@@ -78,7 +78,7 @@ def test_dropout_masks_do_not_depend_on_batches(monkeypatch):
     net, x = wl.Network(wl.Dense(), wl.Dropout(0.5)), np.ones((3, 2))
     outputs = wl.sample(net, x, width=64, draws=5, seed=0)
     assert (outputs[:, 0] != outputs[:, 1]).any(axis=1).all()
-    monkeypatch.setattr(monte_carlo, "VALUES_IN_A_BATCH", 1)
+    monkeypatch.setattr(drawing, "VALUES_IN_A_BATCH", 1)
     assert_close(wl.sample(net, x, width=64, draws=5, seed=0), outputs, 1e-14)
 
 
@@ -109,7 +109,7 @@ def test_the_seed_alone_fixes_the_networks(monkeypatch):
     assert outputs.shape == (300, 3, 2)
     assert (outputs != wl.sample(net, x, width=(3, 5), draws=300, seed=8, outputs=2)).all()
     monkeypatch.setattr(machine, "cores", lambda: 3)
-    monkeypatch.setattr(monte_carlo, "VALUES_IN_A_BATCH", 1)
+    monkeypatch.setattr(drawing, "VALUES_IN_A_BATCH", 1)
     fewer = wl.sample(net, x[1:], width=(3, 5), draws=150, seed=7, outputs=2)
     assert_close(fewer, outputs[:150, 1:], 1e-13)
 

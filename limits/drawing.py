@@ -1,0 +1,147 @@
+"""Draw finite networks in blocks and run them in batches, within the memory that is free."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from widelimit.kernels import devices, machine
+from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.inputs import Array, as_inputs, real_type
+from widelimit.kernels.network import Network
+from widelimit.kernels.progress import Progress
+from widelimit.limits.finite import FiniteNetwork, Width
+from widelimit.limits.weights import Block, block_size
+
+Summary = TypeVar("Summary")
+
+VALUES_IN_A_BATCH = 2**18
+
+
+def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
+    """`rows`, a few at a time, so that the arrays made from them stay small."""
+    room = max(room, VALUES_IN_A_BATCH * devices.shares(devices.of(rows)))
+    size = max(room // values_in_a_row, 1)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def runs_on(backend: str, x: object = None) -> Any:
+    """Small networks are bound by drawing normals, so "auto" leaves them where the inputs are."""
+    named = one_of("backend", backend, devices.BACKENDS)
+    return devices.of(x) if named == "auto" else devices.for_backend(devices.resolve(named, x))
+
+
+def drawn_and_run(
+    draw: Callable[[Block], Array],
+    run: Callable[[Array], Summary],
+    blocks: Iterable[Block],
+    xp: Any,
+    threads: int,
+) -> Iterator[Summary]:
+    """`run` on each block's normals, in order. For a GPU, the threads only draw."""
+
+    def quietly(normals: Array) -> Summary:
+        with np.errstate(all="ignore"):
+            return run(xp.asarray(normals))
+
+    if xp is np:
+        return machine.in_parallel(lambda block: quietly(draw(block)), blocks, threads)
+    return map(quietly, machine.in_parallel(draw, blocks, threads))
+
+
+class Drawing:
+    """The checked arguments of `sample`, `monte_carlo` or `RandomNetworks`."""
+
+    def __init__(
+        self,
+        net: Network,
+        x: ArrayLike,
+        width: Width,
+        outputs: int,
+        draws: int,
+        seed: int,
+        weight_free: bool,
+        backend: str,
+        dtype: DTypeLike,
+    ) -> None:
+        self.home, self.xp, self.dtype = devices.of(x), runs_on(backend, x), real_type(dtype)
+        self.x: Array = self.xp.asarray(as_inputs(x, "x", net))
+        self.draws, self.seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
+        span = len(self.x) if weight_free else None
+        self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
+        self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """What another machine needs to make the same job."""
+        return self._settings[0], devices.on_host(self.x), *self._settings[1:]
+
+    def forward(self, normals: Array, field: str, first: int = 0) -> Any:
+        """One field of the forward pass, in batches. The inputs are numbered from `first`."""
+        network, x, first_draw = self.network, self.x, 0
+        result = self.xp.empty((len(normals), len(x), getattr(network, field)), self.dtype)
+        for some in batches(normals, len(x) * network.largest_array):
+            rows, first_input = result[first_draw : first_draw + len(some)], 0
+            # A batch as large as the weights repays reading them.
+            parts = batches(x, network.largest_array, network.normals) if network.explicit else [x]
+            for inputs in parts:
+                values = getattr(network.forward(inputs, some, first=first + first_input), field)
+                rows[:, first_input : first_input + len(inputs)] = values
+                first_input += len(inputs)
+            first_draw += len(some)
+        return result
+
+    def blocks(
+        self,
+        run: Callable[[Array], Summary],
+        values_per_thread: int,
+        values_kept: int,
+        progress: bool,
+    ) -> Iterator[Summary]:
+        """`run` on each block of networks, in order. Refuses at once what cannot fit."""
+        threads, size = (
+            self.threads(values_per_thread, values_kept),
+            block_size(self.network.normals),
+        )
+
+        def results() -> Iterator[Summary]:
+            with Progress("finite networks", self.draws, show=progress) as bar:
+                for summary in drawn_and_run(self.draw, run, self.every_block(), self.xp, threads):
+                    bar.advance(size)
+                    yield summary
+
+        return results()
+
+    def threads(self, values_per_thread: int, values_kept: int) -> int:
+        """As many as memory allows."""
+        network = self.network
+        at_once = max(network.normals // network.largest_array, 1) if network.explicit else math.inf
+        arrays = 4 * network.largest_array * int(min(at_once, len(self.x)))
+        per_thread = self.dtype.itemsize * (network.normals + arrays) + 8 * values_per_thread
+        for xp in (np, self.xp):
+            devices.require_memory(
+                xp,
+                8 * values_kept * (xp is self.home) + per_thread,
+                f"drawing networks of {network.normals:,} weights on these inputs",
+                "Use a smaller width, or fewer inputs or draws",
+            )
+        fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
+        return max(min(machine.cores(), fit), 1)
+
+    def every_block(self) -> Iterator[Block]:
+        size = block_size(self.network.normals)
+        for number in range(-(-self.draws // size)):
+            yield Block(self.seed, number, min(size, self.draws - number * size))
+
+    def draw(self, block: Block) -> Array:
+        return block.normals(self.network.normals, self.dtype)
+
+    def at_home(self, values: Array) -> Any:
+        if not self.xp.isfinite(values).all():
+            raise InputError(
+                f"the finite networks overflow {self.dtype}. Bring the inputs and variances nearer "
+                "to 1"
+            )
+        return values if self.home is self.xp else devices.on_host(values)
