@@ -105,11 +105,10 @@ class Exact(Covariance):
 
     def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
         sides = [*map(_numbered, [left] if left.first == right.first else [left, right])]
-        backend, options = (
-            devices.resolve(self.backend),
-            {"tangent": self.tangent, "progress": False},
+        backend = devices.resolve(self.backend)
+        return gram.between(
+            self.net, sides, np, backend, self.dtype, report, tangent=self.tangent, progress=False
         )
-        return gram.between(self.net, sides, np, backend, self.dtype, report, **options)
 
     def diagonal(self, rows: Rows, progress: bool) -> Array:
         backend = devices.resolve(self.backend)

@@ -8,8 +8,9 @@ import numpy as np
 from scipy import linalg
 
 from widelimit.kernels import machine
-from widelimit.kernels.inference.tiles import length, spans
+from widelimit.kernels.inference.tiles import length
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.job import slices
 from widelimit.kernels.progress import Progress
 
 PANEL = 512
@@ -17,14 +18,16 @@ PANEL = 512
 
 def bytes_needed(count: int) -> int:
     """The triangle, and the copy of the panel that is being factored."""
-    return 8 * (sum(length(s) * s.stop for s in spans(count, PANEL)) + min(PANEL, count) * count)
+    return 8 * (
+        sum(length(s) * s.stop for s in slices(0, count, PANEL)) + min(PANEL, count) * count
+    )
 
 
 class Triangle:
     """A symmetric matrix A, and after `factor` the L with L L^T = A + shift I."""
 
     def __init__(self, count: int) -> None:
-        self.count, self._spans = count, spans(count, PANEL)
+        self.count, self._spans = count, slices(0, count, PANEL)
         self._panels = [np.empty((length(span), span.stop)) for span in self._spans]
 
     def put(self, rows: slice, columns: slice, values: Array) -> None:

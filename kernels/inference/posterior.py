@@ -17,8 +17,9 @@ from widelimit.kernels.inference.fit import Fit, Noise, fit
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, Tiles, length, spans
+from widelimit.kernels.inference.tiles import Resources, Tiles, length
 from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels.job import slices
 from widelimit.kernels.network import Network
 
 SOLVERS = ("auto", "cholesky", "conjugate-gradients")
@@ -74,7 +75,7 @@ class Posterior:
         return Prediction(mean[:, 0] if self._flat else mean, spread, joint, labels)
 
     def _explained(self, strip: Array) -> Array:
-        parts = spans(len(strip), max(_VALUES_IN_A_SOLVE // strip.shape[1], 256))
+        parts = slices(0, len(strip), max(_VALUES_IN_A_SOLVE // strip.shape[1], 256))
         with machine.algebra(self._tiles.resources.threads):
             return np.concatenate([self._fit.system.explained(strip[p], full=False) for p in parts])
 

@@ -12,6 +12,7 @@ from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.inference.covariance import Covariance, Rows
 from widelimit.kernels.inference.store import KERNEL, Folder, Store, fingerprint
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.job import slices
 from widelimit.kernels.progress import Progress, Report
 
 LARGEST_TILE = 2048
@@ -28,10 +29,6 @@ class Resources:
     scheduler: Scheduler = None
     threads: int | None = None
     progress: bool = True
-
-
-def spans(count: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def length(span: slice) -> int:
@@ -70,9 +67,10 @@ class Tiles:
     def of(
         cls, covariance: Covariance, x1: Array, x2: Array | None, resources: Resources
     ) -> "Tiles":
-        left, folder = Rows(x1), resources.store
-        covariance.work(x1.shape[1:])  # refuses a model that does not fit, before a store is made
-        store = None if folder is None else Store(folder, covariance, x1, x2)
+        left, store = Rows(x1), None
+        if resources.store is not None:
+            covariance.work(x1.shape[1:])  # refuses a model that does not fit, before any writing
+            store = Store(resources.store, covariance, x1, x2)
         return cls(covariance, left, left if x2 is None else Rows(x2, len(x1)), resources, store)
 
     def against(self, x: Array) -> "Tiles":
@@ -83,7 +81,7 @@ class Tiles:
         return Tiles(self.covariance, left, self.right, self.resources, store, name)
 
     def places(self) -> Iterator[Place]:
-        for rows, columns in itertools.product(*(spans(n, self.size) for n in self.shape)):
+        for rows, columns in itertools.product(*(slices(0, n, self.size) for n in self.shape)):
             if not self.symmetric or columns.start <= rows.start:
                 yield rows, columns
 

@@ -48,7 +48,7 @@ def test_tiles_are_computed_once(tmp_path, computed, function, x2, count):
 
 
 def test_a_stored_format_1_opens(tmp_path, computed):
-    """Written by hand as the manual describes it, so that a change of format fails here."""
+    """Made with Zarr alone, as the manual describes it, so that a change of format fails here."""
     identity = {
         "format": 1,
         "model": "8c92bf1c25f1d94715a8ae6d747eaddc952c7ca9bcbad68540d905e327bc0d7a",
