@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 class AccuracyWarning(UserWarning):
-    """A kernel was computed, but its error estimate is larger than usual."""
+    """A result was computed, but its error may be larger than usual."""
 
 
 def shown(value: object) -> str:

@@ -1,13 +1,14 @@
 """Check the arrays that users pass in, without copying them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from widelimit.kernels import devices
-from widelimit.kernels.errors import InputError, shown
+from widelimit.kernels.errors import InputError, shown, whole_number
 from widelimit.kernels.layers import MAX_PIXEL_AXES, MAX_PIXELS
 from widelimit.kernels.network import Network, check_input_shape
 
@@ -41,6 +42,17 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
     if array.dtype.kind == "f":
         _check_finite(array, name)
     return array
+
+
+def as_input_shape(input_shape: Any, network: Network | None = None) -> tuple[int, ...]:
+    """The shape of one input."""
+    sizes = input_shape if isinstance(input_shape, Sequence | np.ndarray) else [input_shape]
+    shape = tuple(whole_number("each size in input_shape", size, most=2**20) for size in sizes)
+    if not shape:
+        raise InputError(f"input_shape must be (*pixels, channels); got {shown(input_shape)}")
+    if network is not None:
+        check_input_shape(network, (2, *shape), "a pair of inputs")
+    return shape
 
 
 def real_type(dtype: DTypeLike) -> np.dtype:

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from widelimit.kernels import symbolic
 from widelimit.kernels.devices import on_host
-from widelimit.kernels.errors import InputError, by, shown, whole_number
+from widelimit.kernels.errors import InputError, by, whole_number
 from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.network import Network, check_input_shape
+from widelimit.kernels.inputs import Array, as_input_shape, as_inputs
+from widelimit.kernels.network import Network
 
 MAX_INPUT_SIZE = 1024
 MAX_EXPRESSION = 200_000  # operations, with the steps written out
@@ -121,11 +121,7 @@ def symbolic_kernel(
     >>> symbolic_kernel(net, (4,), by_norms=True).expression
     inner**2/8 + norm1**2*norm2**2/16
     """
-    sizes = input_shape if isinstance(input_shape, Sequence | np.ndarray) else [input_shape]
-    shape = tuple(whole_number("each size in input_shape", size, most=2**20) for size in sizes)
-    if not shape:
-        raise InputError(f"input_shape must be (*pixels, channels); got {shown(input_shape)}")
-    check_input_shape(net, (2, *shape), "a pair of inputs")
+    shape = as_input_shape(input_shape, net)
     whole_number(
         "the number of values in an input",
         math.prod(shape),

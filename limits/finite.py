@@ -62,6 +62,13 @@ def hidden_layers(network: Network) -> int:
     return sum(isinstance(layer, nn.Affine) for layer in layers) - isinstance(layers[-1], nn.Dense)
 
 
+def checked_outputs(outputs: object, network: Network) -> int:
+    count = whole_number("outputs", outputs, most=MAX_WIDTH)
+    if count != 1 and not isinstance(unrolled(network)[-1].layer, nn.Dense):
+        raise InputError(f"outputs is {count}, but the network has no final dense layer; add one")
+    return count
+
+
 class FiniteNetwork:
     """A network at given widths, as a function of its inputs and of a vector of standard normals.
 

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from widelimit.kernels import cluster, devices, machine
 from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.corrections.finite_width import finite_width
-from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.errors import one_of
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
 from widelimit.limits.drawing import Drawing, batches, drawn_and_run
-from widelimit.limits.finite import MAX_WIDTH, FiniteNetwork, Width
+from widelimit.limits.finite import FiniteNetwork, Width, checked_outputs
 from widelimit.limits.weights import Block, block_size
 
 _TASKS, _VALUES_FROM_A_TASK = 256, 2**22  # on a cluster
@@ -67,11 +67,9 @@ def sample(
     it is far faster on few pixels, but the networks then depend on the inputs. They run on a GPU if
     `backend` is "cupy" or `x` is a CuPy array, and the result lies where `x` does.
     """
-    outputs = whole_number("outputs", outputs, most=MAX_WIDTH)
+    outputs = checked_outputs(outputs, net)
     job = Drawing(net, x, width, outputs, draws, seed, weight_free, backend, dtype)
     network, count = job.network, len(job.x)
-    if outputs != 1 and not network.readout_normals:
-        raise InputError(f"outputs is {outputs}, but the network has no final dense layer; add one")
 
     def run(normals: Array) -> Any:
         return job.at_home(job.forward(normals, "outputs"))

@@ -22,8 +22,7 @@ def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Arra
     """
     sizes = layer.filter if isinstance(layer, nn.Filtered) else layer.window
     holes = layer.dilations if isinstance(layer, nn.Filtered) else (1,) * len(pixels)
-    spans = [size * hole - hole + 1 for size, hole in zip(sizes, holes, strict=True)]
-    count = math.prod(pixels)
+    spans, count = _spans(layer), math.prod(pixels)
     machine.require_memory(
         8
         * (
@@ -33,20 +32,33 @@ def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Arra
         f"a {by(sizes)} window on {count:,} pixels",
         "Use smaller inputs or windows",
     )
-    image = np.arange(count).reshape(pixels)
-    if layer.padding != "valid":
-        margins = []
-        for size, length, stride in zip(pixels, spans, layer.strides, strict=True):
-            last_start = range(0, size, stride)[-1]
-            overhang = max(last_start + length - size, 0)
-            margins.append((overhang // 2, overhang - overhang // 2))
-        if layer.padding == "circular":
-            image = np.pad(image, margins, mode="wrap")
-        else:
-            image = np.pad(image, margins, constant_values=count)
     every = tuple(slice(None, None, step) for step in (*layer.strides, *holes))
-    grid = sliding_window_view(image, tuple(spans))[every]
+    grid = sliding_window_view(padded(layer, pixels), tuple(spans))[every]
     return grid.reshape(-1, math.prod(sizes)), grid.shape[: len(pixels)]
+
+
+def padded(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> Array:
+    """The pixels' numbers, with the layer's padding around them."""
+    image = np.arange(math.prod(pixels)).reshape(pixels)
+    if layer.padding == "valid":
+        return image
+    around = [*map(margins, pixels, _spans(layer), layer.strides)]
+    if layer.padding == "circular":
+        return np.pad(image, around, mode="wrap")
+    return np.pad(image, around, constant_values=image.size)
+
+
+def margins(size: int, span: int, stride: int) -> tuple[int, int]:
+    """The padding before and after one axis, unless it is valid."""
+    overhang = max(range(0, size, stride)[-1] + span - size, 0)
+    return overhang // 2, overhang - overhang // 2
+
+
+def _spans(layer: nn.Filtered | nn.Pool) -> list[int]:
+    if isinstance(layer, nn.Pool):
+        return list(layer.window)
+    pairs = zip(layer.filter, layer.dilations, strict=True)
+    return [size * hole - hole + 1 for size, hole in pairs]
 
 
 def gather(patches: Array, y: Array, padding: float = 0) -> Any:

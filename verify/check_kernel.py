@@ -82,7 +82,7 @@ def check_kernel(
     )
 
 
-def few_inputs(x: ArrayLike, net: Network) -> Array:
+def few_inputs(x: ArrayLike, net: Network | None) -> Array:
     inputs: Array = devices.on_host(as_inputs(x, "x", net))
     if len(inputs) > MAX_INPUTS:
         raise InputError(

@@ -30,6 +30,12 @@ class Triangle:
         self.count, self._spans = count, slices(0, count, PANEL)
         self._panels = [np.empty((length(span), span.stop)) for span in self._spans]
 
+    @classmethod
+    def of(cls, matrix: Array) -> "Triangle":
+        triangle, everything = cls(len(matrix)), slice(0, len(matrix))
+        triangle.put(everything, everything, matrix)
+        return triangle
+
     def put(self, rows: slice, columns: slice, values: Array) -> None:
         """Take a tile of A. What lies above the panels is left out."""
         size = length(self._spans[0])

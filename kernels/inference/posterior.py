@@ -48,7 +48,7 @@ class Posterior:
         self, x: ArrayLike, *, variance: bool = True, covariance: bool = False
     ) -> Prediction:
         """The mean costs N operations for each input beyond the kernel, and the variance N^2."""
-        cross = self._tiles.against(like_training(x, "x", self._tiles))
+        cross = self._tiles.against(like_training(x, "x", self._tiles.right.x))
         count, weights = cross.shape[0], self._fit.weights
         resources, mean = cross.resources, np.zeros((count, weights.shape[1]))
         spread = joint = None
@@ -162,7 +162,7 @@ def conditioned(
     """With `test`, the forecast covers predictions there too, and is given for short jobs too."""
     count, iterative = len(x), _is_iterative(solver, len(x), resources)
     tiles = Tiles.of(covariance, x, None, resources)
-    matrices = [tiles] if test is None else [tiles, tiles.against(like_training(test, "x", tiles))]
+    matrices = [tiles] if test is None else [tiles, tiles.against(like_training(test, "x", x))]
     tested = len(test) if test is not None and variance else 0
     memory = (conjugate_gradients if iterative else cholesky).bytes_needed(count)
     operations = 0 if iterative else count**2 * (count / 3 + tested)
@@ -208,8 +208,8 @@ def _is_iterative(solver: str, count: int, resources: Resources) -> bool:
     return solver == "conjugate-gradients"
 
 
-def like_training(x: ArrayLike, name: str, tiles: Tiles) -> Array:
-    inputs, shape = as_inputs(devices.on_host(x), name), tiles.right.x.shape
+def like_training(x: ArrayLike, name: str, training: Array) -> Array:
+    inputs, shape = as_inputs(devices.on_host(x), name), training.shape
     if inputs.shape[1:] != shape[1:]:
         raise InputError(
             f"{name} has shape {inputs.shape} and the training inputs have shape {shape}; they "

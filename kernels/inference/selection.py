@@ -126,7 +126,7 @@ def _scores(
     """One kernel serves every noise."""
     count, wanted, parts = tiles.shape[0], targets, [tiles]
     if by == "validation":
-        parts.append(tiles.against(like_training(validation[0], "validation x", tiles)))
+        parts.append(tiles.against(like_training(validation[0], "validation x", tiles.right.x)))
         wanted = targets.like(validation[1], parts[1].shape[0], "validation y")
     machine.require_memory(
         cholesky.bytes_needed(count) + sum(8 * count * part.shape[0] for part in parts),
@@ -138,8 +138,7 @@ def _scores(
         for part in parts
     )
     for noise in noises:
-        triangle, everything = cholesky.Triangle(count), slice(0, count)
-        triangle.put(everything, everything, kernel)
+        triangle = cholesky.Triangle.of(kernel)
         found = fit(triangle, targets.values, noise, tiles.covariance.eps, progress=False)
         rate = squared = None
         if by == "validation":

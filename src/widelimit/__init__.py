@@ -29,6 +29,7 @@ from widelimit.kernels.phase import phase_diagram
 from widelimit.kernels.propagation import CriticalPoint, FixedPoint, critical_point, fixed_point
 from widelimit.kernels.source import generated_source
 from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
+from widelimit.limits.bayesian.posterior import FinitePosterior, FinitePrediction, finite_posterior
 from widelimit.limits.monte_carlo import MonteCarloKernel, monte_carlo, sample
 from widelimit.limits.random_networks import RandomNetworks
 from widelimit.verify.check_kernel import check_kernel
@@ -45,6 +46,8 @@ __all__ = [
     "Dense",
     "Derivation",
     "Dropout",
+    "FinitePosterior",
+    "FinitePrediction",
     "FiniteWidth",
     "FixedPoint",
     "Flatten",
@@ -70,6 +73,7 @@ __all__ = [
     "critical_point",
     "derive",
     "fashion_mnist",
+    "finite_posterior",
     "finite_width",
     "fixed_point",
     "generated_source",

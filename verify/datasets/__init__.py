@@ -23,6 +23,11 @@ def matthews_mmd() -> Any:
     return json.loads((resources.files(__name__) / "matthews2018_mmd.json").read_bytes())
 
 
+def matthews_posteriors() -> Any:
+    """Their GP and HMC posteriors on the problems "line" and "xor", with the same credit."""
+    return json.loads((resources.files(__name__) / "matthews2018_posteriors.json").read_bytes())
+
+
 def balanced(labels: Array, count: int | None, seed: int) -> Array:
     """The rows of a random subset with equally many of each class (Appendix G), in random order.
 

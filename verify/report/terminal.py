@@ -78,7 +78,7 @@ def _show_claim(outcome: Outcome, console: Console) -> None:
                     number(check.estimate),
                     interval(check.interval),
                     margin(check.margin),
-                    _caught(check) if is_control else _verdict(check.verdict),
+                    _caught(check) if is_control else coloured(check.verdict),
                     f"[{notes.setdefault(check.detail, len(notes) + 1)}]" if check.detail else "",
                 )
         console.print()
@@ -97,7 +97,7 @@ def _outcome(outcome: Outcome) -> Text:
     )
 
 
-def _verdict(verdict: Verdict | None) -> Text:
+def coloured(verdict: Verdict | None) -> Text:
     return Text(verdict.value, _COLOURS[verdict]) if verdict else Text("measured")
 
 

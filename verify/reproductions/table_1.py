@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.exact import covariance_of
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import conditioned
@@ -17,9 +16,11 @@ from widelimit.kernels.inference.selection import select
 from widelimit.kernels.inference.store import fingerprint
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.propagation import critical_point
+from widelimit.verify.reproductions import classifiers
+from widelimit.verify.reproductions.classifiers import Units
+from widelimit.verify.reproductions.experiment import Labelled
 
 # Percent, from the table.
 PUBLISHED = {
@@ -29,11 +30,6 @@ PUBLISHED = {
 }
 DTYPES = {"fcn": "float64", "cnn": "float32"}  # of the tiles; a dense kernel costs little in either
 _RELATIVE_NOISES = (1e-6, 1e-4, 1e-3, 1e-2)
-
-
-class Labelled(NamedTuple):
-    x: Array
-    y: Array
 
 
 class Grid(NamedTuple):
@@ -52,15 +48,12 @@ def sizes(available: int) -> tuple[int, int]:
 
 
 def network(family: str, activation: str, depth: int, variance: float) -> Network:
-    scales: dict[str, Any] = {"weight_var": 2, "bias_var": variance}
+    units = Units(activation, 2, variance)
     if activation == "erf":
         point = critical_point("erf", variance)
         # Rounded, so that a store's model is the same on every machine.
-        scales = {"weight_var": round(point.weight_var, 8), "bias_var": round(point.bias_var, 8)}
-    dense, phi = nn.Dense(**scales), nn.Activation(activation)
-    if family == "fcn":
-        return Network(nn.Flatten(), nn.Repeat(depth, dense, phi), dense)
-    return Network(nn.Repeat(depth, nn.Conv((3, 3), **scales), phi), nn.Flatten(), dense)
+        units = Units(activation, round(point.weight_var, 8), round(point.bias_var, 8))
+    return classifiers.network(family.upper(), depth, units, "same")
 
 
 def search(

@@ -1,5 +1,3 @@
-import json
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,10 +9,11 @@ from scipy import stats
 import widelimit as wl
 from widelimit.kernels import machine
 from widelimit.kernels.inference import cholesky, tiles
+from widelimit.verify import datasets
 
 from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal, z_limit
 
-REFERENCE = json.loads((Path(__file__).parents[2] / "reference/matthews2018.json").read_text())
+REFERENCE = datasets.matthews_posteriors()
 NET, X = fcn(depth=2, weight_var=2, bias_var=0.1), normal(40, 3)
 Y = np.sin(X @ [[1, 0], [2, 1], [0, 3]])
 

@@ -1,4 +1,4 @@
-"""`widelimit reproduce`."""
+"""`widelimit reproduce table-1`."""
 
 import contextlib
 import json
@@ -12,33 +12,22 @@ import typer
 from rich.console import Console
 
 from widelimit.cli import files, options
-from widelimit.cli.data import sources
 from widelimit.cli.data.options import DataOptions
 from widelimit.cli.options import Backend, Threads
+from widelimit.cli.reproduce import sets
 from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
 from widelimit.verify.report.terminal import table
 from widelimit.verify.reproductions import table_1
-from widelimit.verify.reproductions.table_1 import Labelled
+from widelimit.verify.reproductions.experiment import Labelled
 
 FORMAT = 1
-DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _SHORT_COUNT, _SHORT_SEARCH, _FULL_SEARCH = 5000, 2000, 5000
 
-reproduce = typer.Typer(
-    help="Run one of the papers' experiments.", no_args_is_help=True, rich_markup_mode=None
-)
 
-
-@reproduce.command("table-1")
 def table_one(
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            help="A folder or .npz with a training and a test set; Debian's Fashion-MNIST."
-        ),
-    ] = None,
+    data: sets.Data = None,
     dataset: Annotated[
         str | None,
         typer.Option(help=f"To show the paper's figures: {', '.join(table_1.PUBLISHED)}."),
@@ -57,9 +46,7 @@ def table_one(
     threads: Threads = None,
 ) -> None:
     """Novak et al., Table 1: the test error of FCN-GP and CNN-GP."""
-    if data is None and not DEBIAN_FASHION_MNIST.is_dir():
-        raise InputError("give --data, or install Debian's package dataset-fashion-mnist")
-    data, dataset = data or DEBIAN_FASHION_MNIST, dataset or (None if data else "fashion-mnist")
+    data, dataset = sets.located(data), dataset or (None if data else "fashion-mnist")
     published = table_1.PUBLISHED[one_of("dataset", dataset, table_1.PUBLISHED)] if dataset else {}
     families = [one_of("model", only, table_1.DTYPES)] if only else list(table_1.DTYPES)
     if report:
@@ -95,31 +82,26 @@ def table_one(
 def _sets(data: Path, count: int | None, test_count: int | None, searched: int) -> list[Labelled]:
     """For training, for training in the search, for validation and for the test."""
     reader = DataOptions(standardise=True)
-    whole = reader.read(data)
-    if not sources.has_test_set(data):
-        raise InputError(
-            f"{data} has no test set. Give a folder of IDX files or of CIFAR binary batches, or an "
-            ".npz with x_train, y_train, x_test and y_test"
-        )
-    other, (most, held) = reader.read(data, "test"), table_1.sizes(len(whole.x))
-    if whole.y is None or other.y is None or not held:
-        raise InputError(f"{data} needs labels for both sets, and at least 10 training inputs")
+    whole, other = sets.both_sets(data, reader)
+    assert whole.y is not None
+    assert other.y is not None
+    most, _ = table_1.sizes(len(whole.x))
     count = most if count is None else min(whole_number("count", count), most)
     tested = None if test_count is None else whole_number("test-count", test_count)
-    searched, sets = whole_number("search-count", searched), []
+    searched, found = whole_number("search-count", searched), []
     net = table_1.network("cnn", "relu", 1, 1)
     parts = slice(count), slice(min(searched, most)), slice(most, most + searched), slice(tested)
     names = np.unique(np.concatenate([whole.y.ravel(), other.y.ravel()]))
     for source, rows in zip((whole, whole, whole, other), parts, strict=True):
         x, y, *_ = reader.prepared(source, rows, net, data)
         assert y is not None
-        sets.append(Labelled(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
-    if missing := set(sets[2].y) - set(sets[1].y):
+        found.append(Labelled(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
+    if missing := set(found[2].y) - set(found[1].y):
         raise InputError(
             f"the class {names[min(missing)]} is among the last inputs of {data}, which validate, "
             "and not among the first. Shuffle the training set, or raise --search-count"
         )
-    return sets
+    return found
 
 
 def _saved(path: Path | None) -> Any:

@@ -1,0 +1,56 @@
+"""The hidden weights' posterior, as draws from the prior that are weighted by their likelihood."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.inputs import Array
+from widelimit.limits.bayesian.problem import Problem
+from widelimit.limits.drawing import Drawing, batches
+
+Summary = TypeVar("Summary")
+
+MAX_INPUTS = 256
+
+
+class PriorDraws:
+    """The networks are not kept: the seed gives them again for each prediction."""
+
+    def __init__(self, problem: Problem, draws: int, seed: int, progress: bool) -> None:
+        if len(problem.x) > MAX_INPUTS:
+            raise InputError(
+                f"x has {len(problem.x):,} inputs, and the limit for reweighted prior draws is "
+                f"{MAX_INPUTS}; they serve for about ten. Use method='nuts'"
+            )
+        self._problem, self._draws, self._seed = problem, draws, seed
+        logs = np.concatenate([*self.each(problem.x, problem.log_likelihood, progress)])
+        if not np.isfinite(logs.max()):
+            raise InputError(
+                "no network gives the targets a finite likelihood. Bring the inputs, targets and "
+                "variances nearer to 1"
+            )
+        ratios = np.exp(logs - logs.max())
+        self.weights: Array = ratios / ratios.sum()
+        self.effective_size = float(1 / np.square(self.weights).sum())  # Kish's
+        self.log_evidence = float(logs.max() + np.log(ratios.mean()))
+        self.log_evidence_stderr = float(ratios.std(ddof=1) / ratios.mean() / draws**0.5)
+
+    def each(
+        self, x: Array, summarise: Callable[[Array], Summary], progress: bool
+    ) -> Iterator[Summary]:
+        net, width = self._problem.net, self._problem.width
+        job = Drawing(net, x, width, 1, self._draws, self._seed, False, "numpy", "float64")
+        values = len(x) * (job.network.features + len(self._problem.x) + self._problem.y.shape[1])
+        with_bias = functools.partial(
+            np.pad, pad_width=[(0, 0), (0, 0), (0, 1)], constant_values=job.network.bias_var**0.5
+        )
+
+        def run(normals: Array) -> list[Summary]:
+            features = (job.forward(some, "features") for some in batches(normals, values))
+            return [summarise(with_bias(job.at_home(some))) for some in features]
+
+        for summaries in job.blocks(run, 4 * values, 4 * self._draws, progress):
+            yield from summaries

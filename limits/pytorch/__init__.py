@@ -1,0 +1,5 @@
+"""Finite networks as PyTorch modules. Import this only where the extra `torch` is asked for."""
+
+from widelimit.kernels import extras
+
+extras.imported("torch", "torch", "this feature")

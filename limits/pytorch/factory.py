@@ -1,0 +1,101 @@
+"""Draw someone's models, with their own initialisation, and keep what statistics need."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.errors import InputError, shown
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.limits.pytorch import reading
+from widelimit.limits.pytorch.building import NetworkModule
+
+Factory = Callable[[int], Any]
+
+
+class Drawn(NamedTuple):
+    products: Array  # the mean over units of h h', for the last hidden layer h: (inputs, inputs)
+    readout: Array  # the weight_var and bias_var that the last layer's parameters have
+    mean: Array  # of the outputs: (inputs,)
+    square: Array  # the mean of their squares
+    variances: Array  # as `readout`, for every layer of a model that is being read
+
+
+class Models:
+    """The models of one width. Their `net` is read from them, unless it is given."""
+
+    def __init__(self, factory: Factory, width: int, x: Array, net: Network | None) -> None:
+        self._factory, self._width, self._x, self._net = factory, width, x, net
+        self._layers: list[nn.Layer] = []
+        self._drawn: list[Drawn] = []
+
+    def __len__(self) -> int:
+        return len(self._drawn)
+
+    @property
+    def drawn(self) -> Drawn:
+        """Each field, with a first axis for the draws."""
+        return Drawn(*map(np.array, zip(*self._drawn, strict=True)))
+
+    @property
+    def net(self) -> Network:
+        return self._net or reading.scaled(self._layers, self.drawn.variances.mean(axis=0))
+
+    def draw(self, seed: int) -> None:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            model = self._factory(self._width)
+            if not isinstance(model, torch.nn.Module):
+                raise InputError(f"the factory must return an nn.Module; got {shown(model)}")
+            if isinstance(model, NetworkModule):
+                self._net = self._net or model.net
+            elif not (self._net or self._layers):
+                self._layers = reading.layers_of(model, self._x.shape[1:])
+            last, hidden, outputs = self._run(model)
+        variances = np.empty(0) if self._net else reading.variances(model)
+        moments = outputs.mean(axis=1), np.square(outputs).mean(axis=1)
+        products = hidden @ hidden.T / hidden.shape[1]
+        drawn = Drawn(products, np.array(reading.scales_of(last)), *moments, variances)
+        if not all(np.isfinite(field).all() for field in drawn):
+            raise InputError(f"the model's outputs are not finite at width {self._width}")
+        if len(self) == 1 and outputs.any() and all(map(np.array_equal, drawn, self._drawn[0])):
+            raise InputError(
+                "the factory returns the same model every time. Let it build a new one, and set "
+                "no seed in it"
+            )
+        self._drawn.append(drawn)
+
+    def _run(self, model: Any) -> tuple[Any, Array, Array]:
+        """The last layer, its input and its output."""
+        calls: list[tuple[Any, Any, Any]] = []
+        linears = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
+        if not linears:
+            raise InputError("the model must end in an nn.Linear, and it has none")
+        hooks = [
+            each.register_forward_hook(lambda m, y, z: calls.append((m, y[0], z.clone())))
+            for each in linears
+        ]
+        x = torch.tensor(self._x).to(linears[0].weight)
+        x = x if isinstance(model, NetworkModule) else x.movedim(-1, 1).contiguous()
+        try:
+            with torch.no_grad():
+                outputs = model(x)
+        except RuntimeError as error:
+            raise InputError(
+                f"the model fails on a batch of shape {tuple(x.shape)}, which is x with its "
+                f"channels first: {error}"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for last, hidden, wanted in calls[-1:]:
+            alike = torch.is_tensor(outputs) and outputs.numel() == wanted.numel()
+            if alike and hidden.ndim == 2 and outputs.ravel().allclose(wanted.ravel(), 0, 0, True):
+                return last, hidden.double().cpu().numpy(), wanted.double().cpu().numpy()
+        raise InputError(
+            "the model must end in an nn.Linear that acts on one vector for each input. Take off "
+            "what follows it, such as a softmax"
+        )

@@ -1,0 +1,181 @@
+"""A tiny run of each experiment."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import widelimit as wl
+from widelimit.cli.reproduce.steps import Steps
+from widelimit.verify.reproductions import (
+    classifiers,
+    figure_1,
+    figure_4,
+    figure_5,
+    figure_6,
+    figure_11,
+    finite_classifiers,
+    mmd,
+    posteriors,
+)
+
+from helpers import assert_close, normal
+
+SEARCH = finite_classifiers.Search((1e-2, 1e-9), (0,), (10,), 30, 2, 10, 2)
+TINY = {
+    figure_1: figure_1.Size(20, 20, 4, 1, (8, 4, 4), SEARCH),
+    figure_4: figure_4.Size(20, 40, 3, (1, 2), 2, 4),
+    figure_5: figure_5.Size(20, 20, 8, 2, 2),
+    figure_6: figure_6.Size(20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,), steps=4)),
+    figure_11: figure_11.Size(20, 20, 3, (3, 2), (1, 2), (1, 400)),
+    mmd: mmd.Size(50, 200),
+    posteriors: posteriors.Size(200, 2, 1, 16),
+}
+DATA = "--data", "d.npz", "--backend", "numpy"
+
+
+@pytest.fixture(autouse=True)
+def tiny(widelimit, monkeypatch):
+    for module, size in TINY.items():
+        monkeypatch.setattr(module, "DEFAULT", size)
+    monkeypatch.setattr(posteriors, "_WIDTH", 3)
+    y = np.arange(80) % 2  # bright above, or bright below
+    x = normal(80, 8, 8) + (2 * y - 1)[:, None, None] * np.linspace(-3, 3, 8)[:, None]
+    np.savez("d.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
+
+
+def report(name):
+    found = json.loads(Path(f"{name}.json").read_text())
+    del found["seconds"]
+    return found
+
+
+def run_twice(widelimit, monkeypatch, name, *options):
+    """The second run must compute nothing, and report the same."""
+    status, out, err = widelimit("reproduce", name, *options)
+    assert status in (0, 1, 3), err
+    found = report(name)
+    verdicts = {claim["verdict"] for claim in found["claims"]}
+    assert status == (1 if "refuted" in verdicts else 3 if "inconclusive" in verdicts else 0)
+    assert all(verdict in out for verdict in verdicts)
+    with Image.open(f"{name}.png") as picture:
+        assert np.asarray(picture).std() > 0
+
+    remembered = Steps.remembered
+    monkeypatch.setattr(Steps, "remembered", lambda self, key, _: remembered(self, key, None))
+    assert widelimit("reproduce", name, *options)[:2] == (status, out)
+    assert report(name) == found
+    return found["numbers"]
+
+
+def test_figure_1(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "figure-1", *DATA)
+    assert list(numbers) == list(classifiers.ARCHITECTURES)
+    assert numbers["FCN"]["trained"]["rate"] == 1e-2
+    assert min(numbers["CNN"][kind]["accuracy"]["value"] for kind in ("gp", "trained")) > 90
+
+
+def test_figure_4(widelimit, monkeypatch):
+    curves = run_twice(widelimit, monkeypatch, "figure-4", *DATA)["accuracy"]
+    assert [point["depth"] for point in curves[figure_4.UNPADDED]] == [1]
+    assert curves[figure_4.PADDED][1]["value"] > 90
+
+
+def test_figure_5(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "figure-5", *DATA)["architectures"]
+    assert numbers["CNN"]["features_of_a_network"] == [4, 8]
+    assert np.shape(numbers["LCN, pooled"]["distance"]) == (2, 2)
+
+
+def test_figure_6(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "figure-6", *DATA)
+    assert [point["width"] for point in numbers["LCN"]["trained"]] == [2, 4]
+    assert numbers["LCN"]["gp"] == numbers["CNN"]["gp"]
+
+
+def test_figure_11(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "figure-11", *DATA)
+    assert numbers["critical_weight_vars"][0] == pytest.approx(np.pi / 4, abs=1e-3)
+    shallow, deep = (each["grid"][0][0] for each in numbers["accuracy"][2:])
+    assert (shallow > 90, deep) == (True, 50)  # its variance has underflowed
+
+
+def test_mmd(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "mmd")
+    assert numbers["between_two_rbf_gps"] == pytest.approx(0.00775, rel=0.05)
+    first, *_, last = numbers["mmd2"]["identity"][2]
+    assert last["value"] < first["value"] / 10
+
+
+def test_posteriors(widelimit, monkeypatch):
+    x = normal(104, 2)
+    np.savetxt("s.csv", np.c_[x[:12, 0], np.sin(x[:12, 0]) + x[:12, 1]], delimiter=",")
+    np.savetxt("y.csv", np.c_[x, x[:, 0] + normal(105)[1:]], delimiter=",")
+    tables = "--snelson", "s.csv", "--yacht", "y.csv"
+    numbers = run_twice(widelimit, monkeypatch, "posteriors", *tables)
+    assert list(numbers) == ["1-D", "XOR", "Snelson", "yacht"]
+    assert numbers["XOR"]["gp"]["log_evidence"] == pytest.approx(-11.897, abs=1e-3)
+    assert {claim["verdict"] for claim in report("posteriors")["claims"]} == {"inconclusive"}
+
+
+def test_an_interrupted_run_with_a_damaged_step_ends_as_a_whole_one(widelimit, monkeypatch):
+    command = "reproduce", "figure-4", *DATA
+    widelimit(*command, "--json", "whole.json", "--store", "whole")
+    exact, calls = classifiers.Task.exact, []
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return exact(*arguments)
+
+    monkeypatch.setattr(classifiers.Task, "exact", interrupted)
+    assert widelimit(*command)[0] == 130
+    steps = sorted(Path("figure-4.store").rglob("*.npz"))
+    assert len(steps) == 5
+    steps[0].write_bytes(steps[0].read_bytes()[:-40])
+    assert "is damaged" in widelimit(*command)[2]
+    assert report("figure-4") == report("whole")
+
+
+@pytest.mark.parametrize("other", [("--seed", "1"), ("--count", "30")])
+def test_a_store_is_not_reused_for_another_run(widelimit, other):
+    for options in ((), other):
+        widelimit("reproduce", "figure-11", *DATA, *options)
+    assert len([*Path("figure-11.store").iterdir()]) == 2
+
+
+def test_the_full_size_keeps_the_tiles_of_its_kernels(widelimit, monkeypatch):
+    monkeypatch.setattr(figure_4, "FULL", TINY[figure_4]._replace(depths=(1,), pooled_depth=1))
+    widelimit("reproduce", "figure-4", "--full", *DATA)
+    assert report("figure-4")["size"]["depths"] == [1]
+    assert [*Path("figure-4.store").glob("*/tiles/*-cross")]
+
+
+def test_the_experiments_estimate_is_that_of_monte_carlo():
+    net, x = classifiers.network("LCN, pooled", 1), normal(5, 4, 4, 2)
+    ours = next(finite_classifiers.estimates(net, x[:3], x[3:], 4, [2], seed=6))
+    theirs = [wl.monte_carlo(net, x, width=4, draws=1, seed=seed).mean for seed in (7, 8)]
+    assert_close(np.vstack(ours), np.mean(theirs, axis=0)[:, :3], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("figure-4", "--data", "none.npz"), "none.npz"),
+        (("figure-10", *DATA, "--count", "4"), "two classes and 10 images"),
+        (("figure-8", *DATA, "--plot", "f.gif"), "unknown plot format"),
+        (("figure-1", *DATA, "--json", "d.npz"), "is also an input"),
+        (("mmd", "--store", "d.npz"), "cannot write"),
+        (("mmd", "--seed", "-1"), "seed"),
+        (("posteriors", "--yacht", "short.csv"), "the yacht set is 308 rows"),
+        (("posteriors", "--snelson", "short.csv"), "Snelson's set is 200 rows"),
+    ],
+)
+def test_bad_input_is_named_before_any_work(widelimit, arguments, message):
+    np.savetxt("short.csv", normal(8, 3), delimiter=",")
+    status, out, err = widelimit("reproduce", *arguments)
+    assert (status, out) == (2, "")
+    assert message in err

@@ -1,0 +1,121 @@
+"""`check_model` on factories whose distance from the limit is known."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import widelimit as wl
+from widelimit import torch as bridge
+
+from helpers import FALSE_ALARM, cnn, fcn, normal
+
+X = normal(3, 4)
+check_model = functools.partial(
+    bridge.check_model, seed=0, error_rate=FALSE_ALARM, tolerance=0.1, max_draws=512
+)
+
+
+def dense(width, outputs=8):
+    return nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, outputs))
+
+
+class Own(nn.Module):
+    """A model that cannot be read, and is a draw from `fcn(weight_var=2)`."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, width, bias=False), nn.Linear(width, 8, bias=False)
+        nn.init.kaiming_normal_(self.first.weight)
+        nn.init.kaiming_normal_(self.last.weight, nonlinearity="linear")
+
+    def forward(self, x):
+        return self.last(self.first(x).relu())
+
+
+def test_a_model_is_far_when_narrow_and_near_when_wide():
+    found = check_model(Own, X, net=fcn(weight_var=2), widths=[16, 512, 1024])
+    assert [at.verdict for at in found.widths] == ["refuted", "confirmed", "confirmed"]
+    assert (found.near_from, bool(found)) == (512, True)
+    assert "from width 512" in repr(found)
+    for at in found.widths[1:]:  # Var relu(z)^2 is 5 times the square of its mean
+        assert at.fluctuation.value == pytest.approx(5 / at.width, abs=2 * at.fluctuation.radius)
+
+
+def test_a_sequential_is_checked_against_the_variances_that_pytorch_gives_it():
+    def normal_first(width):
+        model = dense(width)
+        for parameter in model[0].parameters():
+            nn.init.normal_(parameter)
+        return model
+
+    found = check_model(normal_first, X, widths=[1024])
+    first, _, last = found.widths[0].net.layers
+    assert found.verdict == "confirmed"
+    assert (first.weight_var, first.bias_var) == pytest.approx((4, 1), rel=0.05)
+    assert last.weight_var == pytest.approx(1 / 3, rel=0.05)
+
+
+def test_the_widths_double_until_two_are_near():
+    found = check_model(lambda width: bridge.to_module(fcn("erf"), [4], width=width, outputs=8), X)
+    assert [at.width for at in found.widths[-2:]] == [found.near_from, 2 * found.near_from]
+    assert found.near_from < 512
+
+
+def test_images_reach_the_model_with_their_channels_first():
+    def model(width):
+        conv, readout = nn.Conv2d(2, width, 3, padding=1, bias=False), nn.Linear(12 * width, 4)
+        nn.init.kaiming_normal_(conv.weight)
+        return nn.Sequential(conv, nn.ReLU(), nn.Flatten(), readout)
+
+    assert check_model(model, normal(3, 4, 3, 2), widths=[128])
+    assert check_model(model, normal(3, 4, 3, 2), widths=[128], net=cnn()).verdict == "refuted"
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("covariance", lambda model: model.first.weight.mul_(1.2)),
+        ("fluctuation", lambda model: model.first.weight.mul_((2 * torch.rand(())).sqrt())),
+        ("mean", lambda model: model.last.weight.abs_()),
+        ("readout", lambda model: model.last.weight.abs_().mul_(torch.randn(8, 1).sign())),
+    ],
+)
+def test_each_statistic_catches_its_own_fault(part, change):
+    def faulty(width):
+        with torch.no_grad():
+            change(model := Own(width))
+        return model
+
+    found = check_model(faulty, X, net=fcn(weight_var=2), widths=[512], max_draws=2048)
+    assert (found.verdict, found.near_from, bool(found)) == ("refuted", None, False)
+    assert getattr(found.widths[0], part).verdict == "refuted"
+
+
+def test_the_seed_fixes_the_result_and_leaves_the_users_generator_alone():
+    before = torch.get_rng_state()
+    first, second = (repr(check_model(dense, X, widths=[8])) for _ in range(2))
+    assert first == second
+    assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize(
+    ("factory", "keys", "message"),
+    [
+        (dense(4), {}, "must be a function"),
+        (lambda width: None, {}, "must return an nn.Module"),
+        (functools.cache(dense), {}, "same model every time"),
+        (Own, {}, "only an nn.Sequential"),
+        (lambda width: dense(width).append(nn.Tanh()), {}, "must end in an nn.Linear"),
+        (lambda width: dense(width).insert(1, nn.BatchNorm1d(width)), {}, "BatchNorm1d"),
+        (lambda width: nn.Linear(5, 1), {"net": fcn()}, r"fails on a batch of shape \(3, 4\)"),
+        (dense, {"widths": []}, "widths is empty"),
+        (dense, {"widths": [np.nan]}, "each width"),
+        (dense, {"tolerance": 2}, "tolerance"),
+    ],
+)
+def test_bad_input_is_named(factory, keys, message):
+    with pytest.raises(wl.InputError, match=message):
+        check_model(factory, X, **keys)

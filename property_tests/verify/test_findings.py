@@ -1,0 +1,63 @@
+"""The statistics behind the experiments' verdicts."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from widelimit.verify.reproductions import findings
+from widelimit.verify.reproductions.findings import Finding, Measured, contrast, judged
+
+from helpers import FALSE_ALARM, normal
+
+
+def test_paired_images_give_students_interval():
+    first, second = normal(2, 30)
+    low, high = stats.ttest_rel(first, second).confidence_interval(0.99)
+    found = contrast(first, second)
+    assert (found.value, found.radius(0.01)) == pytest.approx(((low + high) / 2, (high - low) / 2))
+
+
+def test_independent_means_give_welchs_interval():
+    first, second = normal(5), 3 * normal(12)
+    low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval(0.99)
+    found = Measured.mean(first) - Measured.mean(second)
+    assert found.radius(0.01) == pytest.approx((high - low) / 2)
+
+
+@pytest.mark.parametrize("by_seed", [0, 1])
+def test_equal_models_rarely_get_a_verdict_whether_images_or_seeds_vary_most(by_seed):
+    generator, runs = np.random.default_rng(0), 2000
+
+    def scores():
+        seeds, images = by_seed * generator.normal(size=(4, 1)), generator.normal(size=50)
+        return seeds + images + generator.normal(size=(4, 50))
+
+    verdicts = [judged([findings.beats("", scores(), scores())])[0].verdict for _ in range(runs)]
+    wrong = runs - verdicts.count("inconclusive")
+    assert wrong <= stats.binom.isf(FALSE_ALARM, runs, findings.ERROR_RATE)
+
+
+@pytest.mark.parametrize(
+    ("value", "stderr", "keys", "verdict"),
+    [
+        (1, 0.1, {}, "confirmed"),
+        (-1, 0.1, {}, "refuted"),
+        (1, 1, {}, "inconclusive"),
+        (0, 0, {}, "inconclusive"),
+        (math.nan, 0.1, {}, "inconclusive"),
+        (1, 0.1, {"doubt": "the chains disagree"}, "inconclusive"),
+        (1, 0.1, {"margin": (-2, 2)}, "confirmed"),
+        (0, 1, {"margin": (-2, 2)}, "inconclusive"),
+        (3, 0.1, {"margin": (-2, 2)}, "refuted"),
+    ],
+)
+def test_verdicts(value, stderr, keys, verdict):
+    finding = Finding("", "", Measured(value, ((stderr**2, 100),)), **keys)
+    assert judged([finding])[0].verdict == verdict
+
+
+def test_more_findings_share_the_error_rate():
+    finding = Finding("", "", Measured(3, ((1, 1000),)))
+    assert [judged([finding] * n)[0].verdict for n in (1, 20)] == ["confirmed", "inconclusive"]

@@ -1,0 +1,200 @@
+"""The experiments that end in a figure, a JSON file and verdicts."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import typer
+from rich.console import Console
+
+from widelimit.cli import files
+from widelimit.cli.options import Backend, Threads
+from widelimit.cli.reproduce import sets
+from widelimit.cli.reproduce.steps import Steps
+from widelimit.kernels import devices, machine
+from widelimit.kernels.errors import one_of, whole_number
+from widelimit.kernels.inference.store import fingerprint
+from widelimit.kernels.inputs import Array
+from widelimit.verify import decide
+from widelimit.verify.claim import Check, Verdict
+from widelimit.verify.report import terminal
+from widelimit.verify.reproductions import findings
+from widelimit.verify.reproductions import mmd as discrepancy
+from widelimit.verify.reproductions import posteriors as bayesian
+from widelimit.verify.reproductions.experiment import Outcome, Run
+
+FORMAT = 1
+
+Full = Annotated[bool, typer.Option("--full", help="The paper's size. It can take days or more.")]
+Seed = Annotated[int, typer.Option(help="Picks the subsets and the networks.")]
+Report = Annotated[Path | None, typer.Option("--json", help="The numbers; NAME.json by default.")]
+Plot = Annotated[Path | None, typer.Option(help="The figure, as .png, .svg or .pdf; NAME.png.")]
+Store = Annotated[
+    Path | None, typer.Option(help="Finished steps, from which it resumes; NAME.store by default.")
+]
+
+
+class _Command(NamedTuple):
+    name: str
+    seed: int
+    report: Path
+    plot: Path
+    store: Path
+
+    @classmethod
+    def checked(
+        cls, name: str, seed: int, outputs: Iterable[Path | None], *inputs: Path | None
+    ) -> "_Command":
+        named = zip(outputs, ("json", "png", "store"), strict=True)
+        report, plot, store = (path or Path(f"{name}.{suffix}") for path, suffix in named)
+        one_of("plot format", plot.suffix[1:], ("png", "svg", "pdf"))
+        for path in (report, plot):
+            files.check_writable(path, *inputs)
+        return cls(name, whole_number("seed", seed, least=0), report, plot, store)
+
+    def carry_out(
+        self,
+        reproduce: Callable[[Run], Outcome],
+        size: Any,
+        data: Iterable[Array],
+        threads: int | None,
+        backend: str = "numpy",
+        tiles: bool = False,
+    ) -> None:
+        start, version = time.monotonic(), metadata.version("widelimit")
+        hashes = [fingerprint(array) for array in data]
+        steps = Steps(self.store, repr((self.name, version, self.seed, size, hashes)))
+        run = Run(self.seed, backend, steps.remembered, steps.folder / "tiles" if tiles else None)
+        with machine.algebra(threads):
+            outcome = reproduce(run)
+        checks = findings.judged(outcome.findings)
+        _show(checks)
+        content = {
+            "format": FORMAT,
+            "experiment": self.name,
+            "version": version,
+            "seed": self.seed,
+            "size": size,
+            "data": hashes,
+            "error_rate": findings.ERROR_RATE,
+            "seconds": round(time.monotonic() - start, 1),
+            "claims": [
+                {"statement": c.name, "verdict": c.verdict, "quantity": c.detail}
+                | {"estimate": c.estimate, "interval": c.interval, "margin": c.margin}
+                for c in checks
+            ],
+            "numbers": outcome.numbers,
+        }
+        with files.replacing(self.report) as file:
+            file.write(json.dumps(_plain(content), indent=1).encode())
+        with files.replacing(self.plot) as file:
+            outcome.figure.savefig(file, format=self.plot.suffix[1:].lower(), dpi=100)
+        print(f"Wrote {self.plot} and {self.report}", file=sys.stderr)
+        verdicts = ((check.verdict or Verdict.INCONCLUSIVE, Verdict.CONFIRMED) for check in checks)
+        raise typer.Exit(decide.exit_status(verdicts))
+
+
+def on_images(name: str, experiment: Any) -> Callable[..., None]:
+    """The command of a module that has sizes DEFAULT and FULL, and `reproduce(run, size, task)`."""
+
+    def command(
+        data: sets.Data = None,
+        full: Full = False,
+        count: Annotated[int | None, typer.Option(help="Training images.")] = None,
+        test_count: Annotated[int | None, typer.Option(help="Test images.")] = None,
+        seed: Seed = 0,
+        report: Report = None,
+        plot: Plot = None,
+        store: Store = None,
+        backend: Backend = "auto",
+        threads: Threads = None,
+    ) -> None:
+        path, size = sets.located(data), experiment.FULL if full else experiment.DEFAULT
+        job = _Command.checked(name, seed, (report, plot, store), path)
+        where = devices.resolve(backend)
+        counts = (
+            size.train_count if count is None else whole_number("count", count),
+            size.test_count if test_count is None else whole_number("test-count", test_count),
+        )
+        task = sets.task(path, counts, size.pixels, seed)
+        size = size._replace(train_count=len(task.train.x), test_count=len(task.test.x))
+        classes = np.unique(task.train.y)
+        arrays = [a for side in task for a in (side.x, np.searchsorted(classes, side.y))]
+        tiles = full and experiment.LONG_KERNELS
+        job.carry_out(
+            lambda run: experiment.reproduce(run, size, task), size, arrays, threads, where, tiles
+        )
+
+    return command
+
+
+def mmd(
+    full: Full = False,
+    seed: Seed = 0,
+    report: Report = None,
+    plot: Plot = None,
+    store: Store = None,
+    threads: Threads = None,
+) -> None:
+    """Matthews et al.: the discrepancy from the GP against width."""
+    job = _Command.checked("mmd", seed, (report, plot, store))
+    size = discrepancy.FULL if full else discrepancy.DEFAULT
+    job.carry_out(lambda run: discrepancy.reproduce(run, size), size, [], threads)
+
+
+def posteriors(
+    snelson: Annotated[Path | None, typer.Option(help="Snelson's set, as a table.")] = None,
+    yacht: Annotated[Path | None, typer.Option(help="The UCI yacht set, as a table.")] = None,
+    full: Full = False,
+    seed: Seed = 0,
+    report: Report = None,
+    plot: Plot = None,
+    store: Store = None,
+    threads: Threads = None,
+) -> None:
+    """Matthews et al.: a finite Bayesian network against its GP."""
+    job = _Command.checked("posteriors", seed, (report, plot, store), snelson, yacht)
+    given = bayesian.problems(sets.table(snelson), sets.table(yacht), seed)
+    if absent := [flag for flag, path in (("--snelson", snelson), ("--yacht", yacht)) if not path]:
+        print(f"Some problems are left out; for them give {' and '.join(absent)}", file=sys.stderr)
+    size = bayesian.FULL if full else bayesian.DEFAULT
+    arrays = [a for problem in given.values() for a in (*problem.train, problem.test_x)]
+    job.carry_out(lambda run: bayesian.reproduce(run, size, given), size, arrays, threads)
+
+
+def _show(checks: list[Check]) -> None:
+    rows = terminal.table("claim", "verdict", "estimate", "interval", "holds if", "quantity")
+    for check in checks:
+        assert check.margin
+        low, high = check.margin
+        rule = f"> {low:g}" if high == math.inf else terminal.margin(check.margin)
+        rows.add_row(
+            check.name,
+            terminal.coloured(check.verdict),
+            f"{check.estimate:.3g}",
+            " .. ".join(f"{end:.3g}" for end in check.interval or ()),
+            f"< {high:g}" if low == -math.inf else rule,
+            check.detail,
+        )
+    console = Console(width=None if sys.stdout.isatty() else 140)
+    console.print(rows)
+    console.print(f"The chance that any verdict is wrong is {findings.ERROR_RATE:.0%}.")
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold. A number that is not finite becomes null."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,92 @@
+"""The data that the experiments run on."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from widelimit.cli.data import sources
+from widelimit.cli.data.dataset import Dataset
+from widelimit.cli.data.options import DataOptions
+from widelimit.kernels.errors import InputError, by
+from widelimit.kernels.inference.targets import labels_of, targets_of
+from widelimit.kernels.inputs import as_inputs
+from widelimit.verify import datasets
+from widelimit.verify.reproductions.classifiers import Task, network
+from widelimit.verify.reproductions.experiment import Labelled
+
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_FEWEST = 10
+
+Data = Annotated[
+    Path | None,
+    typer.Option(help="A folder or .npz with a training and a test set; Debian's Fashion-MNIST."),
+]
+
+
+def located(data: Path | None) -> Path:
+    if data is None and not DEBIAN_FASHION_MNIST.is_dir():
+        raise InputError("give --data, or install Debian's package dataset-fashion-mnist")
+    return data or DEBIAN_FASHION_MNIST
+
+
+def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
+    train = reader.read(data)
+    if not sources.has_test_set(data):
+        raise InputError(
+            f"{data} has no test set. Give a folder of IDX files or of CIFAR binary batches, or an "
+            ".npz with x_train, y_train, x_test and y_test"
+        )
+    test = reader.read(data, "test")
+    if train.y is None or test.y is None or len(train.x) < _FEWEST:
+        raise InputError(
+            f"{data} needs labels for both sets, and at least {_FEWEST} training inputs"
+        )
+    return train, test
+
+
+def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, seed: int) -> Task:
+    """Balanced subsets, downsampled and then standardised (Appendix G)."""
+    reader = DataOptions(standardise=True, downsample=(pixels and str(pixels)) or None)
+    sides = []
+    for whole, count, name in zip(
+        both_sets(data, reader), counts, ("training", "test"), strict=True
+    ):
+        assert whole.y is not None
+        labels = labels_of(whole.y, len(whole.x), f"the {name} labels")
+        sizes = np.unique(labels, return_counts=True)[1]
+        each = min(sizes.min(), (count or len(labels)) // len(sizes))
+        if len(sizes) < 2 or each * len(sizes) < _FEWEST:
+            raise InputError(
+                f"a balanced {name} set from {data} would have {each} of each of {len(sizes)} "
+                f"classes. It needs two classes and {_FEWEST} images"
+            )
+        rows = datasets.balanced(labels, each * len(sizes), seed)
+        if count and len(rows) != count:
+            print(f"Using {len(rows):,} {name} images, to keep them balanced", file=sys.stderr)
+        net = network("CNN", 1, padding="same")
+        x = as_inputs(reader.prepared(whole, rows, net, data).x, str(data), net)
+        sides.append(Labelled(x, labels[rows]))
+    train, test = sides
+    if train.x.shape[1:] != test.x.shape[1:]:
+        shapes = (by(side.x.shape[1:]) for side in sides)
+        raise InputError("the training images are {} and the test images {}".format(*shapes))
+    if unknown := set(test.y.tolist()) - set(train.y.tolist()):
+        raise InputError(
+            f"the test set of {data} has the class {min(unknown)!r}, which training lacks"
+        )
+    return Task(train, test)
+
+
+def table(path: Path | None) -> Labelled | None:
+    """Rows of inputs with one target."""
+    if path is None:
+        return None
+    found = DataOptions().read(path, labelled=True)
+    if found.y is None:
+        raise InputError(f"{path} has no targets; give a table with them in its last column")
+    x = as_inputs(found.x, str(path)).astype(float)
+    y = targets_of(found.y, len(x), classify=False, name=f"the target of {path}").values
+    return Labelled(x, y[:, -1])

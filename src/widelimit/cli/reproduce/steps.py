@@ -1,0 +1,41 @@
+"""An experiment's finished steps, each in a file that is named by all it depends on."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from widelimit.cli import files
+from widelimit.cli.data.dataset import reading
+from widelimit.kernels.errors import InputError
+from widelimit.verify.reproductions.experiment import Step
+
+FORMAT = 1
+
+
+class Steps:
+    """`identity` describes the experiment, its size, its seed and its data."""
+
+    def __init__(self, store: Path, identity: str) -> None:
+        self.folder = store / _name(f"{FORMAT} {identity}")
+        files.make_folder(self.folder)
+        files.check_writable(self.folder / "step.npz")
+
+    def remembered(self, key: str, compute: Callable[[], Step]) -> Step:
+        path = self.folder / f"{_name(key)}.npz"
+        if path.exists():
+            try:
+                with reading(path, "whole"), path.open("rb") as file:
+                    return dict(np.lib.npyio.NpzFile(file))  # the archive has checksums
+            except InputError:
+                warnings.warn(f"the step {path} is damaged, so it is done again", stacklevel=1)
+        step = compute()
+        with files.replacing(path) as file:
+            np.savez_compressed(file, **step)  # type: ignore[arg-type]
+        return step
+
+
+def _name(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,86 @@
+"""The architectures of Novak et al., and how well their GPs classify (Appendix G)."""
+
+import contextlib
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels import machine
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.exact import nngp
+from widelimit.kernels.inference.cholesky import Triangle
+from widelimit.kernels.inference.fit import Noise, fit
+from widelimit.kernels.inference.targets import targets_of
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.verify.reproductions.experiment import Labelled, Run, Step
+
+ARCHITECTURES = "FCN", "LCN", "LCN, pooled", "CNN", "CNN, pooled"
+MONTE_CARLO_NOISE = 1e-4  # of the mean diagonal (G.2)
+
+
+class Units(NamedTuple):
+    activation: str
+    weight_var: float
+    bias_var: float
+
+
+CRITICAL_ERF = Units("erf", 1.7562, 0.1841)  # G.1
+
+
+def network(
+    architecture: str,
+    depth: int,
+    units: Units = CRITICAL_ERF,
+    padding: str = "valid",
+    readout: nn.Readout | None = None,
+) -> Network:
+    scales: dict[str, Any] = {"weight_var": units.weight_var, "bias_var": units.bias_var}
+    dense, phi = nn.Dense(**scales), nn.Activation(units.activation)
+    if architecture == "FCN":
+        return Network(nn.Flatten(), nn.Repeat(depth, dense, phi), dense)
+    kind = nn.Conv if architecture.startswith("CNN") else nn.Local
+    readout = readout or (nn.GlobalAvgPool() if architecture.endswith("pooled") else nn.Flatten())
+    return Network(nn.Repeat(depth, kind((3, 3), padding=padding, **scales), phi), readout, dense)
+
+
+class Kernels(NamedTuple):
+    train: Array
+    cross: Array  # (test inputs, training inputs)
+
+
+class Task(NamedTuple):
+    train: Labelled
+    test: Labelled
+
+    @property
+    def targets(self) -> Array:
+        return targets_of(self.train.y, len(self.train.y), classify=True).values
+
+    def exact(self, net: Network, run: Run, dtype: str = "float64") -> Kernels:
+        name = hashlib.sha256(repr((net, dtype)).encode()).hexdigest()[:16]
+        options: dict[str, Any] = {"backend": run.backend, "dtype": dtype}
+        options["progress"] = run.tiles is not None
+        stores = (run.tiles and run.tiles / f"{name}-{part}" for part in Kernels._fields)
+        return Kernels(
+            nngp(net, self.train.x, store=next(stores), **options),
+            nngp(net, self.test.x, self.train.x, store=next(stores), **options),
+        )
+
+    def scores(self, outputs: Array) -> Step:
+        """For each test image: 100 if it is classified correctly, and its squared error."""
+        targets = targets_of(self.train.y, len(self.train.y), classify=True)
+        wanted = targets.like(self.test.y, len(outputs), "the test labels").values
+        right = wanted[np.arange(len(outputs)), outputs.argmax(axis=1)] > 0
+        return {"accuracy": 100.0 * right, "loss": np.square(outputs - wanted).mean(axis=1)}
+
+    def gp_scores(self, kernels: Kernels, relative_noise: float) -> Step:
+        """A kernel that cannot be solved predicts 0, and so scores as chance does (G.4)."""
+        noise, eps = Noise(relative_noise, relative=True), float(np.finfo(kernels.train.dtype).eps)
+        weights, system = np.zeros_like(self.targets), Triangle.of(kernels.train)
+        with machine.algebra(None):
+            with contextlib.suppress(InputError):
+                weights = fit(system, self.targets, noise, eps, progress=False).weights
+            return self.scores(kernels.cross @ weights)

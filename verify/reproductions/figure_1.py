@@ -1,0 +1,94 @@
+"""Novak et al., Figure 1: what locality, weight sharing and pooling each bring (Appendix G.6)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.verify.reproductions import experiment, finite_classifiers
+from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, Units, network
+from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.findings import beats, contrast, matches
+from widelimit.verify.reproductions.finite_classifiers import Search
+
+_UNITS = Units("relu", 2, 0.01)
+_NOISES = 1e-2, 1e-4, 1e-9  # of the mean diagonal
+LONG_KERNELS = True  # at the full size, so their tiles are stored
+
+
+class Size(NamedTuple):
+    train_count: int | None  # None is all
+    test_count: int | None
+    pixels: int | None
+    depth: int
+    widths: tuple[int, int, int]  # of FCN, LCN and CNN
+    search: Search
+
+
+DEFAULT = Size(1000, 2000, 12, 4, (512, 16, 32), Search((1e-2, 1e-3), (0,), (64,), 800, 2, 10, 4))
+FULL = Size(
+    None,
+    None,
+    None,
+    8,
+    (2**12, 2**5, 2**10),
+    Search(
+        rates=tuple(10.0**-k for k in range(2, 13)),
+        weight_decays=(0, *(10.0**-k for k in range(2, 8))),
+        batches=(64,),
+        steps=2**18,
+        slow_after=2,
+        stop_after=10,
+        seeds=4,
+    ),
+)
+
+
+def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+    nets = {name: network(name, size.depth, _UNITS) for name in ARCHITECTURES}
+    widths = dict(zip(("FCN", "LCN", "CNN"), size.widths, strict=True))
+    models = [(net, widths[name[:3]]) for name, net in nets.items()]
+    results = finite_classifiers.trained(run, task, models, size.search, "accuracy")
+
+    def limit(name: str) -> Step:
+        kernels = task.exact(nets[name], run)
+        tried = (task.gp_scores(kernels, n) | {"relative_noise": np.array(n)} for n in _NOISES)
+        return max(tried, key=lambda step: step["accuracy"].mean())
+
+    limits = run.each("exact kernels", nets, limit)
+    fcn, lcn, lcn_pooled, cnn, cnn_pooled = (each.accuracy for each in results)
+    fcn_gp, lcn_gp, lcn_pooled_gp, cnn_gp, cnn_pooled_gp = (s["accuracy"] for s in limits.values())
+    findings = [
+        beats("Locality helps a GP: LCN-GP beats FCN-GP", lcn_gp, fcn_gp),
+        beats("Locality helps a network: LCN beats FCN", lcn, fcn),
+        matches("Weight sharing does nothing for a GP", cnn_gp, lcn_gp),
+        beats("Weight sharing helps a network: CNN beats LCN", cnn, lcn),
+        matches("Pooling does nothing for an LCN-GP", lcn_pooled_gp, lcn_gp),
+        matches("Pooling does nothing for an LCN", lcn_pooled, lcn),
+        beats("Pooling helps a CNN-GP", cnn_pooled_gp, cnn_gp),
+        beats("Pooling helps a CNN", cnn_pooled, cnn),
+        beats("A trained CNN beats its GP", cnn, cnn_gp),
+        matches("A trained FCN matches its GP", fcn, fcn_gp),
+        matches("A trained LCN matches its GP", lcn, lcn_gp),
+    ]
+    numbers: dict[str, Any] = {
+        name: {
+            "trained": {"width": widths[name[:3]]} | found.numbers(),
+            "gp": {
+                "accuracy": contrast(step["accuracy"]).numbers(),
+                "relative_noise": step["relative_noise"],
+            },
+        }
+        for (name, step), found in zip(limits.items(), results, strict=True)
+    }
+    figure = experiment.figure(7, 3.8)
+    axes = figure.subplots()
+    for shift, kind, label in ((-0.2, "trained", "trained with Adam"), (0.2, "gp", "its GP")):
+        points = [each[kind]["accuracy"] for each in numbers.values()]
+        values, errors = ([point[k] for point in points] for k in ("value", "stderr"))
+        bars = axes.bar(np.arange(len(nets)) + shift, values, 0.4, yerr=errors, label=label)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
+    axes.set_xticks(range(len(nets)), nets)
+    axes.set_ylabel("accuracy (%), with its standard error")
+    axes.margins(y=0.1)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return Outcome(findings, numbers, figure)

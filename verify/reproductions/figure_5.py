@@ -1,0 +1,146 @@
+"""Novak et al., Figures 5 and 10: Monte Carlo kernels over n and M (Appendix G.2)."""
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from widelimit.kernels.inputs import Array
+from widelimit.limits.finite import FiniteNetwork
+from widelimit.verify.reproductions import experiment, finite_classifiers
+from widelimit.verify.reproductions.classifiers import (
+    ARCHITECTURES,
+    MONTE_CARLO_NOISE,
+    Task,
+    network,
+)
+from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.findings import Finding, Measured, beats, contrast, matches
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DEPTH = 3
+# A distance's error comes from the networks, so it is measured again over seeds, on a few images.
+_FEW = 64
+_SMALL, _LARGE = (4, 2), (16, 8)  # n and M
+LONG_KERNELS = False
+
+
+class Size(NamedTuple):
+    train_count: int
+    test_count: int
+    pixels: int
+    largest: int  # n and M are the powers of 2 up to this
+    seeds: int
+
+
+DEFAULT = Size(1000, 2000, 8, 128, 32)
+FULL = Size(2000, 4000, 8, 1024, 128)
+
+
+def distance(kernel: Array, limit: Array) -> float:
+    """Eq. 126."""
+    return float(np.square(kernel - limit).sum() / np.square(limit).sum())
+
+
+def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+    powers, few = [2**k for k in range(size.largest.bit_length())], task.train.x[:_FEW]
+    nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
+
+    def exact(name: str) -> Step:
+        kernels = task.exact(nets[name], run)
+        return task.gp_scores(kernels, MONTE_CARLO_NOISE) | {"kernel": kernels.train}
+
+    def row(key: tuple[str, int]) -> dict[str, Any]:
+        inputs, limit = (nets[key[0]], task.train.x, task.test.x), limits[key[0]]["kernel"]
+        found = [
+            (task.gp_scores(each, MONTE_CARLO_NOISE)["accuracy"], distance(each.train, limit))
+            for each in finite_classifiers.estimates(*inputs, key[1], powers, run.seed_for(*key))
+        ]
+        return dict(zip(("accuracy", "distance"), zip(*found, strict=True), strict=True))
+
+    def repeated(key: tuple[str, tuple[int, int]]) -> dict[str, Any]:
+        net, (width, draws) = nets[key[0]], key[1]
+        kernels = (
+            next(finite_classifiers.estimates(net, few, few[:0], width, [draws], seed)).train
+            for seed in (run.seed_for(*key, n) for n in range(size.seeds))
+        )
+        limit = limits[key[0]]["kernel"][:_FEW, :_FEW]
+        return {"distance": [distance(kernel, limit) for kernel in kernels]}
+
+    limits = run.each("exact kernels", nets, exact)
+    with finite_classifiers.one_thread_each() as threads:
+        rows = run.each("Monte Carlo kernels", itertools.product(nets, powers[::-1]), row, threads)
+        again = run.each("distances", itertools.product(nets, (_SMALL, _LARGE)), repeated, threads)
+    spread = {key: Measured.mean(step["distance"]).log() for key, step in again.items()}
+
+    findings, numbers = [], {}
+    for name, net in nets.items():
+        right, far = (
+            np.array([rows[name, n][k] for n in powers]) for k in ("accuracy", "distance")
+        )
+        # Each network adds this many outer products to the kernel, so its rank grows by as many.
+        features = [FiniteNetwork(net, few.shape[1:], n).features for n in powers]
+        octaves = np.rint(np.log2(np.outer(features, powers) / len(task.train.x)))
+        findings += [
+            beats(f"{name}: accuracy rises with n M", right[-1, -1], right[0, 0]),
+            matches(f"{name}: it reaches the exact GP's", right[-1, -1], limits[name]["accuracy"]),
+            Finding(
+                f"{name}: the distance falls with n M",
+                "log of the ratio of distances",
+                spread[name, _SMALL] - spread[name, _LARGE],
+            ),
+            _band(name, right, octaves),
+        ]
+        numbers[name] = {
+            "accuracy": right.mean(axis=2),
+            "distance": far,
+            "features_of_a_network": features,
+            "exact_accuracy": contrast(limits[name]["accuracy"]).numbers(),
+        }
+    findings += [
+        Finding(
+            f"Shared weights converge more slowly{ending}",
+            "log of the ratio of distances",
+            spread[f"CNN{ending}", _LARGE] - spread[f"LCN{ending}", _LARGE],
+        )
+        for ending in ("", ", pooled")
+    ]
+    figure = _figure(numbers, powers, len(task.train.x))
+    return Outcome(findings, {"widths_and_draws": powers, "architectures": numbers}, figure)
+
+
+def _band(name: str, right: Array, octaves: Array) -> Finding:
+    """Where the rank just reaches the number of inputs, against a quarter of that rank."""
+    statement, sides = f"{name}: accuracy dips in the band", (octaves == -2, octaves == 0)
+    if not all(side.any() for side in sides):
+        return Finding(statement, "", Measured(math.nan), doubt="the grid does not cross the band")
+    return beats(statement, *(right[side].mean(axis=0) for side in sides))
+
+
+def _figure(numbers: dict[str, Any], powers: list[int], count: int) -> "Figure":
+    figure = experiment.figure(13, 5.2)
+    panels, places = figure.subplots(2, len(numbers), sharex=True, sharey=True), np.log2(powers)
+    grids = [
+        np.array([each["accuracy"] for each in numbers.values()]),
+        np.log10([each["distance"] for each in numbers.values()]),
+    ]
+    labels, colours = ("accuracy (%)", "log10 of the distance (Eq. 126)"), ("viridis", "magma_r")
+    for row, grid, label, cmap in zip(panels, grids, labels, colours, strict=True):
+        for axes, values in zip(row, grid, strict=True):
+            mesh = axes.pcolormesh(
+                places, places, values, vmin=grid.min(), vmax=grid.max(), cmap=cmap
+            )
+        figure.colorbar(mesh, ax=row, label=label)
+        row[0].set_ylabel("channels n")
+    for top, bottom, (name, each) in zip(*panels, numbers.items(), strict=True):
+        top.set_title(f"{name} (exact: {each['exact_accuracy']['value']:.1f}%)", fontsize=10)
+        band = np.log2(count / np.array(each["features_of_a_network"]))
+        top.plot(band, places, "w--", linewidth=1, scalex=False, scaley=False)
+        bottom.set_xlabel("networks M")
+        bottom.set_xticks(places, map(str, powers), fontsize=8)
+        bottom.set_yticks(places, map(str, powers))
+    figure.suptitle("Dashed: where the rank reaches the number of training images", fontsize=10)
+    return figure

@@ -1,0 +1,108 @@
+"""Novak et al., Figures 6b, 8 and 9: trained networks at growing width, and their GPs (G.1)."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from widelimit.verify.reproductions import experiment, finite_classifiers
+from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, network
+from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.findings import Finding, Measured, beats, contrast, matches
+from widelimit.verify.reproductions.finite_classifiers import Search, Trained
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DEPTH, _NOISE = 3, 1e-10
+_FITS = (99.0, float("inf"))  # percent of the training set
+_ROWS = {"accuracy": "accuracy (%)", "loss": "validation loss", "training_loss": "training loss"}
+LONG_KERNELS = False
+
+
+class Size(NamedTuple):
+    train_count: int
+    test_count: int
+    pixels: int
+    widths: tuple[int, ...]
+    dense_factor: int  # an FCN is so many times wider
+    search: Search
+
+
+DEFAULT = Size(500, 4000, 8, (16, 32, 64), 4, Search((1e-2, 1e-3), (0,), (50,), 1000, 20, 100, 4))
+FULL = Size(
+    500,
+    4000,
+    8,
+    tuple(2**k for k in range(13)),
+    1,
+    Search(
+        rates=tuple(10.0**-k for k in range(16)),
+        weight_decays=(0, *(10.0**-k for k in range(9))),
+        batches=(10, 25, 50, 100, 200),
+        steps=2**19,
+        slow_after=20,
+        stop_after=100,
+        seeds=4,
+    ),
+)
+
+
+def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+    nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
+    widths = {n: [w * (size.dense_factor if n == "FCN" else 1) for w in size.widths] for n in nets}
+    models = [(nets[name], width) for name in nets for width in widths[name]]
+    results = iter(finite_classifiers.trained(run, task, models, size.search, "loss"))
+    limits = run.each(
+        "exact kernels", nets, lambda name: task.gp_scores(task.exact(nets[name], run), _NOISE)
+    )
+    findings, numbers = [], {}
+    for name, limit in limits.items():
+        found = [next(results) for _ in widths[name]]
+        findings += _findings(name, found, limit)
+        numbers[name] = {
+            "gp": {row: contrast(limit[row]).numbers() for row in ("accuracy", "loss")},
+            "trained": [
+                {"width": width} | each.numbers()
+                for width, each in zip(widths[name], found, strict=True)
+            ],
+        }
+    return Outcome(findings, numbers, _figure(numbers))
+
+
+def _findings(name: str, found: list[Trained], limit: Step) -> list[Finding]:
+    """G.1 keeps only the networks that fit, so the narrowest is the first that does, if any."""
+    narrow = next((each for each in found[:-1] if each.training_accuracy[0] == 100), found[0])
+    wide = found[-1]
+    # Each gap to the GP's loss counts as positive, on whichever side it lies.
+    gaps = [each.loss - limit["loss"] for each in (narrow, wide)]
+    closer = contrast(*(gap if gap.mean() > 0 else -gap for gap in gaps))
+    return [
+        beats(f"{name}: accuracy rises with width", wide.accuracy, narrow.accuracy),
+        matches(f"{name}: the widest has its GP's accuracy", wide.accuracy, limit["accuracy"]),
+        Finding(f"{name}: the loss nears its GP's", "fall in the gap", closer),
+        Finding(
+            f"{name}: the narrowest does not underfit",
+            "training accuracy, %",
+            Measured.mean(narrow.training_accuracy),
+            _FITS,
+        ),
+    ]
+
+
+def _figure(numbers: dict[str, Any]) -> "Figure":
+    figure = experiment.figure(13, 7)
+    panels = figure.subplots(len(_ROWS), len(numbers), sharex="col", sharey="row")
+    for column, (name, each) in zip(panels.T, numbers.items(), strict=True):
+        widths = [point["width"] for point in each["trained"]]
+        for axes, row in zip(column, _ROWS, strict=True):
+            values, errors = ([p[row][k] for p in each["trained"]] for k in ("value", "stderr"))
+            axes.errorbar(widths, values, errors, fmt="o--", ms=4, capsize=2, label="trained")
+            if row in each["gp"]:
+                axes.axhline(each["gp"][row]["value"], color="C1", label="its GP")
+            axes.set(xscale="log", yscale="log" if row == "training_loss" else "linear")
+            axes.set_xticks(widths, map(str, widths))
+            axes.set_xticks([], minor=True)
+        column[0].set_title(name)
+        column[-1].set_xlabel("width")
+    for axes, label in zip(panels[:, 0], _ROWS.values(), strict=True):
+        axes.set_ylabel(label)
+    panels[0, 0].legend(frameon=False)
+    return figure

@@ -1,0 +1,101 @@
+"""From scores on test images, over seeds, to verdicts. See docs/reproductions.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from widelimit.kernels.inputs import Array
+from widelimit.verify import decide
+from widelimit.verify.claim import Check, Verdict
+
+ERROR_RATE = 0.01  # that any verdict of one experiment is wrong
+POSITIVE = (0.0, math.inf)
+SAME_ACCURACY = (-2.0, 2.0)  # percentage points
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A value, and for each independent source of error its variance and degrees of freedom."""
+
+    value: float
+    errors: tuple[tuple[float, int], ...] = ()
+
+    @classmethod
+    def mean(cls, samples: Array) -> "Measured":
+        count = len(samples)
+        return cls(float(samples.mean()), ((float(samples.var(ddof=1)) / count, count - 1),))
+
+    def __sub__(self, other: "Measured") -> "Measured":
+        return Measured(self.value - other.value, self.errors + other.errors)
+
+    def log(self) -> "Measured":
+        """By the delta method. It is undefined, and so inconclusive, for a value below 0."""
+        if not self.value > 0:
+            return Measured(math.nan)
+        errors = tuple((variance / self.value**2, count) for variance, count in self.errors)
+        return Measured(math.log(self.value), errors)
+
+    @property
+    def stderr(self) -> float:
+        return math.sqrt(sum(variance for variance, _ in self.errors))
+
+    def radius(self, error_rate: float) -> float:
+        """Student's t, with Welch and Satterthwaite's degrees of freedom."""
+        if not self.stderr > 0:
+            return self.stderr
+        freedom = 1 / sum((v / self.stderr**2) ** 2 / count for v, count in self.errors)
+        return -float(special.stdtrit(freedom, error_rate / 2)) * self.stderr
+
+    def numbers(self) -> dict[str, float]:
+        return {"value": self.value, "stderr": self.stderr}
+
+
+def contrast(first: Array, second: Array | None = None) -> Measured:
+    """The mean of `first`, less that of `second`. Each is (images,) or (seeds, images).
+
+    The images are the same on both sides, so they are paired, and the seeds are not.
+    """
+    sides = [np.atleast_2d(side) for side in (first, second) if side is not None]
+    by_image = sides[0].mean(axis=0) - sum(side.mean(axis=0) for side in sides[1:])
+    found = Measured.mean(by_image)
+    by_seed = (Measured.mean(side.mean(axis=1)) for side in sides if len(side) > 1)
+    return Measured(found.value, found.errors + tuple(each.errors[0] for each in by_seed))
+
+
+class Finding(NamedTuple):
+    """`statement` holds if `quantity`, which is `measured`, lies within `margin`."""
+
+    statement: str
+    quantity: str
+    measured: Measured
+    margin: tuple[float, float] = POSITIVE
+    doubt: str = ""  # why the measurement cannot be relied on
+
+
+def beats(statement: str, first: Array, second: Array) -> Finding:
+    return Finding(statement, "gain in accuracy, points", contrast(first, second))
+
+
+def matches(statement: str, first: Array, second: Array) -> Finding:
+    return Finding(statement, "gain in accuracy, points", contrast(first, second), SAME_ACCURACY)
+
+
+def judged(findings: Sequence[Finding]) -> list[Check]:
+    """The error rate is split evenly among them (Bonferroni)."""
+    checks = []
+    for statement, quantity, measured, margin, doubt in findings:
+        radius = measured.radius(ERROR_RATE / len(findings))
+        low, high = measured.value - radius, measured.value + radius
+        with np.errstate(invalid="ignore"):
+            verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
+        tie = margin == POSITIVE and low == high == 0  # as when two models agree on every image
+        verdict = Verdict.INCONCLUSIVE if doubt or tie else verdict
+        detail = f"{quantity}; {doubt}" if doubt else quantity
+        checks.append(
+            Check(statement, "statistical", verdict, measured.value, (low, high), margin, detail)
+        )
+    return checks

@@ -1,0 +1,183 @@
+"""Matthews et al.: a Bayesian network of three layers of 50 against its GP."""
+
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from widelimit.kernels import extras
+from widelimit.kernels import layers as nn
+from widelimit.kernels.errors import AccuracyWarning, InputError
+from widelimit.kernels.inference.posterior import Posterior, posterior
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.limits.bayesian.posterior import GROUPS, finite_posterior
+from widelimit.verify import datasets
+from widelimit.verify.reproductions import experiment
+from widelimit.verify.reproductions.experiment import Labelled, Outcome, Run, Step
+from widelimit.verify.reproductions.findings import Finding, Measured
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WIDTH, _DEPTH = 50, 3
+_VARIANCES = 0.8, 0.2, 0.1  # of weights, biases and noise
+_CLOSE = (-np.inf, 0.25)  # of the GP's predictive standard deviation
+_AGREE = (-np.inf, 0.03)
+_AS_GOOD = (-0.1, 0.1)  # nats for each test input
+_YACHT_TRAINING = 100
+
+
+class Size(NamedTuple):
+    prior_draws: int
+    chains: int
+    warmup: int
+    draws: int
+
+
+DEFAULT, FULL = Size(200_000, 4, 100, 300), Size(2_000_000, 4, 1000, 5000)
+
+
+class Problem(NamedTuple):
+    train: Labelled
+    test_x: Array
+    test_y: Array | None = None
+    stored: Any = None  # the authors' results. Where there are none, the variances are fitted
+
+
+def problems(snelson: Labelled | None, yacht: Labelled | None, seed: int) -> dict[str, Problem]:
+    found, stored = {}, datasets.matthews_posteriors()
+    for name, key in (("1-D", "line"), ("XOR", "xor")):
+        x, y, test = (np.array(stored[key][part]) for part in ("x_train", "y_train", "x_test"))
+        found[name] = Problem(Labelled(x, y), test, stored=stored[key])
+    if snelson:
+        if snelson.x.shape[1:] != (1,) or len(snelson.x) < 4:
+            raise InputError(f"Snelson's set is 200 rows of x and y; got x of {snelson.x.shape}")
+        x, y = snelson.x - 3, snelson.y
+        found["Snelson"] = Problem(Labelled(x[::2], y[::2]), x[1::2], y[1::2])
+    if yacht:
+        if yacht.x.ndim != 2 or len(yacht.x) < _YACHT_TRAINING + 2:
+            raise InputError(f"the yacht set is 308 rows of 7 numbers; got x of {yacht.x.shape}")
+        generator = np.random.default_rng(seed)
+        table = datasets.standardise(generator.permutation(np.column_stack(yacht)).T).T
+        x, y = table[:, :-1], table[:, -1] + generator.normal(0, 0.1, len(table))
+        n = _YACHT_TRAINING
+        found["yacht"] = Problem(Labelled(x[:n], y[:n]), x[n:], y[n:])
+    return found
+
+
+def network(weight_var: float, bias_var: float) -> Network:
+    """The authors' nonlinearity is sqrt(2) ReLU, whose factor is folded into the weights."""
+    first, later = (nn.Dense(weight_var=v * weight_var, bias_var=bias_var) for v in (1, 2))
+    return Network(first, nn.Repeat(_DEPTH, nn.Activation("relu"), later))
+
+
+def _gp(train: Labelled, weight_var: float, bias_var: float, noise_var: float) -> Posterior:
+    net = network(weight_var, bias_var)
+    return posterior(net, *train, noise_var=noise_var, backend="numpy", progress=False)
+
+
+def _limit(problem: Problem) -> dict[str, Any]:
+    variances = np.array(_VARIANCES)
+    if problem.stored is None:
+
+        def misfit(logs: Array) -> float:
+            return -float(_gp(problem.train, *np.exp(logs)).log_evidence or 0)
+
+        best = scipy.optimize.minimize(misfit, np.log(variances), bounds=[(-8, 3)] * 3)
+        variances = np.exp(best.x)
+    gp = _gp(problem.train, *variances)
+    at = gp.predict(problem.test_x)
+    fitted = {"variances": variances, "log_evidence": gp.log_evidence}
+    return fitted | {"mean": at.mean, "variance": at.variance}
+
+
+def reproduce(run: Run, size: Size, given: dict[str, Problem]) -> Outcome:
+    extras.imported("pyro", "torch", "this experiment")
+    limits = run.each("GPs", given, lambda name: _limit(given[name]))
+
+    def finite(key: tuple[str, str]) -> dict[str, Any]:
+        problem, (*scales, noise_var) = given[key[0]], limits[key[0]]["variances"]
+        # The verdicts carry its doubts.
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+            found = finite_posterior(
+                network(*scales),
+                *problem.train,
+                width=_WIDTH,
+                noise_var=noise_var,
+                seed=run.seed_for(*key),
+                method=key[1],
+                draws=size.draws if key[1] == "nuts" else size.prior_draws,
+                chains=size.chains,
+                warmup=size.warmup,
+            )
+        numbers = vars(found) | vars(found.predict(problem.test_x))
+        kept = {n: v for n, v in numbers.items() if v is not None and not n.startswith("_")}
+        return kept | {"doubt": "; ".join(found.doubts)}
+
+    keys = [(n, m) for n in given for m in ("importance", "nuts") if m == "nuts" or given[n].stored]
+    steps = run.each("finite networks", keys, finite)
+    findings, numbers = [], {}
+    for name, problem in given.items():
+        methods = {method: step for (owner, method), step in steps.items() if owner == name}
+        findings += _findings(name, problem, limits[name], methods)
+        numbers[name] = {"x_test": problem.test_x, "gp": limits[name]} | methods
+    return Outcome(findings, numbers, _figure(given, numbers))
+
+
+def _mean_gap(first: Array, second: Array, stderr: Array, unit: Array | float = 1) -> Measured:
+    """The errors at different inputs are taken as fully correlated, which is the worst case."""
+    error = float(np.mean(stderr / unit))
+    return Measured(float(np.mean(abs(first - second) / unit)), ((error**2, GROUPS - 1),))
+
+
+def _findings(name: str, problem: Problem, gp: Step, methods: dict[str, Step]) -> list[Finding]:
+    nuts, noise_var = methods["nuts"], gp["variances"][2]
+    gap = _mean_gap(nuts["mean"], gp["mean"], nuts["stderr"], np.sqrt(gp["variance"] + noise_var))
+    doubt, quantity = str(nuts["doubt"]), "mean gap between the means"
+    findings = [
+        Finding(f"{name}: the network is near its GP", f"{quantity}, in sd", gap, _CLOSE, doubt)
+    ]
+    if problem.test_y is not None:
+        ours, limit = (
+            scipy.stats.norm.logpdf(problem.test_y, s["mean"], np.sqrt(s["variance"] + noise_var))
+            for s in (nuts, gp)
+        )
+        statement = f"{name}: it predicts as well as its GP"
+        gain = Measured.mean(np.asarray(ours - limit))
+        return [*findings, Finding(statement, "gain in log density", gain, _AS_GOOD, doubt)]
+    prior, hmc = methods["importance"], np.array(problem.stored["hmc_mean"])
+    both = _mean_gap(nuts["mean"], prior["mean"], np.hypot(nuts["stderr"], prior["stderr"]))
+    doubts = "; ".join(filter(None, (doubt, str(prior["doubt"]))))
+    findings.append(Finding(f"{name}: the two methods agree", quantity, both, _AGREE, doubts))
+    for method, step in methods.items():
+        gap, statement = _mean_gap(step["mean"], hmc, step["stderr"]), f"{name}: {method} agrees"
+        findings.append(
+            Finding(f"{statement} with the authors' HMC", quantity, gap, _AGREE, str(step["doubt"]))
+        )
+    return findings
+
+
+def _figure(given: dict[str, Problem], numbers: dict[str, Any]) -> "Figure":
+    figure = experiment.figure(3.3 * len(given), 3.6)
+    for axes, (name, problem) in zip(figure.subplots(1, len(given)), given.items(), strict=True):
+        gp, nuts = numbers[name]["gp"], numbers[name]["nuts"]
+        if problem.test_x.shape[1] == 1:
+            order = problem.test_x[:, 0].argsort()
+            x = problem.test_x[order, 0]
+            for step, colour, label in ((gp, "C1", "GP"), (nuts, "C0", "network")):
+                mean, reach = step["mean"][order], 2 * np.sqrt(step["variance"][order])
+                axes.plot(x, mean, colour, label=f"{label}, 2 sd")
+                axes.fill_between(x, mean - reach, mean + reach, color=colour, alpha=0.2, lw=0)
+            axes.plot(*problem.train, "k.", ms=3)
+            axes.set(xlabel="x", ylabel="output")
+        else:
+            axes.axline((0, 0), slope=1, color="C1", lw=1)
+            axes.plot(gp["mean"], nuts["mean"], "C0.", label="network")
+            if problem.stored:
+                axes.plot(gp["mean"], problem.stored["hmc_mean"], "k+", ms=4, label="the authors'")
+            axes.set(xlabel="the GP's mean", ylabel="the network's mean")
+        axes.set_title(name)
+        axes.legend(frameon=False, fontsize=8)
+    return figure
