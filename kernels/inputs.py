@@ -74,3 +74,13 @@ def _check_finite(array: Array, name: str) -> None:
             index = [start + first, *rest]
             value = "NaN" if xp.isnan(array[tuple(index)]) else "infinite"
             raise InputError(f"{name}{index} is {value}; inputs must be finite")
+
+
+def like_training(x: ArrayLike, name: str, training: Array) -> Array:
+    inputs, shape = as_inputs(devices.on_host(x), name), training.shape
+    if inputs.shape[1:] != shape[1:]:
+        raise InputError(
+            f"{name} has shape {inputs.shape} and the training inputs have shape {shape}; they "
+            "must agree after the first axis"
+        )
+    return inputs

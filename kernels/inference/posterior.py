@@ -18,7 +18,7 @@ from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.targets import Targets, targets_of
 from widelimit.kernels.inference.tiles import Resources, Tiles, length
-from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels.inputs import Array, as_inputs, like_training
 from widelimit.kernels.job import slices
 from widelimit.kernels.network import Network
 
@@ -206,13 +206,3 @@ def _is_iterative(solver: str, count: int, resources: Resources) -> bool:
             "Use fewer, or give a store and solve by conjugate gradients",
         )
     return solver == "conjugate-gradients"
-
-
-def like_training(x: ArrayLike, name: str, training: Array) -> Array:
-    inputs, shape = as_inputs(devices.on_host(x), name), training.shape
-    if inputs.shape[1:] != shape[1:]:
-        raise InputError(
-            f"{name} has shape {inputs.shape} and the training inputs have shape {shape}; they "
-            "must agree after the first axis"
-        )
-    return inputs

@@ -16,10 +16,9 @@ from widelimit.kernels.exact import covariance_of
 from widelimit.kernels.inference import cholesky
 from widelimit.kernels.inference.covariance import Covariance
 from widelimit.kernels.inference.fit import Noise, fit
-from widelimit.kernels.inference.posterior import like_training
 from widelimit.kernels.inference.targets import Targets, targets_of
 from widelimit.kernels.inference.tiles import Resources, Tiles
-from widelimit.kernels.inputs import as_inputs
+from widelimit.kernels.inputs import as_inputs, like_training
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
 

@@ -10,10 +10,8 @@ from numpy.typing import ArrayLike
 from widelimit.kernels import devices, machine
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import AccuracyWarning, InputError, one_of, variance, whole_number
-from widelimit.kernels.inference.posterior import like_training
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.job import slices
+from widelimit.kernels.inputs import Array, as_inputs, like_training
 from widelimit.kernels.network import Network, every_layer, unrolled
 from widelimit.limits.bayesian.importance import PriorDraws
 from widelimit.limits.bayesian.problem import Problem
@@ -80,10 +78,9 @@ class FinitePosterior:
     def predict(self, x: ArrayLike) -> FinitePrediction:
         """Every network is run on `x`, so the time grows as draws times inputs."""
         inputs = like_training(x, "x", self._problem.x)
+        groups = np.split(inputs, range(_INPUTS_AT_ONCE, len(inputs), _INPUTS_AT_ONCE))
         with machine.using(self._threads):
-            parts = [
-                self._moments(inputs[rows]) for rows in slices(0, len(inputs), _INPUTS_AT_ONCE)
-            ]
+            parts = [*map(self._moments, groups)]
         mean, spread, stderr = map(np.concatenate, zip(*parts, strict=True))
         if not np.isfinite(spread).all():
             raise InputError("the prediction overflows; bring the inputs and targets nearer to 1")
