@@ -1,16 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: verify test test-deep lint notebooks bench seeds calibrate
 
-verify: .venv/.has-test
+verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
 
-test: .venv/.has-test
-	$(BIN)/pytest $(ARGS)
+test: .venv/.has-ci
+	$(PYTEST) $(ARGS)
 
-test-deep: .venv/.has-test
-	$(BIN)/pytest --hypothesis-profile=deep $(ARGS)
+test-deep: .venv/.has-ci
+	$(PYTEST) --hypothesis-profile=deep $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -39,6 +40,10 @@ calibrate: .venv/.has-test
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("widelimit needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
+
+.venv/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
 
 .venv/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

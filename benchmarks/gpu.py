@@ -83,6 +83,9 @@ if __name__ == "__main__":
         sys.exit(f"This {missing}")
     if not options.no_tests:
         tests = [sys.executable, "-m", "pytest", "-q", "-k", "cupy", "property_tests"]
+        # These import extras that a GPU machine may lack, and have no CuPy test.
+        for name in ("cluster", "store", "selection", "pytorch", "check_model"):
+            tests.append(f"--ignore-glob=*/test_{name}.py")
         if status := subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode:
             sys.exit(status)
     cupy = devices.for_backend("cupy")

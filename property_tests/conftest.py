@@ -1,8 +1,10 @@
 import shutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from widelimit.cli import main
 from widelimit.kernels import devices
 
 import emulator
@@ -41,3 +43,17 @@ def backend(request):
     if request.param == "cupy":
         request.getfixturevalue("cupy")
     return request.param
+
+
+@pytest.fixture
+def widelimit(capsys, monkeypatch, tmp_path):
+    """Runs the command in an empty folder, and returns its exit status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["widelimit", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -23,7 +23,7 @@ class PriorDraws:
         if len(problem.x) > MAX_INPUTS:
             raise InputError(
                 f"x has {len(problem.x):,} inputs, and the limit for reweighted prior draws is "
-                f"{MAX_INPUTS}; they serve for about ten. Use method='nuts'"
+                f"{MAX_INPUTS}. Use method='nuts'"
             )
         self._problem, self._draws, self._seed = problem, draws, seed
         logs = np.concatenate([*self.each(problem.x, problem.log_likelihood, progress)])

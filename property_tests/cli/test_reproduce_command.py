@@ -31,7 +31,7 @@ TINY = {
     figure_6: figure_6.Size(20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,), steps=4)),
     figure_11: figure_11.Size(20, 20, 3, (3, 2), (1, 2), (1, 400)),
     mmd: mmd.Size(50, 200),
-    posteriors: posteriors.Size(200, 2, 1, 16),
+    posteriors: posteriors.Size(200, *[posteriors.Chains(2, 1, 16)] * 2),
 }
 DATA = "--data", "d.npz", "--backend", "numpy"
 

@@ -177,3 +177,10 @@ def test_any_real_array_is_read_as_its_values():
 def test_importing_compiles_nothing_and_opens_no_gpu():
     code = "import sys, widelimit; print(sorted({'numba', 'cupy'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_the_command_needs_no_extra_and_a_missing_one_is_named():
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['torch', 'dask', 'zarr', 'sklearn']))"
+    code = f"{hidden}; import widelimit.cli; import widelimit.torch"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert error.strip().endswith("pip install '.[torch]'")

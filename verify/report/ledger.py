@@ -22,9 +22,13 @@ followed by its corrected form. **The main theorems of both papers stand.**
 _LEFT_OUT = (
     (
         "Novak et al., Figures 1 and 4 to 11, Table 1 and Section 5.3: accuracies",
-        "They need networks or GPs that are fitted to a data set",
+        "They depend on a data set. [Reproductions](reproductions.md) judges Figures 1, 4, 5, 6b "
+        "and 8 to 11, and has the GPs of Table 1",
     ),
-    ("Matthews et al.: HMC against the GP posterior", "It needs inference on data"),
+    (
+        "Matthews et al.: HMC against the GP posterior",
+        "It depends on a data set, and is among the [reproductions](reproductions.md)",
+    ),
     (
         "Novak et al., Theorems F.1 and F.2; Matthews et al., de Finetti's theorem",
         "Textbook results that the papers cite and do not claim",

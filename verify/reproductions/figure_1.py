@@ -24,7 +24,8 @@ class Size(NamedTuple):
     search: Search
 
 
-DEFAULT = Size(1000, 2000, 12, 4, (512, 16, 32), Search((1e-2, 1e-3), (0,), (64,), 800, 2, 10, 4))
+_SHORT = Search((3e-3, 1e-3), (1e-4, 1e-3), (64,), 1200, 2, 10, 4)
+DEFAULT = Size(2000, 4000, 12, 4, (512, 16, 32), _SHORT)
 FULL = Size(
     None,
     None,

@@ -26,7 +26,9 @@ class Size(NamedTuple):
     search: Search
 
 
-DEFAULT = Size(500, 4000, 8, (16, 32, 64), 4, Search((1e-2, 1e-3), (0,), (50,), 1000, 20, 100, 4))
+# Without weight decay, a network keeps the random function that it started with as noise.
+_SHORT = Search((1e-2, 3e-3), (1e-4, 1e-3), (50,), 1000, 20, 100, 4)
+DEFAULT = Size(500, 4000, 8, (16, 32, 64), 4, _SHORT)
 FULL = Size(
     500,
     4000,

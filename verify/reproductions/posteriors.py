@@ -27,16 +27,26 @@ _CLOSE = (-np.inf, 0.25)  # of the GP's predictive standard deviation
 _AGREE = (-np.inf, 0.03)
 _AS_GOOD = (-0.1, 0.1)  # nats for each test input
 _YACHT_TRAINING = 100
+# The first is compared with the GP. Snelson's one input leaves prior draws an effective share of
+# about 1%, which costs far less than NUTS. Yacht's six leave them a single effective draw.
+_BOTH = "nuts", "importance"
+_METHODS = {"1-D": _BOTH, "XOR": _BOTH, "Snelson": ("importance",), "yacht": ("nuts",)}
 
 
-class Size(NamedTuple):
-    prior_draws: int
+class Chains(NamedTuple):
     chains: int
     warmup: int
     draws: int
 
 
-DEFAULT, FULL = Size(200_000, 4, 100, 300), Size(2_000_000, 4, 1000, 5000)
+class Size(NamedTuple):
+    prior_draws: int
+    few_inputs: Chains
+    yacht: Chains  # a draw takes up to 1,023 gradients
+
+
+DEFAULT = Size(100_000, Chains(4, 100, 300), Chains(2, 25, 150))
+FULL = Size(2_000_000, Chains(4, 1000, 5000), Chains(4, 1000, 5000))
 
 
 class Problem(NamedTuple):
@@ -99,6 +109,7 @@ def reproduce(run: Run, size: Size, given: dict[str, Problem]) -> Outcome:
 
     def finite(key: tuple[str, str]) -> dict[str, Any]:
         problem, (*scales, noise_var) = given[key[0]], limits[key[0]]["variances"]
+        chains = size.few_inputs if problem.stored else size.yacht
         # The verdicts carry its doubts.
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
             found = finite_posterior(
@@ -108,15 +119,15 @@ def reproduce(run: Run, size: Size, given: dict[str, Problem]) -> Outcome:
                 noise_var=noise_var,
                 seed=run.seed_for(*key),
                 method=key[1],
-                draws=size.draws if key[1] == "nuts" else size.prior_draws,
-                chains=size.chains,
-                warmup=size.warmup,
+                draws=chains.draws if key[1] == "nuts" else size.prior_draws,
+                chains=chains.chains,
+                warmup=chains.warmup,
             )
         numbers = vars(found) | vars(found.predict(problem.test_x))
         kept = {n: v for n, v in numbers.items() if v is not None and not n.startswith("_")}
         return kept | {"doubt": "; ".join(found.doubts)}
 
-    keys = [(n, m) for n in given for m in ("importance", "nuts") if m == "nuts" or given[n].stored]
+    keys = [(name, method) for name in given for method in _METHODS[name]]
     steps = run.each("finite networks", keys, finite)
     findings, numbers = [], {}
     for name, problem in given.items():
@@ -133,22 +144,22 @@ def _mean_gap(first: Array, second: Array, stderr: Array, unit: Array | float = 
 
 
 def _findings(name: str, problem: Problem, gp: Step, methods: dict[str, Step]) -> list[Finding]:
-    nuts, noise_var = methods["nuts"], gp["variances"][2]
-    gap = _mean_gap(nuts["mean"], gp["mean"], nuts["stderr"], np.sqrt(gp["variance"] + noise_var))
-    doubt, quantity = str(nuts["doubt"]), "mean gap between the means"
+    net, noise_var = methods[_METHODS[name][0]], gp["variances"][2]
+    gap = _mean_gap(net["mean"], gp["mean"], net["stderr"], np.sqrt(gp["variance"] + noise_var))
+    doubt, quantity = str(net["doubt"]), "mean gap between the means"
     findings = [
         Finding(f"{name}: the network is near its GP", f"{quantity}, in sd", gap, _CLOSE, doubt)
     ]
     if problem.test_y is not None:
         ours, limit = (
             scipy.stats.norm.logpdf(problem.test_y, s["mean"], np.sqrt(s["variance"] + noise_var))
-            for s in (nuts, gp)
+            for s in (net, gp)
         )
         statement = f"{name}: it predicts as well as its GP"
         gain = Measured.mean(np.asarray(ours - limit))
         return [*findings, Finding(statement, "gain in log density", gain, _AS_GOOD, doubt)]
     prior, hmc = methods["importance"], np.array(problem.stored["hmc_mean"])
-    both = _mean_gap(nuts["mean"], prior["mean"], np.hypot(nuts["stderr"], prior["stderr"]))
+    both = _mean_gap(net["mean"], prior["mean"], np.hypot(net["stderr"], prior["stderr"]))
     doubts = "; ".join(filter(None, (doubt, str(prior["doubt"]))))
     findings.append(Finding(f"{name}: the two methods agree", quantity, both, _AGREE, doubts))
     for method, step in methods.items():
@@ -162,11 +173,11 @@ def _findings(name: str, problem: Problem, gp: Step, methods: dict[str, Step]) -
 def _figure(given: dict[str, Problem], numbers: dict[str, Any]) -> "Figure":
     figure = experiment.figure(3.3 * len(given), 3.6)
     for axes, (name, problem) in zip(figure.subplots(1, len(given)), given.items(), strict=True):
-        gp, nuts = numbers[name]["gp"], numbers[name]["nuts"]
+        gp, net = numbers[name]["gp"], numbers[name][_METHODS[name][0]]
         if problem.test_x.shape[1] == 1:
             order = problem.test_x[:, 0].argsort()
             x = problem.test_x[order, 0]
-            for step, colour, label in ((gp, "C1", "GP"), (nuts, "C0", "network")):
+            for step, colour, label in ((gp, "C1", "GP"), (net, "C0", "network")):
                 mean, reach = step["mean"][order], 2 * np.sqrt(step["variance"][order])
                 axes.plot(x, mean, colour, label=f"{label}, 2 sd")
                 axes.fill_between(x, mean - reach, mean + reach, color=colour, alpha=0.2, lw=0)
@@ -174,7 +185,7 @@ def _figure(given: dict[str, Problem], numbers: dict[str, Any]) -> "Figure":
             axes.set(xlabel="x", ylabel="output")
         else:
             axes.axline((0, 0), slope=1, color="C1", lw=1)
-            axes.plot(gp["mean"], nuts["mean"], "C0.", label="network")
+            axes.plot(gp["mean"], net["mean"], "C0.", label="network")
             if problem.stored:
                 axes.plot(gp["mean"], problem.stored["hmc_mean"], "k+", ms=4, label="the authors'")
             axes.set(xlabel="the GP's mean", ylabel="the network's mean")
