@@ -138,7 +138,8 @@ def _figure(numbers: dict[str, Any], powers: list[int], count: int) -> "Figure":
     for top, bottom, (name, each) in zip(*panels, numbers.items(), strict=True):
         top.set_title(f"{name} (exact: {each['exact_accuracy']['value']:.1f}%)", fontsize=10)
         band = np.log2(count / np.array(each["features_of_a_network"]))
-        top.plot(band, places, "w--", linewidth=1, scalex=False, scaley=False)
+        top.set_xlim(places[0] - 0.5, places[-1] + 0.5)  # the line runs past the grid
+        top.plot(band, places, "w--", linewidth=1)
         bottom.set_xlabel("networks M")
         bottom.set_xticks(places, map(str, powers), fontsize=8)
         bottom.set_yticks(places, map(str, powers))
