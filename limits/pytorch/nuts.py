@@ -17,6 +17,7 @@ from widelimit.kernels.inputs import Array
 from widelimit.kernels.progress import Progress
 from widelimit.limits.bayesian.problem import Problem
 from widelimit.limits.pytorch.building import built
+from widelimit.limits.pytorch.training import using_threads
 
 Summary = TypeVar("Summary")
 
@@ -44,6 +45,7 @@ class Chains:
         )
         self._normals = torch.empty(chains, draws, len(self._sds), dtype=torch.float64)
         with (
+            using_threads(machine.cores()),
             torch.random.fork_rng([]),
             self._pyro.validation_enabled(False),
             Progress("NUTS", chains * (warmup + draws), show=progress) as bar,

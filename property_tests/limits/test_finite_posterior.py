@@ -4,10 +4,12 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import widelimit as wl
 from widelimit.limits.bayesian.posterior import GROUPS
+from widelimit.limits.pytorch import nuts
 from widelimit.verify.reproductions import posteriors
 
 from helpers import FALSE_ALARM, cnn, fcn, normal, z_limit
@@ -86,6 +88,21 @@ def test_it_warns_when_it_cannot_be_trusted(keys, message):
     with pytest.warns(wl.AccuracyWarning, match=message):
         found = finite_posterior(fcn(), x, x[:, 0] ** 2, width=3, **keys)
     assert "Not to be trusted" in repr(found)
+
+
+@pytest.mark.filterwarnings("ignore::widelimit.AccuracyWarning")
+def test_nuts_runs_on_the_threads_asked_for_and_gives_them_back(monkeypatch):
+    before, seen, run = torch.get_num_threads(), [], nuts.Chains._run
+
+    def watched(*arguments):
+        seen.append(torch.get_num_threads())
+        return run(*arguments)
+
+    monkeypatch.setattr(nuts.Chains, "_run", watched)
+    keys = {"method": "nuts", "draws": 16, "chains": 2, "warmup": 1, "threads": before + 1}
+    finite_posterior(LINEAR, [[1.0]], [1.0], width=1, **keys)
+    assert seen == [before + 1] * 2
+    assert torch.get_num_threads() == before
 
 
 def test_divergences_and_chains_that_disagree_are_reported():
