@@ -45,7 +45,7 @@ class Size(NamedTuple):
     yacht: Chains  # a draw takes up to 1,023 gradients
 
 
-DEFAULT = Size(100_000, Chains(4, 100, 300), Chains(2, 25, 150))
+DEFAULT = Size(100_000, Chains(4, 100, 300), Chains(2, 25, 100))
 FULL = Size(2_000_000, Chains(4, 1000, 5000), Chains(4, 1000, 5000))
 
 
