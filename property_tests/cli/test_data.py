@@ -115,6 +115,7 @@ def test_a_named_target_and_a_test_set_in_another_order():
     ("name", "content", "message"),
     [
         ("t.csv", b"", "empty"),
+        ("t.csv", b"a,b,y\n", "no row holds a number; line 1 is 'a,b,y'"),
         ("t.csv", b"1,2,3\n4,5,6\n,8,9\n", "line 1 has 3 values"),
         ("t.csv", TABLE.encode("utf-16"), "UTF-8"),
         ("t.csv", TABLE.replace("1.5", "").encode(), r"line 2, column 1 \(a\)"),

@@ -7,23 +7,28 @@ import math
 import re
 import sys
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from widelimit.cli.data.dataset import Dataset, reading
+from widelimit.cli.data.table_layout import (
+    INDEX,
+    MISSING,
+    Row,
+    delimiter_of,
+    is_number,
+    layout_of,
+    rows_of,
+)
 from widelimit.kernels import machine
 from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.inputs import Array
 
 _ROWS_IN_THE_HEAD = 200  # from which the layout is read
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_INDEX = ("", "Unnamed: 0")  # the names that pandas gives to its row numbers
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf")
 
 
 class Wanted(NamedTuple):
@@ -33,117 +38,26 @@ class Wanted(NamedTuple):
     like: Dataset | None = None  # the training set, whose columns these are
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
 def read_table(path: Path, wanted: Wanted) -> Dataset:
     with reading(path, "a CSV table"), path.open(encoding="utf-8-sig", newline="") as file:
         machine.require_memory(4 * path.stat().st_size, str(path), "Save a part of it")
         try:
             lines = list(itertools.islice(file, _ROWS_IN_THE_HEAD))
-            delimiter = _delimiter(lines)
-            rows = _rows(itertools.chain(lines, file), delimiter)
+            delimiter = delimiter_of(lines)
+            rows = rows_of(itertools.chain(lines, file), delimiter)
             head = list(itertools.islice(rows, _ROWS_IN_THE_HEAD))
-            names, used, start = _layout(head, wanted.header)
-            return _Table(names, used, delimiter, wanted).read(itertools.chain(head[start:], rows))
+            names, used, start = layout_of(head, wanted.header)
+            table = _Table(names, used, delimiter, wanted)
+            if table.inputs and not any(is_number(cell) for row in head for cell in row.cells):
+                line, cells = head[-1]
+                raise InputError(
+                    f"no row holds a number; line {line} is {shown(delimiter.join(cells))}"
+                )
+            return table.read(itertools.chain(head[start:], rows))
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
         except (InputError, csv.Error) as error:
             raise InputError(f"{path}: {error}") from None
-
-
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[_Row]:
-    """Without blank rows."""
-    if delimiter == " ":
-        lines = (" ".join(line.split()) for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-        if any(cells):
-            yield _Row(reader.line_num, cells)
-
-
-def _delimiter(lines: list[str]) -> str:
-    """Commas come after the others, since they also mark decimals."""
-    for delimiter in "\t;|,":
-        widths = [len(row.cells) for row in _rows(lines, delimiter)]
-        if widths and _most_common(widths) > 1:
-            return delimiter
-    last = next((line.split() for line in reversed(lines) if line.strip()), [])
-    return " " if len(last) > 1 and _is_number(last[0]) else "\t"
-
-
-def _most_common(values: list[int]) -> int:
-    """Of two that are as common, the later, since titles come first."""
-    return Counter(reversed(values)).most_common(1)[0][0]
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def _layout(head: list[_Row], header: bool | None) -> tuple[list[str] | None, list[int], int]:
-    """The columns' names, the columns that hold anything, and the first row of data."""
-    if not head:
-        raise InputError("the table is empty")
-    width, body = (
-        _most_common([len(row.cells) for row in head]),
-        head[-max((len(head) - 1) // 2, 1) :],
-    )
-    cells = [[row.cells[n] for row in body if n < len(row.cells)] for n in range(width)]
-    numeric = [n for n, some in enumerate(cells) if 2 * sum(map(_is_number, some)) > len(some)]
-    used = [n for n, some in enumerate(cells) if any(some)]
-
-    def is_full(row: _Row) -> bool:  # but for the corner, which pandas leaves blank
-        return all(n < len(row.cells) and row.cells[n] for n in used[1:] or used)
-
-    def is_data(row: _Row) -> bool:
-        return is_full(row) and all(_is_number(row.cells[n]) for n in numeric)
-
-    def numbers(row: _Row) -> list[str]:
-        return [cell for cell in row.cells if _is_number(cell)]
-
-    def counts_up(row: _Row) -> bool:
-        found = numbers(row)
-        return any(found == [str(n + first) for n in range(len(found))] for first in (0, 1))
-
-    def is_header(row: _Row) -> bool:
-        words = [c for c in row.cells if not _is_number(c) and c.lower() not in _MISSING]
-        if not numbers(row):
-            return is_full(row) and bool(words)
-        return is_full(row) and counts_up(row) and (len(numbers(row)) > 1 or not row.cells[0])
-
-    first = next((at for at, row in enumerate(head) if is_data(row)), len(head))
-    if not numeric:  # labels alone
-        first = 0
-    named = [at for at in range(first) if is_header(head[at]) and header is not False]
-    named = [at for at in named if not numbers(head[at])] or named[:1]
-    if not named and first < len(head) and header is not False:
-        others = head[first + 1 :]
-        suspect = len(numbers(head[first])) > 2 and counts_up(head[first]) and len(others) > 1
-        if header:
-            named = [first]
-        elif suspect and not all(c.isdigit() for row in others for c in numbers(row)):
-            raise InputError(
-                f"line {head[first].line} counts up, so it may be column names or data. Say which "
-                "with --header or --no-header"
-            )
-    if named:
-        names = head[named[-1]].cells
-        used = [n for n in range(max(width, len(names))) if n in used or any(names[n : n + 1])]
-        names = names + [""] * (width - len(names))
-        index = used[:1] == [0] and names[0] in _INDEX and len(used) > 1
-        return names, used[index:], named[-1] + 1
-    titles = sum(1 for _ in itertools.takewhile(lambda row: not numbers(row), head[:first]))
-    halves = width == 2 and all(cell.lstrip("-").isdigit() for row in body for cell in row.cells)
-    if titles and halves and len(head[titles - 1].cells) == 1:
-        raise InputError(
-            f"line {head[titles - 1].line} names one column and the rows have two. If the commas "
-            "mark decimals, save the table with decimal points; if not, name both"
-        )
-    return None, used, titles
 
 
 class _Table:
@@ -153,7 +67,7 @@ class _Table:
         self._names, self._used, self._delimiter, self._wanted = names, used, delimiter, wanted
         self._marks: dict[str, tuple[int, str]] = {}  # the first cell with a point, and a comma
         self._may_be_thousands = True
-        self._target, self._inputs = self._columns()
+        self._target, self.inputs = self._columns()
 
     def _name(self, column: int) -> str:
         return self._names[column].casefold() if self._names else ""
@@ -187,9 +101,9 @@ class _Table:
             )
         return chosen, [column for column in used if column != chosen]
 
-    def read(self, rows: Iterable[_Row]) -> Dataset:
+    def read(self, rows: Iterable[Row]) -> Dataset:
         values, labels, width = array.array("d"), [], self._used[-1] + 1
-        index = bool(self._names and self._names[0] in _INDEX)
+        index = bool(self._names and self._names[0] in INDEX)
         unused, count = sorted(set(range(index, width)) - set(self._used)), 0
         for count, (line, cells) in enumerate(rows, 1):  # noqa: B007
             if len(cells) < width or any(cells[width:]) or any(cells[n] for n in unused):
@@ -197,15 +111,15 @@ class _Table:
                     f"line {line} has {sum(map(bool, cells))} values where the table has "
                     f"{len(self._used)} columns: {shown(self._delimiter.join(cells))}"
                 )
-            values.extend(self._numbers(line, [cells[n] for n in self._inputs]))
+            values.extend(self._numbers(line, [cells[n] for n in self.inputs]))
             if self._target is not None:
                 labels.append((line, cells[self._target]))
         if not count:
             raise InputError("the table has no rows of data")
         y = self._labels(labels) if labels else None
         self._check_marks()
-        columns = tuple(map(self._name, self._inputs)) if self._names else None
-        return Dataset(np.array(values).reshape(count, len(self._inputs)), y, columns=columns)
+        columns = tuple(map(self._name, self.inputs)) if self._names else None
+        return Dataset(np.array(values).reshape(count, len(self.inputs)), y, columns=columns)
 
     def _numbers(self, line: int, cells: Sequence[str]) -> list[float]:
         if "." not in self._marks and (cell := next((c for c in cells if "." in c), None)):
@@ -216,12 +130,12 @@ class _Table:
                 return values
         except ValueError:
             pass
-        return [self._number(line, cell, at) for cell, at in zip(cells, self._inputs, strict=True)]
+        return [self._number(line, cell, at) for cell, at in zip(cells, self.inputs, strict=True)]
 
     def _number(self, line: int, cell: str, column: int) -> float:
-        if not (_is_number(cell) and math.isfinite(value := float(cell.replace(",", ".")))):
+        if not (is_number(cell) and math.isfinite(value := float(cell.replace(",", ".")))):
             name = f" ({self._names[column]})" if self._names else ""
-            if cell.lower() in _MISSING:
+            if cell.lower() in MISSING:
                 advice = "Fill it in, or delete the row"
             elif column == self._target:
                 advice = "If this column holds class names, give --task classify"
@@ -243,7 +157,7 @@ class _Table:
         texts = [unicodedata.normalize("NFC", cell) for _, cell in cells]
         if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell, re.ASCII) for cell in texts):
             return np.array([*map(int, texts)])
-        if self._wanted.text_labels or 2 * sum(map(_is_number, texts)) < len(texts):
+        if self._wanted.text_labels or 2 * sum(map(is_number, texts)) < len(texts):
             if not all(texts):
                 raise InputError(f"line {cells[texts.index('')][0]} has no label")
             return np.array(texts)

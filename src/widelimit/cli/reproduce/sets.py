@@ -84,9 +84,11 @@ def table(path: Path | None) -> Labelled | None:
     """Rows of inputs with one target."""
     if path is None:
         return None
-    found = DataOptions().read(path, labelled=True)
-    if found.y is None:
-        raise InputError(f"{path} has no targets; give a table with them in its last column")
+    found = DataOptions().read(path)
     x = as_inputs(found.x, str(path)).astype(float)
-    y = targets_of(found.y, len(x), classify=False, name=f"the target of {path}").values
-    return Labelled(x, y[:, -1])
+    if found.y is not None:
+        y = targets_of(found.y, len(x), classify=False, name=f"the target of {path}").values
+        return Labelled(x, y[:, -1])
+    if x.ndim != 2 or x.shape[1] < 2:
+        raise InputError(f"{path} has no targets; give a table with them in its last column")
+    return Labelled(x[:, :-1], x[:, -1])
