@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import widelimit as wl
+from widelimit.cli.reproduce import sets
 from widelimit.cli.reproduce.steps import Steps
 from widelimit.verify.reproductions import (
     classifiers,
@@ -109,8 +110,14 @@ def test_mmd(widelimit, monkeypatch):
     assert last["value"] < first["value"] / 10
 
 
+@pytest.mark.parametrize("text", ["1,2\n3,4\n", "x,z\n1,2\n3,4\n", "Y,x\n2,1\n4,3\n"])
+def test_a_tables_target_is_named_y_or_comes_last(text):
+    Path("s.csv").write_text(text)
+    assert [part.tolist() for part in sets.table(Path("s.csv"))] == [[[1], [3]], [2, 4]]
+
+
 def test_posteriors(widelimit, monkeypatch):
-    x = normal(104, 2)
+    x = normal(104, 6)
     np.savetxt("s.csv", np.c_[x[:12, 0], np.sin(x[:12, 0]) + x[:12, 1]], delimiter=",")
     np.savetxt("y.csv", np.c_[x, x[:, 0] + normal(105)[1:]], delimiter=",")
     tables = "--snelson", "s.csv", "--yacht", "y.csv"
@@ -171,11 +178,13 @@ def test_the_experiments_estimate_is_that_of_monte_carlo():
         (("mmd", "--store", "d.npz"), "cannot write"),
         (("mmd", "--seed", "-1"), "seed"),
         (("posteriors", "--yacht", "short.csv"), "the yacht set is 308 rows"),
+        (("posteriors", "--yacht", "narrow.csv"), "rows of 7 numbers"),
         (("posteriors", "--snelson", "short.csv"), "Snelson's set is 200 rows"),
     ],
 )
 def test_bad_input_is_named_before_any_work(widelimit, arguments, message):
-    np.savetxt("short.csv", normal(8, 3), delimiter=",")
+    np.savetxt("short.csv", normal(8, 7), delimiter=",")
+    np.savetxt("narrow.csv", normal(308, 6), delimiter=",")
     status, out, err = widelimit("reproduce", *arguments)
     assert (status, out) == (2, "")
     assert message in err

@@ -67,7 +67,7 @@ def problems(snelson: Labelled | None, yacht: Labelled | None, seed: int) -> dic
         x, y = snelson.x - 3, snelson.y
         found["Snelson"] = Problem(Labelled(x[::2], y[::2]), x[1::2], y[1::2])
     if yacht:
-        if yacht.x.ndim != 2 or len(yacht.x) < _YACHT_TRAINING + 2:
+        if yacht.x.shape[1:] != (6,) or len(yacht.x) < _YACHT_TRAINING + 2:
             raise InputError(f"the yacht set is 308 rows of 7 numbers; got x of {yacht.x.shape}")
         generator = np.random.default_rng(seed)
         table = datasets.standardise(generator.permutation(np.column_stack(yacht)).T).T

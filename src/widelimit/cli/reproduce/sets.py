@@ -81,7 +81,7 @@ def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, 
 
 
 def table(path: Path | None) -> Labelled | None:
-    """Rows of inputs with one target."""
+    """Rows of inputs with one target: the column named y, or else the last."""
     if path is None:
         return None
     found = DataOptions().read(path)
@@ -91,4 +91,5 @@ def table(path: Path | None) -> Labelled | None:
         return Labelled(x, y[:, -1])
     if x.ndim != 2 or x.shape[1] < 2:
         raise InputError(f"{path} has no targets; give a table with them in its last column")
-    return Labelled(x[:, :-1], x[:, -1])
+    target = found.columns.index("y") if found.columns and "y" in found.columns else -1
+    return Labelled(np.delete(x, target, axis=1), x[:, target])
