@@ -54,6 +54,9 @@ def between(
     if plan.pinned and not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
         sides = chaos.with_duplicates_joined(sides)
         first, second = sides[0], sides[-1]
+    # Most tiles of a large kernel have nothing to pin, and pins nearly double their time.
+    if plan.pinned and not np.isin(first.numbers, second.numbers).any():
+        plan = plan.for_distinct_inputs()
     kernel: Array = home.empty((height, width), real)
     job, shares = Job(plan, backend), devices.shares(xp)
     row_bytes = real.itemsize * (

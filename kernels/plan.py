@@ -67,6 +67,12 @@ class Plan:
         """How many values one input's terms come to, laid out on a plane."""
         return sum(step.terms * self.slots[node.level] for node, step, _ in self.body)
 
+    def for_distinct_inputs(self) -> "Plan":
+        """Without pins, unless an input is run against itself to find its pooled variance."""
+        if self.crosses_pixels:
+            return self
+        return Plan(self.graph, self.dtype, tangent=self.tangent, ranges=self.ranges)
+
     def awaits_range(self, node: Node) -> bool:
         layer = node.layer
         varies = isinstance(layer, nn.Activation) and maps.depends_on_range(layer.function)

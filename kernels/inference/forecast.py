@@ -70,8 +70,9 @@ def _seconds_a_pair(tiles: Tiles) -> float:
     """Blocks of growing size, less the cost of the smallest, which is all overhead."""
 
     def seconds(side: int) -> float:
-        x = tiles.right.x[np.arange(side) % tiles.shape[1]]
-        return _seconds(lambda: tiles.covariance.block(Rows(x), Rows(x[::-1], side), 0))
+        # Different inputs on the two sides, as in most tiles; equal ones can cost more.
+        x = tiles.right.x[np.arange(2 * side) % tiles.shape[1]]
+        return _seconds(lambda: tiles.covariance.block(Rows(x[:side]), Rows(x[side:], side), 0))
 
     seconds(1)  # compiles
     side, overhead, taken = 1, seconds(1), 0.0

@@ -90,6 +90,22 @@ def test_chaos_leaves_an_input_with_itself_exact(backend, readout, dtype):
     np.testing.assert_allclose(found, expected, rtol=PROMISED[dtype] + slack)
 
 
+@pytest.mark.parametrize(
+    "readout",
+    [
+        [wl.Flatten()],
+        [wl.AvgPool((2,)), wl.Conv((1,)), wl.Activation("erf"), wl.Flatten()],
+        [wl.GlobalAvgPool(), wl.Dense(), wl.Activation("erf")],
+    ],
+    ids=["flatten", "avg_pool", "global_avg_pool"],
+)
+def test_a_chaotic_block_of_distinct_inputs_is_that_of_the_whole_kernel(backend, readout):
+    conv = wl.Conv((3,), weight_var=4, bias_var=0.05, padding="circular")
+    net, x = wl.Network(wl.Repeat(100, conv, wl.Activation("erf")), *readout), normal(4, 4, 2)
+    block = wl.nngp(net, x[:2], x[2:], backend=backend)
+    np.testing.assert_allclose(block, wl.nngp(net, x, backend=backend)[:2, 2:], rtol=1e-12)
+
+
 def test_the_chaotic_tangent_kernel_grows_by_chi(backend):
     keys = {"weight_var": 4, "bias_var": 0.05}
     found = [wl.ntk(fcn("erf", n, **keys), normal(2, 5), backend=backend)[0, 0] for n in (99, 100)]
