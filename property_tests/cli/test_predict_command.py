@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +137,13 @@ def test_a_kernel_larger_than_memory_is_written_from_its_store(widelimit, monkey
     monkeypatch.setattr(machine, "free_memory", lambda: expected.nbytes // 2)
     assert widelimit("kernel", "fcn.json", "x.npy", "-o", "k.npy", "--store", "s")[0] == 0
     assert (np.load("k.npy") == expected).all()
+
+
+def test_table_1_misses_zarr_before_it_searches(widelimit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    status, _, err = widelimit("reproduce", "table-1", "--data", "d.npz", "--store", "s")
+    assert (status, err.count("\n")) == (2, 1)
+    assert "pip install '.[scale]'" in err
 
 
 def test_table_1_chooses_without_the_test_set_and_resumes(widelimit, monkeypatch):
