@@ -29,6 +29,10 @@ _DIFFERENCES = {
 Folder = str | os.PathLike[str]
 
 
+def require_zarr() -> Any:
+    return extras.imported("zarr", "scale", "a store")
+
+
 def fingerprint(x: Array) -> str:
     """SHA-256 of the shape and the values, whatever their dtype and order in memory."""
     digest, step = hashlib.sha256(str(x.shape).encode()), max(2**20 // x[0].size, 1)
@@ -43,7 +47,7 @@ class Store:
     def __init__(self, folder: Folder, covariance: Covariance, x1: Array, x2: Array | None) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise InputError(f"store must name a folder; got {shown(folder)}")
-        zarr = extras.imported("zarr", "scale", "a store")
+        zarr = require_zarr()
         self.folder, layers = Path(folder).absolute(), covariance.net.to_dict()["layers"]
         identity = {
             "format": FORMAT,
@@ -83,7 +87,7 @@ class Store:
 
     def matrix(self, name: str, shape: tuple[int, int], tile: int, dtype: Any) -> "StoredMatrix":
         """An array that exists keeps its own tile size."""
-        zarr = extras.imported("zarr", "scale", "a store")
+        zarr = require_zarr()
         with self.explained():
             if not (self.folder / name / "zarr.json").exists():
                 self._group.create_array(

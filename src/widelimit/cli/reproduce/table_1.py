@@ -15,8 +15,8 @@ from widelimit.cli import files, options
 from widelimit.cli.data.options import DataOptions
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
-from widelimit.kernels import extras
 from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.inference.store import require_zarr
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
 from widelimit.verify.report.terminal import table
@@ -53,7 +53,7 @@ def table_one(
     if report:
         files.check_writable(report, data)
     if store:  # found out before the search, which takes minutes
-        extras.imported("zarr", "scale", "a store")
+        require_zarr()
     searched = (_FULL_SEARCH if full else _SHORT_SEARCH) if search_count is None else search_count
     count = _SHORT_COUNT if count is None and not full else count
     train, some, validation, test = _sets(data, count, test_count, searched)
