@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import chaos, devices, machine, maps
+from widelimit.kernels import chaos, devices, machine, maps, memory
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.graph import Graph, Node
@@ -30,7 +29,7 @@ def fitted_plan(
     ranges: dict[Node, maps.Range] = {}
     plan = Plan(graph, dtype, tangent=tangent)
     xp = devices.for_backend(backend)
-    _require_room(plan, xp)
+    memory.require_room(plan, xp)
 
     def in_body(inputs: Inputs) -> Variances:
         variances = Variances(plan, *inputs, xp)
@@ -50,7 +49,7 @@ def fitted_plan(
 
     if any(map(plan.awaits_range, graph.body)):
         plan = survey(in_body, max(inputs_in_a_pass(plan, xp) // 4, 1), devices.threads(xp))
-        _require_room(plan, xp)
+        memory.require_room(plan, xp)
     if any(map(plan.awaits_range, graph.head)):  # after pooling, these need the finished body
         job = Job(plan, backend)
         plan = survey(
@@ -83,16 +82,6 @@ def _is_chaotic(plan: Plan, sides: Sequence[Inputs], backend: str) -> bool:
     return chaos.is_chaotic(
         chaos.gain(function, float(variances.means[node].max()))
         for node, function in functions.items()
-    )
-
-
-def _require_room(plan: Plan, xp: Any) -> None:
-    slots = max(plan.slots, default=0)
-    devices.require_memory(
-        xp,
-        8 * devices.threads(xp) * (2 * plan.term_slots + 2 * sum(plan.slots) + 12 * slots),
-        f"one pair of inputs, with {slots:,} pixel pairs at a time,",
-        "Use smaller inputs, fewer avg_pool layers, or widelimit.monte_carlo",
     )
 
 
