@@ -116,7 +116,7 @@ def test_a_named_target_and_a_test_set_in_another_order():
     [
         ("t.csv", b"", "empty"),
         ("t.csv", b"a,b,y\n", "no row holds a number; line 1 is 'a,b,y'"),
-        ("t.csv", b"1,2,3\n4,5,6\n,8,9\n", "line 1 has 3 values"),
+        ("t.csv", b"1,2,3\n4,5,6\n,8,9\n", "line 3, column 1"),
         ("t.csv", TABLE.encode("utf-16"), "UTF-8"),
         ("t.csv", TABLE.replace("1.5", "").encode(), r"line 2, column 1 \(a\)"),
         ("t.csv", TABLE[6:].replace("1.5", "1.5x").encode(), "line 1, column 1"),

@@ -45,8 +45,11 @@ def kernel(
         covariance = replace(covariance, tangent=ntk)
     elif ntk:
         raise InputError("--width and --draws estimate the NNGP kernel, not the NTK")
-    first = reader.inputs(x1, network)
-    second = replace(reader, labels=None).inputs(x2, network) if x2 else None
+    data = reader.dataset(x1, network)
+    first, second = data.x, None
+    if x2:
+        like = data if data.columns else None
+        second = replace(reader, labels=None).dataset(x2, network, like).x
     files.check_writable(output, model, x1, x2, reader.labels)
     sides = [side.x for side in gram.sides_of(network, first, second)]
     resources = Resources(store, scheduler, threads)

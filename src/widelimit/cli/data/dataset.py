@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from widelimit.cli.data.columns import Columns
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.inputs import Array
 
@@ -16,7 +17,7 @@ class Dataset(NamedTuple):
     x: Array
     y: Array | None = None
     images: bool = False  # the format itself says that x is (count, height, width, channels)
-    columns: tuple[str, ...] | None = None  # a table's names for the inputs
+    columns: Columns | None = None  # of a table
     rows: Array | None = None  # of a subset, where its inputs are in the file
 
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import typer
 
 from widelimit.cli.data import axes, sources
+from widelimit.cli.data.columns import Choice
 from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.tables import Wanted
 from widelimit.kernels.errors import InputError, by, one_of, shown, whole_number
@@ -43,6 +45,9 @@ class DataOptions:
     labels: Annotated[Path | None, _option("A file of labels or targets.")] = None
     target: Annotated[str | None, _option("A table's column of labels: name or number.")] = None
     header: Annotated[bool | None, _option("Whether a table starts with column names.")] = None
+    drop: Annotated[
+        list[str] | None, _option("A table's column to leave out: name or number. Repeatable.")
+    ] = None
 
     def read(
         self,
@@ -52,11 +57,19 @@ class DataOptions:
         labelled: bool = False,
         text_labels: bool = False,
         like: Dataset | None = None,
+        has_options: bool = True,
     ) -> Dataset:
-        """As the file has it. If labels are needed, they are a table's last column by default."""
+        """As the file has it. If labels are needed, they are a table's last column by default.
+
+        A table's columns are matched to those of `like`. Errors name no option of a table unless
+        the command `has_options`.
+        """
         last = "" if (labelled or self.balanced) and not self.labels else None
-        wanted = Wanted(self.target or last, self.header, text_labels, like)
+        choice = Choice(self.target or last, self.drop or ())
+        wanted = Wanted(choice, self.header, like, labelled, text_labels, has_options=has_options)
         data = sources.read(path, split, wanted, _sizes("downsample", self.downsample))
+        if self.drop and not (data.columns or like):
+            warnings.warn(f"--drop acts on tables, and {path} is none", stacklevel=1)
         if self.labels:
             data = data._replace(y=sources.read_labels(self.labels, wanted))
         if data.y is not None and data.y.shape[:1] != data.x.shape[:1]:
@@ -107,12 +120,16 @@ class DataOptions:
         for name, value in vars(self).items():
             if value != getattr(DataOptions, name):
                 flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
-                words += [flag] if isinstance(value, bool) else [flag, str(value)]
+                for each in value if isinstance(value, list) else [value]:
+                    words += [flag] if isinstance(each, bool) else [flag, str(each)]
         return words
 
     def inputs(self, path: Path, net: Network | None) -> Array:
-        data = self.read(path)
-        return self.prepared(data, self.chosen(data, path), net, path).x
+        return self.dataset(path, net).x
+
+    def dataset(self, path: Path, net: Network | None, like: Dataset | None = None) -> Dataset:
+        data = self.read(path, like=like)
+        return self.prepared(data, self.chosen(data, path), net, path)
 
 
 def _sizes(name: str, text: str | None) -> tuple[int, ...] | None:

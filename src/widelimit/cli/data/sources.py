@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from widelimit.cli.data import arrays, images, tables
+from widelimit.cli.data.columns import Choice
 from widelimit.cli.data.dataset import Dataset, reading
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.inputs import Array
@@ -87,5 +88,5 @@ def _read_folder(
 
 def read_labels(path: Path, wanted: tables.Wanted) -> Array:
     """A table's last column, or else the file's one array."""
-    found = read(path, "train", wanted._replace(target="", like=None))
+    found = read(path, "train", wanted._replace(choice=Choice(""), like=None, labels_only=True))
     return found.x if found.y is None else found.y

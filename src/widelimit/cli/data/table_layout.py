@@ -1,111 +1,159 @@
-"""Where a CSV table's data are: its delimiter, title lines, column names and row numbers."""
+"""A CSV file's cells, as pandas reads them, and which of them are titles, names and data."""
 
-import csv
+import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from widelimit.kernels.errors import InputError
+import numpy as np
 
-INDEX = ("", "Unnamed: 0")  # the names that pandas gives to its row numbers
+from widelimit.kernels import machine
+from widelimit.kernels.errors import InputError
+from widelimit.kernels.inputs import Array
+
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf")
+_INDEX = ("", "Unnamed: 0")  # the names that pandas gives to its row numbers
+_HEAD = 200  # rows, from which the layout is read
+_CELLS_AT_ONCE = 2**20
+_NULL = "\uffff"  # stands for a null character, at which pandas would end the cell
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+class Rows(NamedTuple):
+    lines: Array  # their numbers in the file, from 1
+    cells: Array  # text: (rows, columns)
+    widths: Array  # how many cells each has in the file
 
 
-def rows_of(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """Without blank rows."""
-    if delimiter == " ":
-        lines = (" ".join(line.split()) for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-        if any(cells):
-            yield Row(reader.line_num, cells)
-
-
-def delimiter_of(lines: list[str]) -> str:
-    """Commas come after the others, since they also mark decimals."""
-    for delimiter in "\t;|,":
-        widths = [len(row.cells) for row in rows_of(lines, delimiter)]
-        if widths and _most_common(widths) > 1:
-            return delimiter
-    last = next((line.split() for line in reversed(lines) if line.strip()), [])
-    return " " if len(last) > 1 and is_number(last[0]) else "\t"
-
-
-def _most_common(values: list[int]) -> int:
-    """Of two that are as common, the later, since titles come first."""
-    return Counter(reversed(values)).most_common(1)[0][0]
+class Layout(NamedTuple):
+    names: tuple[str, ...] | None  # of the columns in `used`
+    used: list[int]
+    blank: list[int]  # the columns that must stay empty
+    start: int  # the first row of data
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def layout_of(head: list[Row], header: bool | None) -> tuple[list[str] | None, list[int], int]:
-    """The columns' names, the columns that hold anything, and the first row of data."""
-    if not head:
-        raise InputError("the table is empty")
-    width, body = (
-        _most_common([len(row.cells) for row in head]),
-        head[-max((len(head) - 1) // 2, 1) :],
+def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
+    """The separator, and the rows that are not blank, some at a time."""
+    import pandas as pd  # every command would wait for it
+
+    machine.require_memory(4 * path.stat().st_size, str(path), "Save a part of it")
+    text = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-")
+    separator = _separator(text, labels_only)
+    if separator == " ":
+        text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
+    masked = _masked_lines(text, separator)
+    widths = np.array([line.count(separator) + 1 for line in masked])
+    width = int(widths.max())
+    cleaned = _with_nulls if "\0" in text else str.strip
+    what = f"a table of {len(widths):,} lines of up to {width:,} cells"
+    machine.require_memory(16 * len(widths) * width, what, "Save a part of it")
+    # Titles and short rows are filled out, since pandas 2 can overrun its buffer on them.
+    even, start = io.BytesIO(), 0
+    for line, missing in zip(masked, (width - widths).tolist(), strict=True):
+        row = text[start : start + len(line)].replace("\0", _NULL)
+        even.write(f"{row}{separator * missing}\n".encode())
+        start += len(line) + 1
+    even.seek(0)
+    frames = pd.read_csv(
+        even,
+        sep=separator,
+        names=range(width),
+        dtype=object,
+        na_filter=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+        chunksize=max(_CELLS_AT_ONCE // width, _HEAD),
     )
-    cells = [[row.cells[n] for row in body if n < len(row.cells)] for n in range(width)]
-    numeric = [n for n, some in enumerate(cells) if 2 * sum(map(is_number, some)) > len(some)]
-    used = [n for n, some in enumerate(cells) if any(some)]
 
-    def is_full(row: Row) -> bool:  # but for the corner, which pandas leaves blank
-        return all(n < len(row.cells) and row.cells[n] for n in used[1:] or used)
+    def chunks() -> Iterator[Rows]:
+        for frame in frames:
+            cells = np.frompyfunc(cleaned, 1, 1)(frame.to_numpy())
+            filled = cells.astype(bool).any(axis=1)
+            if filled.any():
+                places = frame.index.to_numpy()[filled]
+                yield Rows(places + 1, cells[filled], widths[places])
 
-    def is_data(row: Row) -> bool:
-        return is_full(row) and all(is_number(row.cells[n]) for n in numeric)
+    return separator, chunks()
 
-    def numbers(row: Row) -> list[str]:
-        return [cell for cell in row.cells if is_number(cell)]
 
-    def counts_up(row: Row) -> bool:
-        found = numbers(row)
-        return any(found == [str(n + first) for n in range(len(found))] for first in (0, 1))
+def _with_nulls(cell: str) -> str:
+    return cell.strip().replace(_NULL, "\0")
 
-    def is_header(row: Row) -> bool:
-        words = [c for c in row.cells if not is_number(c) and c.lower() not in MISSING]
-        if not numbers(row):
-            return is_full(row) and bool(words)
-        return is_full(row) and counts_up(row) and (len(numbers(row)) > 1 or not row.cells[0])
 
-    first = next((at for at, row in enumerate(head) if is_data(row)), len(head))
-    if not numeric:  # labels alone
+def _masked_lines(text: str, separators: str) -> list[str]:
+    """Each as long as it is in `text`, but with no separator or line break inside quotes."""
+    if '"' in text:
+        quoted = rf'(?<![^\n{separators}]) {{0,99}}+(?:"[^"]*")+'
+        text = re.sub(quoted, lambda found: "x" * len(found[0]), text)
+    return text.split("\n")
+
+
+def _separator(text: str, labels_only: bool) -> str:
+    """The first that most lines have. Commas come late, since they also mark decimals."""
+    lines = (line for line in _masked_lines(text, " \t;|,") if line.strip(" \t;|,"))
+    head = list(itertools.islice(lines, _HEAD))[::-1] or [""]  # a tie goes against the titles
+    for separator in "\t;|,":
+        if statistics.mode(line.count(separator) for line in head):
+            return separator
+    words = head[0].split()
+    numbers = words[:1] if labels_only else words  # "class 1" is one label
+    return " " if len(words) > 1 and any(map(is_number, numbers)) else "\t"
+
+
+def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
+    """`advice` says how to settle whether a row holds names."""
+    head = rows.cells[:_HEAD]
+    filled, numbers = head.astype(bool), np.vectorize(is_number)(head)
+    body = slice(-max((len(head) - 1) // 2, 1), None)
+    used = (filled[body].mean(axis=0) > 0.5) | (filled.mean(axis=0) > 0.5)
+    numeric: Array = numbers[body].mean(axis=0) > 0.5
+    corner = 1 if used.sum() > 1 else 0  # which pandas leaves blank
+    full: Array = np.asarray(filled[:, used][:, corner:].all(axis=1))
+    first = int(np.append(full & numbers[:, numeric].all(axis=1), True).argmax())
+    if not numeric.any():  # labels alone
         first = 0
-    named = [at for at in range(first) if is_header(head[at]) and header is not False]
-    named = [at for at in named if not numbers(head[at])] or named[:1]
-    if not named and first < len(head) and header is not False:
-        others = head[first + 1 :]
-        suspect = len(numbers(head[first])) > 2 and counts_up(head[first]) and len(others) > 1
-        if header:
-            named = [first]
-        elif suspect and not all(c.isdigit() for row in others for c in numbers(row)):
-            raise InputError(
-                f"line {head[first].line} counts up, so it may be column names or data. Say which "
-                "with --header or --no-header"
-            )
-    if named:
-        names = head[named[-1]].cells
-        used = [n for n in range(max(width, len(names))) if n in used or any(names[n : n + 1])]
-        names = names + [""] * (width - len(names))
-        index = used[:1] == [0] and names[0] in INDEX and len(used) > 1
-        return names, used[index:], named[-1] + 1
-    titles = sum(1 for _ in itertools.takewhile(lambda row: not numbers(row), head[:first]))
-    halves = width == 2 and all(cell.lstrip("-").isdigit() for row in body for cell in row.cells)
-    if titles and halves and len(head[titles - 1].cells) == 1:
+
+    def counts_up(row: int, least: int) -> bool:
+        found = head[row, numbers[row]].tolist()
+        runs = ([str(n + start) for n in range(len(found))] for start in (0, 1))
+        return len(found) >= least and found in runs
+
+    def is_words(row: int) -> bool:
+        """Where the data have numbers, but for the blank corner."""
+        cells = head[row, numeric].tolist()
+        words = any(cell.lower() not in MISSING for cell in cells)
+        return not numbers[row].any() and (words or (cells == [""] and numeric[0]))
+
+    above = np.flatnonzero(full[:first]).tolist()
+    named = [row for row in above if is_words(row)]
+    named = named or [row for row in above if counts_up(row, 2 if head[row, 0] else 1)][:1]
+    if header and not named:  # some names are numbers
+        named = [first - 1] if first - 1 in above else [min(first, len(head) - 1)]
+    if named and header is not False:
+        names = head[named[-1]]
+        used |= filled[named[-1]]
+        blank = np.flatnonzero(~used).tolist()
+        if used.sum() > 1 and names[0] in _INDEX:
+            used[0], blank = False, [column for column in blank if column]
+        return Layout(tuple(names[used]), np.flatnonzero(used).tolist(), blank, named[-1] + 1)
+    below = head[first + 1 :][numbers[first + 1 :]]
+    suspect = header is None and len(head) > first + 2 and counts_up(first, 3)
+    if suspect and not all(map(str.isdigit, below)):
         raise InputError(
-            f"line {head[titles - 1].line} names one column and the rows have two. If the commas "
+            f"line {rows.lines[first]} counts up, so it may be column names or data. {advice}"
+        )
+    titles = int(np.append(numbers[:first].any(axis=1), True).argmax())
+    halves = used.sum() == 2 and all(c.lstrip("-").isdigit() for c in head[body, used].flat)
+    if titles and halves and rows.widths[titles - 1] == 1:
+        raise InputError(
+            f"line {rows.lines[titles - 1]} names one column and the rows have two. If the commas "
             "mark decimals, save the table with decimal points; if not, name both"
         )
-    return None, used, titles
+    return Layout(None, np.flatnonzero(used).tolist(), np.flatnonzero(~used).tolist(), titles)

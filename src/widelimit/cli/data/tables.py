@@ -1,179 +1,189 @@
 """CSV tables as spreadsheets and people save them: a row for each input."""
 
-import array
-import csv
+import contextlib
 import itertools
 import math
 import re
-import sys
+import string
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from widelimit.cli.data import columns
+from widelimit.cli.data.columns import Choice, Columns
 from widelimit.cli.data.dataset import Dataset, reading
-from widelimit.cli.data.table_layout import (
-    INDEX,
-    MISSING,
-    Row,
-    delimiter_of,
-    is_number,
-    layout_of,
-    rows_of,
-)
-from widelimit.kernels import machine
+from widelimit.cli.data.table_layout import MISSING, Layout, Rows, is_number, layout_of, read_rows
 from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.inputs import Array
 
-_ROWS_IN_THE_HEAD = 200  # from which the layout is read
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class Wanted(NamedTuple):
-    target: str | None = None  # a column's name, or its number from 1; "" is the last
+    choice: Choice = Choice()
     header: bool | None = None
-    text_labels: bool = False
     like: Dataset | None = None  # the training set, whose columns these are
+    labelled: bool = False  # the command is `predict`
+    text_labels: bool = False
+    labels_only: bool = False  # the file is that of --labels
+    has_options: bool = True  # the command has --target, --drop and --header, so errors name them
 
 
 def read_table(path: Path, wanted: Wanted) -> Dataset:
-    with reading(path, "a CSV table"), path.open(encoding="utf-8-sig", newline="") as file:
-        machine.require_memory(4 * path.stat().st_size, str(path), "Save a part of it")
+    with reading(path, "a CSV table"):
         try:
-            lines = list(itertools.islice(file, _ROWS_IN_THE_HEAD))
-            delimiter = delimiter_of(lines)
-            rows = rows_of(itertools.chain(lines, file), delimiter)
-            head = list(itertools.islice(rows, _ROWS_IN_THE_HEAD))
-            names, used, start = layout_of(head, wanted.header)
-            table = _Table(names, used, delimiter, wanted)
-            if table.inputs and not any(is_number(cell) for row in head for cell in row.cells):
-                line, cells = head[-1]
-                raise InputError(
-                    f"no row holds a number; line {line} is {shown(delimiter.join(cells))}"
-                )
-            return table.read(itertools.chain(head[start:], rows))
+            return _read(path, wanted)
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-        except (InputError, csv.Error) as error:
+        except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
 
-class _Table:
-    def __init__(
-        self, names: list[str] | None, used: list[int], delimiter: str, wanted: Wanted
-    ) -> None:
-        self._names, self._used, self._delimiter, self._wanted = names, used, delimiter, wanted
-        self._marks: dict[str, tuple[int, str]] = {}  # the first cell with a point, and a comma
-        self._may_be_thousands = True
-        self._target, self.inputs = self._columns()
-
-    def _name(self, column: int) -> str:
-        return self._names[column].casefold() if self._names else ""
-
-    def _columns(self) -> tuple[int | None, list[int]]:
-        used, (target, _, _, like) = self._used, self._wanted
-        names = [*map(self._name, used)]
-        if like and like.columns and self._names and len(set(like.columns)) == len(like.columns):
-            if missing := [name for name in like.columns if name not in names]:
-                raise InputError(f"the training set's column {shown(missing[0])} is missing")
-            inputs = [used[names.index(name)] for name in like.columns]
-            rest = [column for column in used if column not in inputs]
-            if target and not target.isdigit():
-                rest = [column for column in rest if self._name(column) == target.casefold()]
-            return rest[-1] if rest else None, inputs
-        if target is None or (like and like.x[0].size == len(used)):
-            return None, used
-        if target and (found := names.count(target.strip().casefold())):
-            if found > 1:
-                raise InputError(f"{found} columns are named {shown(target)}; give its number")
-            chosen = used[names.index(target.strip().casefold())]
-        elif not target or (target.isdecimal() and 1 <= int(target[:9]) <= len(used)):
-            chosen = used[int(target or 0) - 1]
-            if not (target or like) and self._names and len(used) > 1:
-                name = shown(self._names[chosen])
-                print(f"The target is the last column, {name}; see --target", file=sys.stderr)
-        else:
-            listed = f"one of {shown([self._names[n] for n in used])}, or " if self._names else ""
-            raise InputError(
-                f"there is no column {shown(target)}. Give {listed}a number from 1 to {len(used)}"
+def _read(path: Path, wanted: Wanted) -> Dataset:
+    separator, chunks = read_rows(path, labels_only=wanted.labels_only)
+    head = next(chunks, None)
+    if head is None:
+        raise InputError("the table is empty")
+    if not (wanted.labels_only or any(map(is_number, head.cells.flat))):
+        raise InputError(
+            f"no row holds a number; line {head.lines[-1]} is "
+            f"{shown(separator.join(head.cells[-1]))}. A header needs rows of data under it"
+        )
+    advice = (
+        "Say which with --header or --no-header" if wanted.has_options else "Name them in words"
+    )
+    layout = layout_of(head, wanted.header, advice)
+    if layout.start == len(head.lines) or not layout.used:
+        raise InputError("the table has no rows of data")
+    table = _columns(Columns(len(layout.used), layout.names), wanted)
+    first = Rows(*(field[layout.start :] for field in head))
+    data = _Reader(layout, table, separator, wanted).read(itertools.chain([first], chunks))
+    if wanted.has_options and not (wanted.like or wanted.labels_only):
+        for place in filter(table.is_id, table.inputs):
+            warnings.warn(
+                f"{path}: {table.title(place)} counts as an input. To leave it out, give --drop "
+                f"{table.word(place)}",
+                stacklevel=1,
             )
-        return chosen, [column for column in used if column != chosen]
+    return data
 
-    def read(self, rows: Iterable[Row]) -> Dataset:
-        values, labels, width = array.array("d"), [], self._used[-1] + 1
-        index = bool(self._names and self._names[0] in INDEX)
-        unused, count = sorted(set(range(index, width)) - set(self._used)), 0
-        for count, (line, cells) in enumerate(rows, 1):  # noqa: B007
-            if len(cells) < width or any(cells[width:]) or any(cells[n] for n in unused):
-                raise InputError(
-                    f"line {line} has {sum(map(bool, cells))} values where the table has "
-                    f"{len(self._used)} columns: {shown(self._delimiter.join(cells))}"
-                )
-            values.extend(self._numbers(line, [cells[n] for n in self.inputs]))
-            if self._target is not None:
-                labels.append((line, cells[self._target]))
-        if not count:
-            raise InputError("the table has no rows of data")
-        y = self._labels(labels) if labels else None
-        self._check_marks()
-        columns = tuple(map(self._name, self.inputs)) if self._names else None
-        return Dataset(np.array(values).reshape(count, len(self.inputs)), y, columns=columns)
 
-    def _numbers(self, line: int, cells: Sequence[str]) -> list[float]:
-        if "." not in self._marks and (cell := next((c for c in cells if "." in c), None)):
-            self._marks["."] = line, cell
-        try:
-            values = [*map(float, cells)]
-            if math.isfinite(sum(values)) and "_" not in "".join(cells):
-                return values
-        except ValueError:
-            pass
-        return [self._number(line, cell, at) for cell, at in zip(cells, self.inputs, strict=True)]
+def _columns(table: Columns, wanted: Wanted) -> Columns:
+    like, choice = wanted.like, wanted.choice
+    if like and like.columns:
+        if found := columns.by_name(table, like.columns, required=wanted.labelled):
+            unnamed = choice.target is not None and not choice.target.strip(string.digits)
+            if found.target is None and unnamed:
+                return columns.with_spare_target(found, like.columns)
+            return found
+        if found := columns.by_place(table, like.columns):
+            return found
+    if like and like.x[:1].size == table.count:
+        choice = Choice()
+    return columns.chosen(table, choice, announce=like is None)
 
-    def _number(self, line: int, cell: str, column: int) -> float:
-        if not (is_number(cell) and math.isfinite(value := float(cell.replace(",", ".")))):
-            name = f" ({self._names[column]})" if self._names else ""
-            if cell.lower() in MISSING:
-                advice = "Fill it in, or delete the row"
-            elif column == self._target:
-                advice = "If this column holds class names, give --task classify"
-            else:
-                advice = (
-                    "Write it without units or separators; labels belong in the --target column"
-                )
+
+def _float(cell: str) -> float:
+    return float(cell.replace(",", ".")) if is_number(cell) else math.nan
+
+
+def _floats(cells: Array, text: str) -> Array:
+    """NaN where a cell is no number. `text` is all of them, joined."""
+    if "," not in text and "_" not in text:  # Python would read 1_0
+        with contextlib.suppress(ValueError):
+            return cells.astype(float)
+    return np.asarray(np.vectorize(_float, otypes=[float])(cells))
+
+
+class _Reader:
+    def __init__(self, layout: Layout, table: Columns, separator: str, wanted: Wanted) -> None:
+        self._layout, self._table, self._wanted = layout, table, wanted
+        self._marks: dict[str, str] = {}  # the first cell with a point, and with a comma
+        self._may_be_thousands = separator != ";"
+
+    def read(self, chunks: Iterable[Rows]) -> Dataset:
+        table, x, lines, labels = self._table, [], [], []
+        for rows in chunks:
+            self._check_lengths(rows)
+            cells = rows.cells[:, self._layout.used]
+            x.append(self._numbers(rows.lines, cells[:, table.inputs], table.inputs))
+            if table.target is not None:
+                lines += rows.lines.tolist()
+                labels += cells[:, table.target].tolist()
+        y = self._labels(np.array(lines), labels) if labels else None
+        if len(self._marks) > 1:
             raise InputError(
-                f"line {line}, column {column + 1}{name}: {shown(cell)} is not a finite number. "
-                f"{advice}"
+                f"{self._marks[',']} and {self._marks['.']}. Use one decimal mark, and no "
+                "thousands separators"
             )
-        for mark in set(cell) & {".", ","}:
-            self._marks.setdefault(mark, (line, cell))
-        self._may_be_thousands &= "," not in cell or bool(_THOUSANDS.fullmatch(cell))
-        return value
+        if "," in self._marks and self._may_be_thousands:
+            raise InputError(
+                f"{self._marks[',']}, whose comma may mark decimals or thousands. Save the table "
+                "with decimal points and no thousands separators"
+            )
+        return Dataset(np.concatenate(x), y, columns=self._table)
 
-    def _labels(self, cells: list[tuple[int, str]]) -> Array:
-        assert self._target is not None
-        texts = [unicodedata.normalize("NFC", cell) for _, cell in cells]
+    def _check_lengths(self, rows: Rows) -> None:
+        filled, table = rows.cells.astype(bool), self._table
+        last = max([*table.inputs, table.target or 0])
+        long = np.asarray(filled[:, self._layout.blank].any(axis=1))
+        short = ~filled[:, self._layout.used[last] :].any(axis=1)
+        for row in np.flatnonzero(long | short):
+            lack = "" if long[row] else f", and none in {table.title(last)}"
+            values = rows.cells[row, filled[row]].tolist()
+            raise InputError(
+                f"line {rows.lines[row]} has {len(values)} values where the table has "
+                f"{table.count} columns{lack}: {columns.listed(values)}"
+            )
+
+    def _numbers(self, lines: Array, cells: Array, places: Sequence[int]) -> Array:
+        text = "".join(cells.ravel().tolist())
+        values = _floats(cells, text)
+        for row, column in np.argwhere(~np.isfinite(values))[:1]:
+            cell, place = cells[row, column], places[column]
+            mostly = 2 * np.isnan(values[:, column]).sum() > len(values)
+            is_text = mostly and any(map(str.isalpha, cell))
+            raise InputError(f"line {lines[row]}, {self._fault(cell, place, is_text)}")
+        for mark in ".,":
+            if mark in text and mark not in self._marks:
+                row, cell = next((at[0], c) for at, c in np.ndenumerate(cells) if mark in c)
+                self._marks[mark] = f"line {lines[row]} has {shown(cell)}"
+        if "," in text and self._may_be_thousands:
+            self._may_be_thousands = all(_THOUSANDS.fullmatch(c) for c in cells.flat if "," in c)
+        return values
+
+    def _fault(self, cell: str, place: int, is_text: bool) -> str:
+        wanted, word = self._wanted, self._table.word(place)
+        missing, is_target = cell.lower() in MISSING, place == self._table.target
+        advice = "Fill it in, or delete the row" if missing else "Write it as a plain number"
+        if is_target and wanted.labelled and not missing:
+            advice += ". If this column holds class names, give --task classify"
+        if wanted.has_options and not (is_target or wanted.labels_only):
+            if is_text and not missing:
+                return (
+                    f"{self._table.title(place)}: {shown(cell)} is text, and inputs are numbers. "
+                    f"If this column holds the labels, give --target {word}; to leave it out, "
+                    f"give --drop {word}"
+                )
+            advice += f"; to leave the column out, give --drop {word}"
+        elif is_text and not is_target:
+            advice += ", or delete the column"
+        return f"{self._table.title(place)}: {shown(cell)} is not a finite number. {advice}"
+
+    def _labels(self, lines: Array, cells: list[str]) -> Array:
+        assert self._table.target is not None
+        texts = [unicodedata.normalize("NFC", cell) for cell in cells]
         if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", cell, re.ASCII) for cell in texts):
             return np.array([*map(int, texts)])
-        if self._wanted.text_labels or 2 * sum(map(is_number, texts)) < len(texts):
+        others = [text for text in texts if not is_number(text)]
+        # Only `predict` has a use for numbers, among which a word is a slip.
+        has_names = not self._wanted.labelled and any(t.lower() not in MISSING for t in others)
+        if self._wanted.text_labels or has_names or 2 * len(others) > len(texts):
             if not all(texts):
-                raise InputError(f"line {cells[texts.index('')][0]} has no label")
+                raise InputError(f"line {lines[texts.index('')]} has no label")
             return np.array(texts)
-        return np.array([self._number(line, cell, self._target) for line, cell in cells])
-
-    def _check_marks(self) -> None:
-        if "," not in self._marks:
-            return
-        line, cell = self._marks[","]
-        if "." in self._marks:
-            raise InputError(
-                f"line {line} has {shown(cell)} and line {self._marks['.'][0]} has "
-                f"{shown(self._marks['.'][1])}. Use one decimal mark, and no thousands separators"
-            )
-        if self._may_be_thousands and self._delimiter != ";":
-            raise InputError(
-                f"line {line}: the comma in {shown(cell)} may mark decimals or thousands. Save the "
-                "table with decimal points and no thousands separators"
-            )
+        return self._numbers(lines, np.array(cells, object)[:, None], [self._table.target])[:, 0]

@@ -33,13 +33,13 @@ def located(data: Path | None) -> Path:
 
 
 def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
-    train = reader.read(data)
+    train = reader.read(data, has_options=False)
     if not sources.has_test_set(data):
         raise InputError(
             f"{data} has no test set. Give a folder of IDX files or of CIFAR binary batches, or an "
             ".npz with x_train, y_train, x_test and y_test"
         )
-    test = reader.read(data, "test")
+    test = reader.read(data, "test", has_options=False)
     if train.y is None or test.y is None or len(train.x) < _FEWEST:
         raise InputError(
             f"{data} needs labels for both sets, and at least {_FEWEST} training inputs"
@@ -84,12 +84,13 @@ def table(path: Path | None) -> Labelled | None:
     """Rows of inputs with one target: the column named y, or else the last."""
     if path is None:
         return None
-    found = DataOptions().read(path)
+    found = DataOptions().read(path, has_options=False)
     x = as_inputs(found.x, str(path)).astype(float)
     if found.y is not None:
         y = targets_of(found.y, len(x), classify=False, name=f"the target of {path}").values
         return Labelled(x, y[:, -1])
     if x.ndim != 2 or x.shape[1] < 2:
         raise InputError(f"{path} has no targets; give a table with them in its last column")
-    target = found.columns.index("y") if found.columns and "y" in found.columns else -1
+    named = found.columns.named("y") if found.columns else []
+    target = named[0] if named else -1
     return Labelled(np.delete(x, target, axis=1), x[:, target])
