@@ -48,7 +48,7 @@ def kernel(
     data = reader.dataset(x1, network)
     first, second = data.x, None
     if x2:
-        like = data if data.columns else None
+        like = data if data.columns or data.white else None
         second = replace(reader, labels=None).dataset(x2, network, like).x
     files.check_writable(output, model, x1, x2, reader.labels)
     sides = [side.x for side in gram.sides_of(network, first, second)]

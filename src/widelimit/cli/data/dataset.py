@@ -19,6 +19,7 @@ class Dataset(NamedTuple):
     images: bool = False  # the format itself says that x is (count, height, width, channels)
     columns: Columns | None = None  # of a table
     rows: Array | None = None  # of a subset, where its inputs are in the file
+    white: int | None = None  # its value in a folder of images
 
 
 @contextlib.contextmanager

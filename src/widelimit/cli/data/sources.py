@@ -83,7 +83,7 @@ def _read_folder(
         return read(found[0], split, wanted)  # which explains about pickles
     if _named(folder, "train") and _named(folder, "test"):
         return read(_named(folder, split)[0], split, wanted, pixels)
-    return images.read_images(folder, pixels)
+    return images.read_images(folder, pixels, wanted.like)
 
 
 def read_labels(path: Path, wanted: tables.Wanted) -> Array:
