@@ -1,11 +1,13 @@
 """Finished tiles on disk, as Zarr arrays whose chunks carry checksums."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,18 @@ import numpy as np
 
 from widelimit.kernels import extras
 from widelimit.kernels.errors import InputError, shown
+from widelimit.kernels.inference import drafts
 from widelimit.kernels.inference.covariance import Covariance
 from widelimit.kernels.inputs import Array
 
 FORMAT = 1
 KERNEL = "kernel"
+AGAINST = "against-"  # and then the hash of a test set
+_METADATA = "zarr.json"
+_MOST_WRITES = 100  # of one tile, while other jobs start and remove its draft
+# A `Path` keeps one slash of "s3://". One letter is a drive, and "::" chains fsspec's protocols.
+_URL = re.compile(r"\s*((?:[a-z][\w+.-]*::)*[a-z][\w+.-]+):(?:[/\\]|$)", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE)
 _DIFFERENCES = {
     "model": "another model",
     "x1": "other inputs",
@@ -33,6 +42,24 @@ def require_zarr() -> Any:
     return extras.imported("zarr", "scale", "a store")
 
 
+def local_folder(store: Folder) -> Path:
+    """The folder that a path or a file:// URL names. Any other URL is refused."""
+    text = os.fspath(store) if isinstance(store, str | os.PathLike) else None
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"store must name a folder; got {shown(store)}")
+    if file := _FILE_URL.fullmatch(text):
+        from urllib.request import url2pathname  # slow to import
+
+        return Path(url2pathname(file[1]))
+    if url := _URL.match(text):  # only its protocol is quoted, since the rest may hold a password
+        raise InputError(
+            f"the store is a URL ({url[1]}://), and a store must be a folder on a local or mounted "
+            "disk. Give its path, or file:///its/path, and copy it elsewhere when the job is done. "
+            "If a folder really has such a name, give its absolute path"
+        )
+    return Path(text)
+
+
 def fingerprint(x: Array) -> str:
     """SHA-256 of the shape and the values, whatever their dtype and order in memory."""
     digest, step = hashlib.sha256(str(x.shape).encode()), max(2**20 // x[0].size, 1)
@@ -42,14 +69,16 @@ def fingerprint(x: Array) -> str:
 
 
 class Store:
-    """A Zarr group that belongs to one kernel of one set of inputs."""
+    """A Zarr group that belongs to one kernel of one set of inputs.
+
+    Jobs may open it together. The first decides which kernel that is, and the others share the
+    store or are refused.
+    """
 
     def __init__(self, folder: Folder, covariance: Covariance, x1: Array, x2: Array | None) -> None:
-        if not isinstance(folder, str | os.PathLike):
-            raise InputError(f"store must name a folder; got {shown(folder)}")
-        zarr = require_zarr()
-        self.folder, layers = Path(folder).absolute(), covariance.net.to_dict()["layers"]
-        identity = {
+        self.folder = local_folder(folder).absolute()
+        zarr, layers = require_zarr(), covariance.net.to_dict()["layers"]
+        self._identity = {
             "format": FORMAT,
             "model": hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest(),
             "x1": fingerprint(x1),
@@ -57,29 +86,57 @@ class Store:
             "dtype": np.dtype(covariance.dtype).name,
             "settings": covariance.settings(),
         }
+        attributes = {"widelimit": self._identity, "layers": layers}
         with self.explained():
-            if not (self.folder / "zarr.json").exists():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                # A first run that was killed may have left a draft of the metadata.
-                if any(not path.name.endswith(".partial") for path in self.folder.iterdir()):
-                    raise self._refusal("holds other files, and is not a tile store")
-                attributes = {"widelimit": identity, "layers": layers}
-                zarr.create_group(self.folder, zarr_format=3, attributes=attributes)
-            try:
-                self._group = zarr.open_group(self.folder, mode="r+")
-            except (ValueError, KeyError, TypeError, AttributeError):
-                raise self._refusal("has a zarr.json that is damaged or not ours") from None
-        self._require(identity, self._group.attrs.get("widelimit"))
+            if not (self.folder / _METADATA).exists():
+                self._require_no_other_files()
+                _create(self.folder, zarr.create_group, zarr_format=3, attributes=attributes)
+            self._open()
+        self._remove_drafts()
 
-    def _require(self, identity: dict[str, Any], found: Any) -> None:
+    def _require_no_other_files(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        others = any(path.suffix != drafts.SUFFIX for path in self.folder.iterdir())
+        if others and not (self.folder / _METADATA).exists():  # another job may just have made it
+            raise self._refusal("holds other files, and is not a tile store")
+
+    def _open(self) -> None:
+        metadata = (self.folder / _METADATA).read_bytes()
+        try:
+            group = require_zarr().open_group(self.folder, mode="r+")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise self._refusal("has a zarr.json that is damaged or not ours") from None
+        self._require_identity(group.attrs.get("widelimit"))
+        self._group, self._metadata = group, metadata
+
+    def require_unchanged(self) -> None:
+        """The folder may have been deleted under this job, and made again for another kernel."""
+        with self.explained():
+            try:
+                if (self.folder / _METADATA).read_bytes() != self._metadata:
+                    self._open()
+            except FileNotFoundError:
+                raise InputError(
+                    f"the store {self.folder} was deleted or moved while in use. Run the job again"
+                ) from None
+
+    def _remove_drafts(self) -> None:
+        """Those of killed jobs. A job that is alive, and loses one, writes its tile again."""
+        drafts.remove(self.folder.glob(f"zarr.*{drafts.SUFFIX}"))
+        for array in (self.folder / KERNEL, *self.folder.glob(f"{AGAINST}*")):
+            if (array / _METADATA).exists():  # until then, its drafts decide who creates it
+                drafts.remove(array.glob(f"*{drafts.SUFFIX}"))
+                drafts.remove(array.glob(f"c/*/*{drafts.SUFFIX}"))
+
+    def _require_identity(self, found: Any) -> None:
         if not isinstance(found, dict):
             raise self._refusal("is a Zarr store of something else")
         if found.get("format") != FORMAT:
             version = shown(found.get("format"))
             raise self._refusal(f"has format {version}, and this release reads format {FORMAT}")
         for key, difference in _DIFFERENCES.items():
-            if found.get(key) != identity[key]:
-                which = f" ({found.get(key)})" * (key in ("dtype", "settings"))
+            if found.get(key) != self._identity[key]:
+                which = f" ({found.get(key)})" if key in ("dtype", "settings") else ""
                 raise self._refusal(f"was made for {difference}{which}")
 
     def _refusal(self, cause: str) -> InputError:
@@ -88,23 +145,25 @@ class Store:
     def matrix(self, name: str, shape: tuple[int, int], tile: int, dtype: Any) -> "StoredMatrix":
         """An array that exists keeps its own tile size."""
         zarr = require_zarr()
+        self.require_unchanged()
         with self.explained():
-            if not (self.folder / name / "zarr.json").exists():
-                self._group.create_array(
-                    name,
-                    shape=shape,
-                    chunks=tuple(min(tile, size) for size in shape),
-                    dtype=dtype,
-                    fill_value=np.nan,
-                    compressors=[zarr.codecs.Crc32cCodec()],
-                )
+            _create(
+                self.folder / name,
+                zarr.create_array,
+                zarr_format=3,
+                shape=shape,
+                chunks=tuple(min(tile, size) for size in shape),
+                dtype=dtype,
+                fill_value=np.nan,
+                compressors=[zarr.codecs.Crc32cCodec()],
+            )
             try:
                 array = self._group[name]
             except (ValueError, KeyError, TypeError, AttributeError):
                 array = None
         if not (isinstance(array, zarr.Array) and (array.shape, array.dtype) == (shape, dtype)):
             raise InputError(
-                f"{self.folder / name / 'zarr.json'} is damaged. Delete that file and run the "
+                f"{self.folder / name / _METADATA} is damaged. Delete that file and run the "
                 "same command: the tiles are kept"
             )
         return StoredMatrix(self, name, array)
@@ -118,6 +177,17 @@ class Store:
                 f"cannot write to the store {self.folder}: {error.strerror or error}. Finished "
                 "tiles are kept: mend that, and the same command goes on from them"
             ) from None
+
+
+def _create(folder: Path, create: Callable[..., Any], **options: Any) -> None:
+    """A group or an array, unless the folder has one.
+
+    Zarr describes it in memory. On disk it would look and then write, which lets two jobs both
+    create it, and it would need hard links.
+    """
+    files: dict[str, Any] = {}
+    create(files, **options)
+    drafts.create_once(folder / _METADATA, files[_METADATA].to_bytes())
 
 
 class StoredMatrix:
@@ -136,10 +206,12 @@ class StoredMatrix:
 
     def read(self, rows: slice, columns: slice) -> Array | None:
         """None if the tile is damaged."""
+        values: Array | None = None
         with contextlib.suppress(ValueError, OSError):  # a wrong checksum or size, or a bad sector
-            values: Array = self._array[rows, columns]
-            if np.isfinite(values).all():
-                return values
+            values = self._array[rows, columns]
+        self.store.require_unchanged()
+        if values is not None and np.isfinite(values).all():
+            return values
         path = self._path(rows, columns)
         warnings.warn(f"the tile {path} is damaged, so it is computed again", stacklevel=1)
         with self.store.explained():
@@ -148,4 +220,14 @@ class StoredMatrix:
 
     def write(self, rows: slice, columns: slice, values: Array) -> None:
         with self.store.explained():
-            self._array[rows, columns] = values
+            for writes in range(1, _MOST_WRITES + 1):
+                self.store.require_unchanged()
+                try:
+                    self._array[rows, columns] = values
+                    return
+                except OSError as error:
+                    if self.has(rows, columns):  # from a job that shares the store
+                        return
+                    draft_is_gone = error.errno in (errno.ENOENT, errno.ESTALE)
+                    if not draft_is_gone or writes == _MOST_WRITES:
+                        raise

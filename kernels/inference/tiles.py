@@ -10,7 +10,7 @@ import numpy as np
 from widelimit.kernels import cluster, machine
 from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.inference.covariance import Covariance, Rows
-from widelimit.kernels.inference.store import KERNEL, Folder, Store, fingerprint
+from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.job import slices
 from widelimit.kernels.progress import Progress, Report
@@ -76,7 +76,7 @@ class Tiles:
     def against(self, x: Array) -> "Tiles":
         """K(x, these inputs). The store keeps it beside this matrix."""
         store = self.stored.store if self.stored else None
-        name = f"against-{fingerprint(x)[:32]}" if store else ""
+        name = f"{AGAINST}{fingerprint(x)[:32]}" if store else ""
         left = Rows(x, self.shape[1])
         return Tiles(self.covariance, left, self.right, self.resources, store, name)
 

@@ -76,7 +76,9 @@ wl.nngp(wl.Network.from_dict({NET.to_dict()}), np.load("x.npy"), store="killed")
     assert (
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL
     )
+    assert len([*tmp_path.rglob("*.partial")]) == 1
     resumed = wl.nngp(NET, X, store=tmp_path / "killed")
+    assert not [*tmp_path.rglob("*.partial")]
     assert len(computed) == 6
     assert (resumed == wl.nngp(NET, X, store=tmp_path / "whole", threads=1)).all()
 
