@@ -72,8 +72,10 @@ class Stored:
 
     def attempt(self, columns: Array) -> Array | None:
         """The solution, or None if the matrix turns out not to be positive definite."""
-        solution, definite = self._iterate(columns)
-        return self._checked(solution, columns) if definite else None
+        exponents = column_exponents(columns)
+        units = np.ldexp(columns, -exponents)  # the steps square their entries
+        solution, definite = self._iterate(units)
+        return np.ldexp(self._checked(solution, units), exponents) if definite else None
 
     def _iterate(self, columns: Array) -> tuple[Array, bool]:
         sizes = _norms(columns)
@@ -104,9 +106,12 @@ class Stored:
         gaps = np.linalg.norm(columns - self._times(solution), axis=0) / _norms(columns)
         self.residual = float(gaps.max())
         if not self.residual <= 100 * TOLERANCE:
+            advice = "More noise makes the solve easier"
+            if self._tiles.covariance.dtype == np.float32:
+                advice += ", and so does float64 in place of float32"
             warnings.warn(
                 f"conjugate gradients stopped at a relative residual of {self.residual:.1e}, where "
-                f"{TOLERANCE:.0e} is the aim. More noise makes the solve easier",
+                f"{TOLERANCE:.0e} is the aim. {advice}",
                 AccuracyWarning,
                 stacklevel=1,
             )
@@ -114,8 +119,15 @@ class Stored:
 
     def explained(self, rows: Array, *, full: bool) -> Array:
         """rows (A + shift I)^-1 rows^T, or only its diagonal. Stopping early makes it too small."""
-        solution = self._checked(self._iterate(rows.T)[0], rows.T)
+        exponents = column_exponents(rows.T)
+        units = np.ldexp(rows.T, -exponents)
+        solution = np.ldexp(self._checked(self._iterate(units)[0], units), exponents)
         return np.asarray(rows @ solution if full else np.einsum("ij,ji->i", rows, solution))
+
+
+def column_exponents(columns: Array) -> Array:
+    """For each column, the power of 2 of its largest entry. Scaling by that changes no digit."""
+    return np.asarray(np.frexp(np.abs(columns).max(axis=0))[1])
 
 
 def _norms(columns: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit.kernels.errors import InputError, variance
 from widelimit.kernels.inference.cholesky import Triangle
-from widelimit.kernels.inference.conjugate_gradients import Stored
+from widelimit.kernels.inference.conjugate_gradients import Stored, column_exponents
 from widelimit.kernels.inputs import Array
 
 _JITTERS = [10.0**power for power in range(-10, 6)]  # of the mean diagonal (G.4)
@@ -31,12 +31,27 @@ class Noise(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """The weights are `solution` times 2 ** `exponents`, which has one for each output.
+
+    They are kept apart because weights can underflow where the means that they give do not.
+    """
+
     system: Triangle | Stored
-    weights: Array
+    solution: Array
+    exponents: Array
     noise_var: float
     jitter: float
     log_evidence: float | None = None
     residual: float | None = None
+
+    def rescaled(self, values: Array) -> Array:
+        """What is linear in `solution`, as it is with the weights."""
+        with np.errstate(over="ignore"):
+            return np.asarray(np.ldexp(values, self.exponents))
+
+    @property
+    def weights(self) -> Array:
+        return self.rescaled(self.solution)
 
 
 def fit(
@@ -52,18 +67,20 @@ def fit(
             "matrix is singular or out of range. Give a bias_var or a noise_var, and bring the "
             "inputs and variances nearer to 1"
         )
+    exponents = column_exponents(targets) - math.frexp(scale + noise_var)[1]
+    scaled = np.ldexp(targets, -exponents)  # as large as the matrix
     for jitter in _jitters(noise_var, scale):
         if isinstance(system, Triangle):
             # A singular matrix often leaves a pivot of rounding errors that happens to be positive.
             if system.factor(noise_var + jitter, max(4 * eps, count * 2.0**-52), progress):
-                weights = system.solve(targets)
+                found = Fit(system, system.solve(scaled), exponents, noise_var, jitter)
                 constant = system.log_determinant() + count * math.log(2 * math.pi)
-                log_evidence = -(np.vdot(targets, weights) + targets.shape[1] * constant) / 2
-                return Fit(system, weights, noise_var, jitter, float(log_evidence))
+                log_evidence = -(np.vdot(targets, found.weights) + targets.shape[1] * constant) / 2
+                return found._replace(log_evidence=float(log_evidence))
         elif noise_var + jitter >= _JITTERS[0] * scale:  # the steps cannot tell a singular matrix
             system.shift_by(noise_var + jitter)
-            if (solution := system.attempt(targets)) is not None:
-                return Fit(system, solution, noise_var, jitter, residual=system.residual)
+            if (solution := system.attempt(scaled)) is not None:
+                return Fit(system, solution, exponents, noise_var, jitter, residual=system.residual)
     raise InputError(
         f"the kernel is not positive definite, even with a jitter of {_JITTERS[-1]:.0e} times its "
         "mean diagonal"

@@ -49,8 +49,8 @@ class Posterior:
     ) -> Prediction:
         """The mean costs N operations for each input beyond the kernel, and the variance N^2."""
         cross = self._tiles.against(like_training(x, "x", self._tiles.right.x))
-        count, weights = cross.shape[0], self._fit.weights
-        resources, mean = cross.resources, np.zeros((count, weights.shape[1]))
+        count, solution = cross.shape[0], self._fit.solution
+        resources, mean = cross.resources, np.zeros((count, solution.shape[1]))
         spread = joint = None
         if covariance:
             mean, joint = self._jointly(cross)
@@ -63,12 +63,13 @@ class Posterior:
                 strip = np.empty((length(rows), cross.shape[1] if variance else 0))
                 for _, columns, values in tiles:
                     with machine.algebra(resources.threads):
-                        mean[rows] += values @ weights[columns]
+                        mean[rows] += values @ solution[columns]
                     if variance:
                         strip[:, columns] = values
                 if spread is not None:
                     spread[rows] = np.clip(spread[rows] - self._explained(strip), 0, spread[rows])
                 del strip  # before the next is made
+        mean = self._fit.rescaled(mean)
         if not np.isfinite(mean).all():
             raise InputError("the prediction overflows; bring the inputs and targets nearer to 1")
         labels = None if self.classes is None else self.classes[mean.argmax(axis=1)]
@@ -80,6 +81,7 @@ class Posterior:
             return np.concatenate([self._fit.system.explained(strip[p], full=False) for p in parts])
 
     def _jointly(self, cross: Tiles) -> tuple[Array, Array]:
+        """The mean, yet to be rescaled, and the covariance."""
         count, training = cross.shape
         copies = 1 if self.residual is None else 8
         machine.require_memory(
@@ -90,14 +92,14 @@ class Posterior:
         own = Tiles(cross.covariance, cross.left, cross.left, cross.resources, None)
         prior, rows = own.assemble(np.empty(own.shape)), cross.assemble(np.empty(cross.shape))
         with machine.algebra(cross.resources.threads):
-            mean = rows @ self._fit.weights
+            mean = rows @ self._fit.solution
             joint = prior - self._fit.system.explained(rows, full=True)
         joint = (joint + joint.T) / 2
         np.fill_diagonal(joint, np.clip(joint.diagonal(), 0, prior.diagonal()))
         return mean, joint
 
     def __repr__(self) -> str:
-        count, outputs = self._fit.weights.shape
+        count, outputs = self._fit.solution.shape
         what = f"{outputs} output{'s' * (outputs > 1)}"
         found = (
             f"log evidence {self.log_evidence:.7g}"
@@ -182,13 +184,29 @@ def conditioned(
     if found.jitter:
         warnings.warn(
             f"with a noise variance of {found.noise_var:.3g} the kernel is singular to rounding "
-            f"error, so a jitter of {found.jitter:.3g} was added to its diagonal. Repeated inputs "
-            "or too few Monte Carlo draws do that; more noise avoids it",
+            f"error, so a jitter of {found.jitter:.3g} was added to its diagonal. "
+            f"{_why_singular(covariance, x)}",
             AccuracyWarning,
             stacklevel=3,
         )
     reported = found.noise_var, found.jitter, found.log_evidence, found.residual
     return Posterior(*reported, targets.classes, tiles, found, targets.flat)
+
+
+def _why_singular(covariance: Covariance, x: Array) -> str:
+    """Only the causes that are present, and the ways round them."""
+    causes, remedies = [], ["more noise"]
+    if covariance.dtype == np.float32:
+        causes.append("it is in float32, whose entries have only 7 digits")
+        remedies.append("the dtype float64")
+    if draws := covariance.settings().get("draws"):
+        causes.append(f"its rank is limited by its Monte Carlo draws ({draws:,})")
+        remedies.append("more draws")
+    if repeats := len(x) - len({hash(row.tobytes()) for row in x}):
+        causes.append(f"there are repeated inputs ({repeats:,} of {len(x):,})")
+        remedies.append("each input once")
+    cause = ", and ".join(causes) or "the network hardly tells some inputs from mixtures of others"
+    return f"That is because {cause}. Use {', or '.join(remedies)}"
 
 
 def _is_iterative(solver: str, count: int, resources: Resources) -> bool:

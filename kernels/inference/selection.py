@@ -106,23 +106,23 @@ def select(
     candidates = _candidates(net, grid, backend, dtype, len(noises))
     inputs = as_inputs(devices.on_host(x), "x")
     targets = targets_of(y, len(inputs), classify=classify)
-    resources, trials = Resources(None, scheduler, threads, progress=False), []
+    resources = Resources(None, scheduler, threads, progress=False)
+    ranked = []
     with Progress("selection", len(candidates), show=progress) as bar:
         for number, (candidate, covariance, settings) in enumerate(candidates, 1):
             tiles = Tiles.of(covariance, as_inputs(inputs, "x", covariance.net), None, resources)
             with bar.stage(f"network {number} of {len(candidates)}"), machine.algebra(threads):
-                for noise, *scores in _scores(tiles, targets, noises, by, validation, bar):
+                for noise, rank, *scores in _scores(tiles, targets, noises, by, validation, bar):
                     name = "relative_noise" if noise.relative else "noise_var"
-                    trials.append(Trial(candidate, settings | {name: noise.value}, *scores))
-    if by == "evidence":
-        return Selection(by, tuple(sorted(trials, key=lambda trial: -trial.log_evidence)))
-    return Selection(by, tuple(sorted(trials, key=lambda t: (t.error_rate or 0, t[-1]))))
+                    ranked.append((rank, Trial(candidate, settings | {name: noise.value}, *scores)))
+    ranked.sort(key=lambda pair: pair[0])
+    return Selection(by, tuple(trial for _, trial in ranked))
 
 
 def _scores(
     tiles: Tiles, targets: Targets, noises: list[Noise], by: str, validation: Any, bar: Progress
 ) -> Iterable[tuple[Any, ...]]:
-    """One kernel serves every noise."""
+    """For each noise, what trials are sorted by, and a trial's figures. One kernel serves all."""
     count, wanted, parts = tiles.shape[0], targets, [tiles]
     if by == "validation":
         parts.append(tiles.against(like_training(validation[0], "validation x", tiles.right.x)))
@@ -139,15 +139,20 @@ def _scores(
     for noise in noises:
         triangle = cholesky.Triangle.of(kernel)
         found = fit(triangle, targets.values, noise, tiles.covariance.eps, progress=False)
-        rate = squared = None
-        if by == "validation":
-            rate, squared = wanted.losses(cross[0] @ found.weights)
-        elif by == "leave-one-out":  # Rasmussen and Williams 2006, Eq. 5.12
-            gaps = found.weights / triangle.inverse_diagonal()[:, None]
-            rate, squared = wanted.losses(targets.values - gaps)
         bar.advance(1 / (len(parts) + 1) / len(noises))
-        rate = None if targets.classes is None else rate
-        yield noise, found.jitter, found.log_evidence, rate, squared
+        if by == "evidence":
+            assert found.log_evidence is not None
+            yield noise, -found.log_evidence, found.jitter, found.log_evidence, None, None
+            continue
+        if by == "validation":
+            mean = found.rescaled(cross[0] @ found.solution)
+        else:  # Rasmussen and Williams 2006, Eq. 5.12
+            gaps = found.rescaled(found.solution / triangle.inverse_diagonal()[:, None])
+            mean = targets.values - gaps
+        rate, squared = wanted.losses(mean)
+        rank = rate, wanted.distance(mean)
+        error_rate = None if targets.classes is None else rate
+        yield noise, rank, found.jitter, found.log_evidence, error_rate, squared
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import linalg
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, shown
@@ -27,6 +28,10 @@ class Targets(NamedTuple):
                 f"{name} has {other.values.shape[1]} outputs and y has {self.values.shape[1]}"
             )
         return other
+
+    def distance(self, mean: Array) -> float:
+        """The root of the summed squared errors, which does not underflow as their squares do."""
+        return float(linalg.norm((mean - self.values).ravel(), check_finite=False))
 
     def losses(self, mean: Array) -> tuple[float, float]:
         """The share that is misclassified (0 in regression), and the mean squared error."""
