@@ -1,10 +1,14 @@
 """The exception and the warning that users catch, and checks on single values."""
 
+import contextlib
 import difflib
 import math
 import numbers
 import reprlib
 from collections.abc import Collection
+
+_LARGEST_COUNT = 2**63 - 1  # that NumPy can hold
+_LARGEST_SEED = 2**1000  # it may be a hash
 
 
 class InputError(ValueError):
@@ -15,9 +19,17 @@ class AccuracyWarning(UserWarning):
     """A result was computed, but its error may be larger than usual."""
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print an integer of thousands of digits."""
+        if abs(x) < 10**self.maxlong:
+            return super().repr_int(x, level)
+        return f"about {'-' if x < 0 else ''}1e{round(math.log10(abs(x)))}"
+
+
 def shown(value: object) -> str:
     """A value as a message quotes it: on one line, and cut short if it is long."""
-    return " ".join(reprlib.repr(value).split())
+    return " ".join(_Brief().repr(value).split())
 
 
 def by(sizes: Collection[int]) -> str:
@@ -35,14 +47,17 @@ def one_of(what: str, value: object, choices: Collection[str]) -> str:
     raise InputError(f"unknown {what} {shown(value)}.{hint} Choose from: {', '.join(choices)}")
 
 
-def whole_number(name: str, value: object, *, least: int = 1, most: float = math.inf) -> int:
+def whole_number(name: str, value: object, *, least: int = 1, most: float | None = None) -> int:
     """`value` as an int. 3.0 is accepted, because JSON writers often save 3 that way."""
+    if most is None:
+        most = _LARGEST_SEED if name == "seed" else _LARGEST_COUNT
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number, {least} or more; got {shown(value)}")
     if int(value) > most:
-        raise InputError(f"{name} is {shown(value)}; the limit is {most:,}")
+        limit = f"{most:,}" if most <= _LARGEST_COUNT else shown(most)
+        raise InputError(f"{name} is {shown(value)}; the limit is {limit}")
     return int(value)
 
 
@@ -61,8 +76,9 @@ def variance(name: str, value: object) -> float:
 
 def fraction(name: str, value: object) -> float:
     """`value` as a float from 1e-12 to just under 1."""
-    if not (isinstance(value, numbers.Real) and 1e-12 <= float(value) < 1):
-        raise InputError(
-            f"{name} must be a fraction between 1e-12 and 1, such as 0.05; got {shown(value)}"
-        )
-    return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real) and 1e-12 <= float(value) < 1:
+            return float(value)
+    raise InputError(
+        f"{name} must be a fraction between 1e-12 and 1, such as 0.05; got {shown(value)}"
+    )

@@ -41,13 +41,48 @@ def check_order(layers: Sequence[Labelled]) -> None:
     _check_pixel_axes(layers)
 
 
+class _Cause(NamedTuple):
+    """The layer at which units lost a property, and the last residual whose sum they came by."""
+
+    label: str
+    is_activation: bool = False
+    residual: str | None = None
+
+    def __str__(self) -> str:
+        if self.residual:
+            return f"the skip connection {self.residual}, whose sum has the output of {self.label}"
+        return self.label
+
+    def advice(self, layer: nn.Activation | nn.LayerNorm) -> str:
+        weights = f"Put {_WEIGHTS} before it"
+        if self.residual:
+            return (
+                f"{weights}, or use pre-activation blocks: each activation inside a branch that "
+                "ends with such a layer, and none between blocks"
+            )
+        if self.is_activation and isinstance(layer, nn.Activation):
+            return (
+                f"{weights}. Two activations in a row can be written as one expression, such as "
+                "tanh(relu(x))"
+            )
+        return weights
+
+
+def _through(residual: str, *causes: _Cause | None) -> _Cause | None:
+    """The first of the branches' causes, as the layers after their sum meet it."""
+    return next((cause._replace(residual=residual) for cause in causes if cause), None)
+
+
+_INPUT = _Cause("the input")
+
+
 @dataclass(frozen=True)
 class _Units:
     """What is known of a layer's units. Where a property is lost, the field names the cause."""
 
     wide: bool = False  # their number grows with the width
-    not_gaussian: str | None = "the input"
-    not_centred: str | None = "the input"
+    not_gaussian: _Cause | None = _INPUT
+    not_centred: _Cause | None = _INPUT
     flattened: str | None = None  # they differ in variance, by the pixel that each came from
     fresh: bool = False  # every path from the start of the branch passes through weights
 
@@ -61,24 +96,24 @@ def _follow(layers: Sequence[Labelled], units: _Units) -> _Units:
                 if units.not_gaussian:
                     raise InputError(
                         f"{label} needs Gaussian input (Eq. 10), but it follows "
-                        f"{units.not_gaussian}. Put {_WEIGHTS} before it. Two activations in a row "
-                        "can be written as one expression, such as tanh(relu(x))"
+                        f"{units.not_gaussian}. {units.not_gaussian.advice(layer)}"
                     )
-                units = replace(units, not_gaussian=label, not_centred=label)
+                cause = _Cause(label, is_activation=True)
+                units = replace(units, not_gaussian=cause, not_centred=cause)
             case nn.LayerNorm():
                 if units.not_centred:
                     raise InputError(
-                        f"{label} needs units of mean 0, but it follows {units.not_centred}. Put "
-                        f"it after {_WEIGHTS}"
+                        f"{label} needs units of mean 0, but it follows {units.not_centred}. "
+                        f"{units.not_centred.advice(layer)}"
                     )
-                units = replace(units, not_gaussian=label) if units.flattened else units
+                units = replace(units, not_gaussian=_Cause(label)) if units.flattened else units
             case nn.Dropout():
                 if not units.wide:
                     raise InputError(
                         f"{label} acts on the input, whose channels do not grow, so the limit is "
                         f"not Gaussian. Put it after {_WEIGHTS}"
                     )
-                units = replace(units, not_gaussian=label)
+                units = replace(units, not_gaussian=_Cause(label))
             case nn.Flatten():
                 units = replace(units, flattened=label) if units.wide else units
             case nn.Residual():
@@ -106,13 +141,13 @@ def _after_residual(label: str, branches: Sequence[Sequence[Labelled]], before: 
     # Fresh weights make a channel independent of the other branch's, so E[a b] = E[a] E[b].
     if not (a.fresh or b.fresh) or (a.not_centred and b.not_centred):
         raise InputError(
-            f"{label}: its branches are correlated, so their kernels do not add. End one of them "
-            f"with {_WEIGHTS}"
+            f"{label}: the branches of this skip connection are correlated, so their kernels do "
+            f"not add. End one of them with {_WEIGHTS}"
         )
     return _Units(
         wide=True,
-        not_gaussian=a.not_gaussian or b.not_gaussian,
-        not_centred=a.not_centred or b.not_centred,
+        not_gaussian=_through(label, a.not_gaussian, b.not_gaussian),
+        not_centred=_through(label, a.not_centred, b.not_centred),
         fresh=before.fresh or (a.fresh and b.fresh),
     )
 

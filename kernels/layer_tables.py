@@ -9,6 +9,7 @@ import sympy as sp
 from widelimit.kernels import layers as nn
 from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.kernels.errors import InputError, one_of, shown, whole_number
+from widelimit.kernels.layer_widths import refuse_widths
 
 _CLASSES: dict[str, type[nn.Layer]] = {
     "dense": nn.Dense,
@@ -88,15 +89,21 @@ def from_tables(tables: object, within: str = "") -> list[nn.Layer]:
     depth = within.count(".") - within.count("shortcut")
     whole_number("the nesting of repeats and residuals", depth, least=0, most=nn.MAX_NESTING)
     whole_number("the number of layers", len(tables), least=0, most=nn.MAX_LAYERS)
-    return [_from_table(table, f"{within}{number}") for number, table in enumerate(tables, 1)]
+    layers, count = [], 0
+    for number, table in enumerate(tables, 1):
+        layers.append(_from_table(table, f"{within}{number}"))
+        count = nn.within_layer_limit(count + nn.count_layers(layers[-1:]))  # before reading on
+    return layers
 
 
-def _from_table(table: object, number: str) -> nn.Layer:
+def _from_table(table: Any, number: str) -> nn.Layer:
     label = f"layer {number}"
     try:
         name = _type_of(table)
         label += f" ({name})"
         kind: Any = _CLASSES[name]
+        if issubclass(kind, nn.Affine):
+            refuse_widths(table)
         values = _arguments(table, _keys(name))
         if kind not in (nn.Repeat, nn.Residual):
             layer: nn.Layer = kind(name, **values) if kind is nn.Activation else kind(**values)
@@ -116,14 +123,18 @@ def _from_table(table: object, number: str) -> nn.Layer:
 
 def _type_of(table: object) -> str:
     items = table.items() if isinstance(table, Mapping) else ()
-    names = [value for key, value in items if str(key).strip().lower() == "type"]
+    names = [value for key, value in items if _as_name(key) == "type"]
     if not names:
         raise InputError(
             f"a layer must be a table with a 'type', such as 'dense'; got {shown(table)}"
         )
-    if reason := _NO_KERNEL.get(str(names[0]).strip().lower()):
+    if reason := _NO_KERNEL.get(_as_name(names[0])):
         raise InputError(reason)
     return one_of("type", names[0], _CLASSES)
+
+
+def _as_name(value: object) -> str:
+    return value.strip().lower() if isinstance(value, str) else ""
 
 
 def _arguments(table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:

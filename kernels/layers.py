@@ -17,6 +17,7 @@ from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.kernels.errors import InputError, one_of, shown, variance, whole_number
 from widelimit.kernels.expectations.conditions import require_kernel
 from widelimit.kernels.expressions import as_text, parse
+from widelimit.kernels.layer_widths import without_width
 
 MAX_LAYERS = 20_000  # with repeats written out
 MAX_NESTING = 16
@@ -67,12 +68,20 @@ def _scale(name: str, value: object) -> Any:
     )
 
 
+def _has_text(value: object) -> bool:
+    """NumPy would make every entry as long as the longest text, which can take terabytes."""
+    if not isinstance(value, list | tuple):
+        return False
+    return any(isinstance(entry, str | bytes) for entry in np.array(value, object).ravel())
+
+
 def _grid(name: str, value: Any) -> tuple[Any, ...]:
     """A rectangular array of finite numbers, as nested tuples so that layers can be hashed."""
     try:
-        array = np.asarray(value)
-    except ValueError:
+        array = np.empty(0) if _has_text(value) else np.asarray(value)
+    except (ValueError, OverflowError):
         array = np.empty(0)
+    whole_number(f"the number of entries of {name}", array.size, least=0, most=MAX_PIXELS)
     numeric = array.dtype.kind in "iuf" and array.size > 0 and 1 <= array.ndim <= MAX_PIXEL_AXES
     if not numeric or not np.isfinite(array).all():
         raise InputError(
@@ -102,6 +111,7 @@ class Affine:
         )
 
 
+@without_width("Dense(weight_var=2, bias_var=0.1)", positional=0)
 @dataclass(frozen=True, kw_only=True)
 class Dense(Affine):
     """K -> bias_var + weight_var K. With pixel axes it is a 1x1 convolution."""
@@ -167,6 +177,7 @@ class Filtered(Affine):
         )
 
 
+@without_width("Conv((3, 3), stride=1, weight_var=2)", positional=1)
 @dataclass(frozen=True)
 class Conv(Filtered):
     """K[a, a'] -> bias_var + weight_var sum_b v[b] K[a + b, a' + b] (Eq. 7).
@@ -177,6 +188,7 @@ class Conv(Filtered):
     """
 
 
+@without_width("Local((3, 3), stride=1, weight_var=2)", positional=1)
 @dataclass(frozen=True)
 class Local(Filtered):
     """A `Conv` with no weight sharing: each position has its own filter and its own bias."""
@@ -377,4 +389,8 @@ def count_layers(layers: Sequence[object], times: int = 1) -> int:
     count = times * sum(
         layer._count if isinstance(layer, Repeat | Residual) else 1 for layer in layers
     )
+    return within_layer_limit(count)
+
+
+def within_layer_limit(count: int) -> int:
     return whole_number("the number of layers, with repeats written out,", count, most=MAX_LAYERS)

@@ -8,6 +8,7 @@ from typing import Any
 
 from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.network import Network
+from widelimit.kernels.toml_limits import MAX_WORD, require_within_limits
 
 MAX_BYTES = 16 * 2**20
 
@@ -32,8 +33,10 @@ def _parse(path: Path) -> Any:
         if len(content) > MAX_BYTES:
             raise InputError(f"the limit for a model file is {MAX_BYTES // 2**20} MiB")
         if language == "JSON":
-            return json.loads(content, object_pairs_hook=_without_repeats)
-        return tomllib.loads(content.decode("utf-8-sig"))
+            return json.loads(content, object_pairs_hook=_without_repeats, parse_int=_integer)
+        text = content.decode("utf-8-sig")
+        require_within_limits(text)
+        return tomllib.loads(text)
     except InputError:
         raise
     except OSError as error:
@@ -44,6 +47,12 @@ def _parse(path: Path) -> Any:
         raise InputError("its brackets are nested too deeply to be a model") from None
     except ValueError as error:
         raise InputError(f"not valid {language}: {error}") from None
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > MAX_WORD:
+        raise InputError(f"a number has over {MAX_WORD:,} characters, the limit")
+    return int(digits)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

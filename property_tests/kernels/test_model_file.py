@@ -1,5 +1,9 @@
+import dataclasses
+import pickle
 import re
+import tomllib
 
+import numpy as np
 import pytest
 
 import widelimit as wl
@@ -46,6 +50,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("m.json", b'{"layers": [], "layers": []}', "given twice"),
         pytest.param("m.json", b"[" * 100_000, "nested too deeply", id="nested"),
         pytest.param("m.json", b" " * 2**24 + b"{}", "16 MiB", id="large"),
+        pytest.param("m.json", b'{"format": %s}' % (b"9" * 5000), "1,000 characters", id="digits"),
         ("m.yaml", b"", "must end in .toml or .json"),
     ],
 )
@@ -102,3 +107,164 @@ def repeat(times, *layers):
 def test_impossible_layers(layers, message):
     with pytest.raises(wl.InputError, match=re.escape(message)):
         wl.Network.from_dict({"layers": layers})
+
+
+PARTS = 10**5
+COSTLY_TOML = {
+    "dotted key": ("a" + ".a" * PARTS + "=1", "32 parts"),
+    "no value": ("a" + ".a" * PARTS, "32 parts"),
+    "quoted parts": ("a" + """ . "#=" .\t'"' """ * PARTS + "=1", "32 parts"),
+    "digits": ("1" + ".1" * PARTS + "=1", "32 parts"),
+    "header": ("[[a" + ".a" * PARTS + "]]", "32 parts"),
+    "inline table": ("b = {a" + ".a" * PARTS + "=1}", "32 parts"),
+    "after strings": (
+        'b = """\\""" # """""\n' + "c = '''\\'''\na" + ".a" * PARTS + "=1",
+        "32 parts",
+    ),
+    "many keys": (("[[b]]\na" + ".a" * 30 + "=1\n") * 10_000, "300,000 keys"),
+    "many tables": ("".join(f"[{n}.1.1]\r\n" for n in range(PARTS + 1)), "300,000 keys"),
+    "long number": ("format = " + "1" * PARTS, "1,000 characters"),
+    "hexadecimal": ("format = 0x" + "f" * PARTS, "1,000 characters"),
+}
+
+
+@pytest.mark.parametrize("kind", COSTLY_TOML)
+def test_costly_toml_is_refused_before_it_is_parsed(tmp_path, monkeypatch, kind):
+    text, message = COSTLY_TOML[kind]
+    (tmp_path / "m.toml").write_bytes(text.encode())
+    monkeypatch.setattr(tomllib, "loads", lambda _: pytest.fail("it was parsed"))
+    with pytest.raises(wl.InputError, match=message):
+        wl.load_model(tmp_path / "m.toml")
+
+
+def test_dots_in_comments_strings_and_numbers_are_no_keys(tmp_path):
+    (tmp_path / "m.toml").write_text(f"""# it's {"a." * 50} {"_" * 2000}
+layers = [
+  {{type = "project", weights = {[0.5] * 50}}}, {{type = "dense"}},
+  {{type = "activation", expr = "{"-".join(["0.5"] * 40)}+x"}},
+]""")
+    assert wl.load_model(tmp_path / "m.toml").layers[0] == wl.Project([0.5] * 50)
+
+
+def test_the_deepest_nesting_reads_from_toml(tmp_path):
+    headers = ["[[" + ".".join(["layers"] * depth) + "]]\n" for depth in range(1, 18)]
+    (tmp_path / "m.toml").write_text(
+        'type = "repeat"\ntimes = 1\n'.join(headers) + 'type = "dense"'
+    )
+    assert repr(wl.load_model(tmp_path / "m.toml")).count("Repeat") == 16
+
+
+def test_reading_stops_at_the_limit_on_layers():
+    layers = [repeat(15_000, DENSE), repeat(15_000, DENSE), {"type": "never read"}]
+    with pytest.raises(wl.InputError, match="the limit is 20,000"):
+        wl.Network.from_dict({"layers": layers})
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (["a" * 10**6] + [1] * 10**5, "finite numbers"),
+        (np.broadcast_to(1.0, (10**6, 10**6)), "the limit is 16,777,216"),
+    ],
+)
+def test_weights_that_would_take_terabytes(weights, message):
+    with pytest.raises(wl.InputError, match=message):
+        wl.Project(weights)
+
+
+LINEAR = wl.Network(wl.Dense(), wl.Dense())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: wl.Repeat(n, wl.Dense()),
+        lambda n: wl.Dense(n),
+        lambda n: wl.Dense(weight_var=n),
+        lambda n: wl.Conv([n]),
+        lambda n: wl.Conv([3], stride=n),
+        lambda n: wl.Conv([3], padding=n),
+        lambda n: wl.Local([1], filter_var=[n]),
+        lambda n: wl.AvgPool([2], stride=[n, n]),
+        lambda n: wl.Pixel([n]),
+        lambda n: wl.Dropout(n),
+        lambda n: wl.Activation(n),
+        lambda n: wl.Activation("leaky_relu", slope=n),
+        lambda n: wl.Network(n),
+        lambda n: wl.Network.from_dict({"format": n}),
+        lambda n: wl.Network.from_dict({"layers": [{"type": n, n: 1}]}),
+        lambda n: wl.sample(LINEAR, [[1]], width=n, draws=1, seed=0),
+        lambda n: wl.monte_carlo(LINEAR, [[1]], width=1, draws=n, seed=0),
+        lambda n: wl.RandomNetworks(LINEAR, width=1, draws=1, seed=n),
+        lambda n: wl.check_kernel(LINEAR, [[1]], [[1]], seed=0, tolerance=n),
+        lambda n: wl.nngp(LINEAR, [[1]], threads=n),
+    ],
+)
+def test_a_huge_integer_is_refused_and_shown(call, sign):
+    with pytest.raises(wl.InputError, match=r"about -?1e5000"):
+        call(sign * 10**5000)
+
+
+def test_a_hash_is_still_a_seed():
+    assert wl.RandomNetworks(LINEAR, width=1, draws=1, seed=2**512).seed == 2**512
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: wl.Dense(512),
+        lambda: wl.Dense(784, 512),
+        lambda: wl.Dense(512, activation="relu"),
+        lambda: wl.Dense(width=512),
+        lambda: wl.Dense(units=512, weight_var=2),
+        lambda: wl.Conv(64, (3, 3)),
+        lambda: wl.Conv((3, 3), 64),
+        lambda: wl.Conv(np.int64(64), filter=(3, 3)),
+        lambda: wl.Conv(3, 64, kernel_size=3),
+        lambda: wl.Conv((3, 3), out_channels=64),
+        lambda: wl.Local(64, (3, 3)),
+        lambda: wl.Local(filters=64, kernel_size=3),
+        lambda: wl.Network.from_dict({"layers": [DENSE | {"Units": 512}]}),
+    ],
+)
+def test_a_width_on_a_layer_is_told_where_widths_go(call):
+    with pytest.raises(wl.InputError, match=r"no width.*width= in sample, monte_carlo"):
+        call()
+
+
+def test_layers_are_still_plain_data():
+    conv = dataclasses.replace(wl.Conv(filter=np.array([3])), stride=2)
+    assert pickle.loads(pickle.dumps(conv)) == wl.Conv([3], stride=2)
+
+
+def skip(*layers):
+    return {"type": "residual", "layers": list(layers)}
+
+
+@pytest.mark.parametrize(
+    ("layers", "residual", "origin"),
+    [
+        ([DENSE, skip(DENSE, RELU), RELU], "2", "2.2"),
+        ([DENSE, RELU, skip(DENSE, RELU, DENSE), RELU], "3", "2"),
+        ([DENSE, RELU, skip(DENSE), skip(DENSE), RELU], "4", "2"),
+        ([DENSE, skip(DENSE, RELU), skip(RELU, DENSE)], "2", "2.2"),
+        ([DENSE, skip(DENSE, RELU), {"type": "layer_norm"}], "2", "2.2"),
+    ],
+)
+def test_a_skip_connection_that_carries_an_activation_is_named(layers, residual, origin):
+    with pytest.raises(wl.InputError, match="pre-activation") as refusal:
+        wl.Network.from_dict({"layers": layers})
+    assert f"skip connection layer {residual} (residual)" in str(refusal.value)
+    assert f"output of layer {origin} (relu)" in str(refusal.value)
+    assert "in a row" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("before", "in_a_row"),
+    [([DENSE, RELU], True), ([], False), ([DENSE, {"type": "dropout", "rate": 0.1}], False)],
+)
+def test_only_two_activations_in_a_row_are_called_that(before, in_a_row):
+    with pytest.raises(wl.InputError, match="needs Gaussian input") as refusal:
+        wl.Network.from_dict({"layers": [*before, RELU]})
+    assert ("in a row" in str(refusal.value)) == in_a_row
