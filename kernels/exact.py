@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, gram, machine
+from widelimit.kernels import devices, gram, machine, memory, workload
 from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.errors import one_of
 from widelimit.kernels.graph import Graph
@@ -81,13 +81,15 @@ def ntk(
 
 def _matrix(exact: "Exact", x1: ArrayLike, x2: ArrayLike | None, resources: Resources) -> Array:
     backend, home = devices.resolve(exact.backend, x1, x2), devices.of(x1, x2)
-    sides = gram.sides_of(exact.net, x1, x2)
+    arrays = gram.arrays_of(exact.net, x1, x2)
+    memory.require_result(arrays, exact.dtype, home)
     if resources.store is None and resources.scheduler is None:
         with machine.using(resources.threads):
             options = {"tangent": exact.tangent, "progress": resources.progress}
+            sides = gram.numbered(arrays)
             return gram.between(exact.net, sides, home, backend, exact.dtype, None, **options)
-    first, second = (devices.on_host(side.x) for side in (sides[0], sides[-1]))
-    tiles = Tiles.of(exact, first, second if sides[1:] else None, resources)
+    first, *others = map(devices.on_host, arrays)
+    tiles = Tiles.of(exact, first, others[0] if others else None, resources)
     if resources.progress and forecast.is_long([tiles]):
         forecast.announce([tiles], tiles.nbytes)
     kernel: Array = home.asarray(tiles.assemble())
@@ -116,7 +118,8 @@ class Exact(Covariance):
 
     def work(self, shape: tuple[int, ...]) -> float:
         one_of("backend", self.backend, devices.BACKENDS)
-        graph = Graph(self.net, shape)
+        graph = Graph(self.net, shape, crop=True)
+        workload.require_end(graph, 1)
         power = 2 if Plan(graph, self.dtype, tangent=self.tangent).crosses_pixels else 1
         layers = sum(math.prod(node.shape) ** power for node in graph.nodes)
         return float(layers + math.prod(shape) / 32)
@@ -125,7 +128,8 @@ class Exact(Covariance):
         return {"kernel": "ntk" if self.tangent else "nngp"}
 
     def warn_of_errors(self, sides: list[Rows]) -> None:
-        graph, inputs = Graph(self.net, sides[0].x.shape[1:]), [*map(_numbered, sides)]
+        graph = Graph(self.net, sides[0].x.shape[1:], crop=True)
+        inputs = [*map(_numbered, sides)]
         with machine.using(None):
             fitted_plan(graph, inputs, self.dtype, "numba", tangent=self.tangent, progress=False)
 

@@ -44,11 +44,25 @@ class Window:
         read = self.sources(np.arange(self.outputs))
         return bool(np.bincount(read[read != NOTHING]).max() == 1)
 
+    @property
+    def before(self) -> int:
+        """The padding before the first pixel."""
+        return max((self.outputs - 1) * self.stride + self.extent - self.size, 0) // 2
+
+    @property
+    def idle(self) -> int:
+        """How many positions at both ends of the filter lie over zero padding at every output."""
+        if self.padding != "same":
+            return 0
+        ahead = self.before - (self.outputs - 1) * self.stride  # of pixel 0, at the last output
+        behind = self.extent - self.before - self.size  # the last pixel, at the first output
+        overhang = -(-min(ahead, behind) // self.dilation)
+        return max(min(overhang, self.before // self.dilation, (self.span - 1) // 2), 0)
+
     def sources(self, outputs: Array) -> Array:
         """The input pixel under each filter position, with shape (outputs, span)."""
-        excess = max((self.outputs - 1) * self.stride + self.extent - self.size, 0)
         steps = np.arange(self.span) * self.dilation
-        pixels: Array = outputs[:, None] * self.stride + steps - excess // 2
+        pixels: Array = outputs[:, None] * self.stride + steps - self.before
         if self.padding == "circular":
             return pixels % self.size
         return np.where((pixels >= 0) & (pixels < self.size), pixels, NOTHING)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.kernels import chaos, devices, machine
+from widelimit.kernels import chaos, devices, machine, memory, workload
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array, as_inputs
+from widelimit.kernels.inputs import Array, as_inputs, pieces
 from widelimit.kernels.job import Inputs, Job, slices
 from widelimit.kernels.network import Network, require_numbers
-from widelimit.kernels.plan import row_length
+from widelimit.kernels.plan import Plan
 from widelimit.kernels.progress import Progress, Report
 from widelimit.kernels.survey import fitted_plan
 
@@ -37,19 +37,13 @@ def between(
     """The kernel of one side with itself, or of two, as an array of the module `home`."""
     xp = devices.for_backend(backend)
     first, second, symmetric = sides[0], sides[-1], len(sides) == 1
-    height, width, shape = len(first.x), len(second.x), first.x.shape[1:]
-    size = height * width * real.itemsize
-
-    def require_room(where: Any, working: int) -> None:
-        devices.require_memory(
-            where,
-            size * (where is home) + working,
-            f"the {height:,} x {width:,} kernel of inputs of shape {shape}",
-            "Use float32, smaller inputs, or slices of x1 against x2 one at a time",
-        )
-
-    require_room(home, 0)
-    plan = fitted_plan(Graph(net, shape), sides, real, backend, tangent=tangent, progress=progress)
+    height, width = len(first.x), len(second.x)
+    pairs = height * (height + 1) // 2 if symmetric else height * width
+    arrays = [side.x for side in sides]
+    memory.require_result(arrays, real, home)
+    graph = Graph(net, first.x.shape[1:], crop=True)
+    workload.require_end(graph, pairs)
+    plan = fitted_plan(graph, sides, real, backend, tangent=tangent, progress=progress)
     # Under dropout, equal inputs get masks of their own.
     if plan.pinned and not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
         sides = chaos.with_duplicates_joined(sides)
@@ -57,19 +51,10 @@ def between(
     # Most tiles of a large kernel have nothing to pin, and pins nearly double their time.
     if plan.pinned and not np.isin(first.numbers, second.numbers).any():
         plan = plan.for_distinct_inputs()
+    job = Job(plan, backend)
+    block = memory.fit_kernel(job, arrays, block_size(plan, xp), home)
     kernel: Array = home.empty((height, width), real)
-    job, shares = Job(plan, backend), devices.shares(xp)
-    row_bytes = real.itemsize * (
-        max(row_length(plan.body), first.x[0].size) + row_length(plan.head)
-    )
-    fits = BYTES_IN_A_BLOCK * shares // row_bytes
-    block = min(
-        max(fits, min(_MORE_ROOM * fits, _SHORT_BLOCK), 1), LARGEST_BLOCK * math.isqrt(shares)
-    )
-    size *= home is np  # CuPy has taken it by now; the host does so only as it is written
-    require_room(xp, row_bytes * (min(block, height) + min(block, width) + 4 * job.threads))
 
-    pairs = height * (height + 1) // 2 if symmetric else height * width
     with Progress(
         "kernel", pairs * job.runner.route.part_count, show=progress, report=report
     ) as bar:
@@ -84,11 +69,21 @@ def between(
     return kernel
 
 
+def block_size(plan: Plan, xp: Any) -> int:
+    """How many inputs' terms to hold on each side, where memory allows."""
+    shares = devices.shares(xp)
+    fits = BYTES_IN_A_BLOCK * shares // memory.row_bytes(plan)
+    wanted = max(fits, min(_MORE_ROOM * fits, _SHORT_BLOCK), 1)
+    return min(wanted, LARGEST_BLOCK * math.isqrt(shares))
+
+
 def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool) -> Array:
     """The NNGP kernel of each input with itself, on the host."""
-    graph = Graph(net, side.x.shape[1:])
+    graph = Graph(net, side.x.shape[1:], crop=True)
+    workload.require_end(graph, len(side.x))
     plan = fitted_plan(graph, [side], real, backend, tangent=False, progress=progress)
     job, found = Job(plan, backend, diagonal=True), []
+    memory.fit_diagonal(job, len(side.x))
     parts = [side.part(rows) for rows in slices(0, len(side.x), job.part_size)]
     with Progress("variances", len(parts), show=progress) as bar:
         for variances, _ in machine.in_parallel(job.variances, parts, job.sharers):
@@ -98,6 +93,10 @@ def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progre
 
 
 def sides_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:
+    return numbered(arrays_of(net, x1, x2))
+
+
+def arrays_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Array]:
     """One set of inputs if the kernel is symmetric, and otherwise two."""
     first = as_inputs(x1, "x1", net)
     require_numbers(net)
@@ -107,15 +106,22 @@ def sides_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:
             f"x1 has shape {first.shape} and x2 has shape {second.shape}; they must agree after "
             "the first axis"
         )
-    sides = [Inputs(first, np.arange(len(first))), Inputs(second, -1 - np.arange(len(second)))]
-    return sides[:1] if first is second or _equal(first, second) else sides
+    return [first] if first is second or _equal(first, second) else [first, second]
+
+
+def numbered(arrays: list[Array]) -> list[Inputs]:
+    """The first set counts up from 0, and the second down from -1."""
+    memory.require_numbering(sum(map(len, arrays)))
+    first, *others = arrays
+    sides = [Inputs(first, np.arange(len(first)))]
+    return sides + [Inputs(x, np.arange(-1, -1 - len(x), -1)) for x in others]
 
 
 def _equal(first: Array, second: Array) -> bool:
     xp = devices.of(first, second)
-    parts = slices(0, len(first), max(2**16 * devices.shares(xp) // first[0].size, 1))
     return len(first) == len(second) and all(
-        (xp.asarray(first[rows]) == xp.asarray(second[rows])).all() for rows in parts
+        (xp.asarray(first[piece]) == xp.asarray(second[piece])).all()
+        for piece in pieces(first.shape, 2**16 * devices.shares(xp))
     )
 
 

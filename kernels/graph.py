@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import sympy as sp
 
 from widelimit.kernels import geometry, rules
@@ -17,6 +18,8 @@ from widelimit.kernels.errors import InputError
 from widelimit.kernels.geometry import Window, in_place
 from widelimit.kernels.layer_order import Labelled
 from widelimit.kernels.network import Network, check_branches, check_fits, unrolled
+
+_FEWEST_CROPPED = 4  # positions at each end; a small filter keeps the loop that is compiled for it
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +37,15 @@ class Node:
 
 
 class Graph:
-    """The nodes of `network` on one input of shape (*pixels, channels), in the order they run."""
+    """The nodes of `network` on one input of shape (*pixels, channels), in the order they run.
 
-    def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
+    With `crop`, a filter far larger than its input loses the positions that never meet a pixel.
+    """
+
+    def __init__(
+        self, network: Network, input_shape: tuple[int, ...], *, crop: bool = False
+    ) -> None:
+        self._crop = crop
         layers = _normalised(unrolled(network), has_pixels=len(input_shape) > 1)
         if layers and isinstance(layers[0].layer, nn.Flatten):
             layers, input_shape = layers[1:], (math.prod(input_shape),)
@@ -56,7 +65,10 @@ class Graph:
             except InputError as error:
                 raise InputError(f"{label}: {error}") from None
             if isinstance(layer, nn.Conv | nn.Local):
-                node = self._add(step, node, geometry.windows(layer, shape))
+                windows = geometry.windows(layer, shape)
+                if self._crop and any(window.idle >= _FEWEST_CROPPED for window in windows):
+                    step, windows = _cropped(step, windows)
+                node = self._add(step, node, windows)
             elif isinstance(layer, nn.AvgPool):
                 for axis, size in enumerate(layer.window):
                     pool = replace(step, constants={"filter_size": size**2})
@@ -93,6 +105,15 @@ class Graph:
         )
         self.nodes.append(placed)
         return placed
+
+
+def _cropped(node: Node, windows: tuple[Window, ...]) -> tuple[Node, tuple[Window, ...]]:
+    """Both ends lose as much, so the filter stays centred. What is left keeps its variances."""
+    shares = np.reshape(node.constants["filter_var"], [window.span for window in windows])
+    kept = shares[tuple(slice(window.idle, window.span - window.idle) for window in windows)]
+    constants = {**node.constants, "filter_size": kept.size, "filter_var": kept.ravel().tolist()}
+    shorter = (replace(window, span=window.span - 2 * window.idle) for window in windows)
+    return replace(node, constants=constants), tuple(shorter)
 
 
 def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:

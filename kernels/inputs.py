@@ -1,18 +1,23 @@
 """Check the arrays that users pass in, without copying them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from widelimit.kernels import devices
+from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, shown, whole_number
 from widelimit.kernels.layers import MAX_PIXEL_AXES, MAX_PIXELS
 from widelimit.kernels.network import Network, check_input_shape
 
 Array: TypeAlias = NDArray[Any]
+
+MAX_REPEATED_VALUES = 2**36  # in a view; reading them once takes minutes
+_MOST_AXES = MAX_PIXEL_AXES + 2
+_SCALARS = (numbers.Number, np.generic, str, bytes)
 
 
 def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
@@ -20,8 +25,7 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
 
     A CuPy array stays where it is.
     """
-    if np.ma.is_masked(x):
-        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+    check_convertible(x, name)
     try:
         array: Array = devices.of(x).asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -30,7 +34,7 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
         raise InputError(f"{name} must hold real numbers; its dtype is {array.dtype}")
     if array.size == 0:
         raise InputError(f"{name} is empty: its shape is {array.shape}")
-    if not 2 <= array.ndim <= MAX_PIXEL_AXES + 2:
+    if not 2 <= array.ndim <= _MOST_AXES:
         raise InputError(
             f"{name} has shape {array.shape}, but inputs are (count, *pixels, channels) with 0 to "
             f"{MAX_PIXEL_AXES} pixel axes. One vector is {name}[None]; scalars are {name}[:, None]"
@@ -39,9 +43,54 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
         raise InputError(f"{name} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels")
     if network is not None:
         check_input_shape(network, array.shape, name)
+    if array.size > MAX_REPEATED_VALUES and _repeats_values(array):
+        raise InputError(
+            f"{name} is a view that repeats its values, {array.size:,} in all; the limit for such "
+            f"a view is {MAX_REPEATED_VALUES:,}. Give each input and each channel once"
+        )
     if array.dtype.kind == "f":
         _check_finite(array, name)
     return array
+
+
+def check_convertible(values: object, name: str) -> None:
+    """Refuse what `asarray` would strip of a mask, or could not hold: lists may share rows."""
+    count, first = 1, values
+    for _ in range(_MOST_AXES):
+        if _is_nested(first) and len(first):
+            count, first = count * len(first), first[0]
+    size = count * getattr(first, "nbytes", 8)
+    if first is not values and size > machine.FEW_BYTES:
+        machine.require_memory(size, f"{name}, as an array,", "Give fewer or smaller rows")
+    if _has_masked(values, _MOST_AXES):
+        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+
+
+def _is_nested(values: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(values, Sequence) and not isinstance(values, str | bytes | memoryview)
+
+
+def _has_masked(values: object, depth: int) -> bool:
+    if not (depth and _is_nested(values)):
+        return bool(np.ma.is_masked(values))
+    if all(issubclass(kind, _SCALARS) for kind in set(map(type, values))):
+        return False
+    return any(_has_masked(row, depth - 1) for row in values)
+
+
+def _repeats_values(array: Array) -> bool:
+    """Whether it is larger than the memory that it spans, as after `broadcast_to`."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return array.nbytes > array.itemsize + sum((size - 1) * abs(step) for size, step in axes)
+
+
+def pieces(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover an array in C order, each of at most `most` values."""
+    rest = math.prod(shape[1:])
+    step, whole = max(most // rest, 1), tuple(slice(0, size) for size in shape[1:])
+    for start in range(0, shape[0], step):
+        for piece in pieces(shape[1:], most) if rest > most else [whole]:
+            yield slice(start, start + step), *piece
 
 
 def as_input_shape(input_shape: Any, network: Network | None = None) -> tuple[int, ...]:
@@ -66,12 +115,13 @@ def real_type(dtype: DTypeLike) -> np.dtype:
 
 def _check_finite(array: Array, name: str) -> None:
     xp = devices.of(array)
-    step = max(1, 2**20 * devices.shares(xp) // array[0].size)
-    for start in range(0, len(array), step):
-        finite = xp.isfinite(array[start : start + step])
+    if xp is np and 0 in array.strides:  # a broadcast value is read once
+        array = array[tuple(slice(None if step else 1) for step in array.strides)]
+    for piece in pieces(array.shape, 2**20 * devices.shares(xp)):
+        finite = xp.isfinite(array[piece])
         if not finite.all():
-            first, *rest = map(int, np.unravel_index(int(finite.argmin()), finite.shape))
-            index = [start + first, *rest]
+            within = np.unravel_index(int(finite.argmin()), finite.shape)
+            index = [span.start + int(at) for span, at in zip(piece, within, strict=True)]
             value = "NaN" if xp.isnan(array[tuple(index)]) else "infinite"
             raise InputError(f"{name}{index} is {value}; inputs must be finite")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import devices, machine
+from widelimit.kernels import devices, machine, workload
 from widelimit.kernels import layers as nn
 from widelimit.kernels.backends import arrays, runner
 from widelimit.kernels.errors import InputError
@@ -56,20 +56,21 @@ class Job:
     def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
         self.plan, self.xp = plan, devices.for_backend(backend)
         self.runner: runner.Runner = runner.module(backend).Runner(plan)
+        workload.require_end_of_pair(plan.graph, self.runner)
         self.threads = devices.threads(self.xp)
         self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
         # A map after pooling needs each input's whole pooled variance, not one plane's.
         needs = any(isinstance(n.layer, nn.Activation | nn.LayerNorm) for n in plan.graph.head)
-        self._pooled = plan.crosses_pixels and (needs or diagonal)
+        self.pooled = plan.crosses_pixels and (needs or diagonal)
         self.part_size = inputs_in_a_pass(plan, self.xp)
-        if self._pooled:
+        if self.pooled:
             self.part_size = min(self.part_size, self.runner.tile)
         self._pairs = functools.lru_cache(8)(functools.partial(_pairs, self.xp, self.runner.square))
 
     def variances(self, inputs: Inputs) -> tuple[Variances, Terms]:
         variances = Variances(self.plan, *inputs, self.xp)
         body = variances.body()
-        if self._pooled:
+        if self.pooled:
             pairs = self.xp.tile(self.xp.arange(len(body)), (2, 1))
 
             def one_part(part: Part) -> Any:
@@ -99,7 +100,7 @@ class Job:
     @property
     def sharers(self) -> int:
         """How many threads may call `variances`. One that is long has threads of its own."""
-        return 1 if self._pooled and self.runner.route.part_count > 1 else self.threads
+        return 1 if self.pooled and self.runner.route.part_count > 1 else self.threads
 
     def fill(self, out: Array, left: Terms, right: Terms, bar: Progress) -> None:
         """Write one block of the kernel; of a block with itself, at least the upper triangle."""
@@ -128,6 +129,12 @@ class Job:
         for pairs in machine.in_parallel(one_tile, tiles, self.threads):
             bar.advance(pairs * (readout is None))
 
+    def body_tile(self, longest: int) -> int:
+        """Even tiles of a block, and enough of them that no thread is left idle at the end."""
+        tasks_wanted, parts = 4 * (self.threads - 1), self.runner.route.part_count
+        cuts = max(-(-longest // self.runner.tile), -(-tasks_wanted // (2 * parts)))
+        return min(max(-(-longest // cuts), 2), self.runner.tile)
+
     def _readout(self, left: Array, right: Array, bar: Progress) -> Any:
         same, route = left is right, self.runner.route
 
@@ -139,10 +146,7 @@ class Job:
                 sums = self.runner.body(part, left[rows], right[columns], pairs)
             return rows, columns, pairs, sums
 
-        # Even tiles, and enough of them that no thread is left idle at the end.
-        longest, tasks_wanted = max(len(left), len(right)), 4 * (self.threads - 1)
-        cuts = max(-(-longest // self.runner.tile), -(-tasks_wanted // (2 * route.part_count)))
-        size = min(max(-(-longest // cuts), 2), self.runner.tile)
+        size = self.body_tile(max(len(left), len(right)))
         tasks = (
             (part, *tile)
             for part in route.parts()

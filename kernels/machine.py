@@ -19,6 +19,8 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_THREADS = 4096
+MAX_WORK = 2**60  # operations in one call: decades of a core
+FEW_BYTES = 2**20  # looking up the free memory takes longer than filling these
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _blas = functools.cache(ThreadpoolController)  # finding the loaded libraries takes milliseconds

@@ -13,8 +13,9 @@ previous level into place turns any stride and padding into a sum of shifted sli
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ _LARGEST_GAP_TRIED = 8  # sharing more than this saves little, and costs span^2 
 _CACHED_SLOTS = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Level:
     """One axis of a plane at one level. Slot j holds the pair of pixels (left[j], right[j]).
 
@@ -41,10 +42,15 @@ class Level:
     source: Array
     shifts: Array
     source_length: int  # of that previous level
+    _packed: bytes = field(default=b"", init=False)
 
-    @functools.cached_property
+    @property
     def packed(self) -> bytes:
-        return np.hstack([self.left, self.right, self.source, self.shifts]).astype("i4").tobytes()
+        # Not a cached_property, whose lock in Python 3.11 a forked child can find held.
+        if not self._packed:
+            tables = np.hstack([self.left, self.right, self.source, self.shifts])
+            self._packed = tables.astype("i4").tobytes()
+        return self._packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +71,13 @@ class Link(NamedTuple):
     twin: int | None = None  # a level that is added to this one, and so needs the same slots
 
 
+class Extent(NamedTuple):
+    """The most that one axis of a plane comes to, with an entry for each level."""
+
+    used: list[int]
+    lengths: list[int]
+
+
 class Planes:
     """Every plane of the given offsets. Each argument has an entry for each axis; see `strand`."""
 
@@ -77,12 +90,59 @@ class Planes:
     ) -> None:
         self._links, self._offsets, self._ends = links, offsets, (only, pool)
         self.count = math.prod(offsets)
-        # The plane at offset 0 is about the largest.
         self.own: Plane = tuple(map(strand, links, [0] * len(links), only, pool))
         lengths = [[len(level.source) for level in axis.levels] for axis in self.own]
         self.slots = [math.prod(level) for level in zip(*lengths, strict=True)]
-        room = _CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8
-        self._strand = functools.lru_cache(room)(strand)
+        self._room = _CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8
+        self._strand = functools.lru_cache(self._room)(strand)
+        self._extents: list[Extent] = []
+
+    @property
+    def extents(self) -> list[Extent]:
+        """For each axis. An offset that wraps around leaves a gap, which offset 0 does not."""
+        if not self._extents:
+            halfway = [count // 2 for count in self._offsets]
+            for own, *axis in zip(self.own, self._links, halfway, *self._ends, strict=True):
+                other = self._strand(*axis) if axis[1] else own
+                levels = list(zip(own.levels, other.levels, strict=True))
+                used = [max(a.used, b.used) for a, b in levels]
+                lengths = [max(len(a.source), len(b.source), 1) for a, b in levels]
+                self._extents.append(Extent(used, lengths))
+        return self._extents
+
+    @property
+    def most_slots(self) -> list[int]:
+        """At each level, of any plane."""
+        lengths = (axis.lengths for axis in self.extents)
+        return [math.prod(level) for level in zip(*lengths, strict=True)]
+
+    def strands(self, planes: int) -> list[int]:
+        """How many each axis has among that many planes in a row."""
+        counts, repeats = [], self.count
+        for offsets in self._offsets:
+            repeats //= offsets
+            counts.append(min(offsets, -(-(planes - 1) // repeats) + 1))
+        return counts
+
+    def table_slots(self, planes: int) -> int:
+        """The slots in those strands."""
+        axes = zip(self.extents, self.strands(planes), strict=True)
+        return sum(sum(axis.lengths) * count for axis, count in axes)
+
+    @property
+    def cached_slots(self) -> int:
+        """The most that the strands kept for later planes come to."""
+        longest = max(sum(axis.lengths) for axis in self.extents)
+        return min(self.table_slots(self.count), self._room * longest)
+
+    @property
+    def built_slots(self) -> int:
+        """The slots in all the strands that one pass over the planes has to make."""
+        if sum(self._offsets) <= self._room:
+            return self.table_slots(self.count)
+        times = itertools.accumulate(self._offsets, operator.mul)
+        axes = zip(self.extents, self._offsets, times, strict=True)
+        return sum(sum(axis.lengths) * made for axis, offsets, made in axes if offsets > 1)
 
     def __iter__(self) -> Iterator[Plane]:
         for offset in itertools.product(*map(range, self._offsets)):
@@ -99,8 +159,12 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
     size = links[-1].window.outputs
     pixels = np.arange(size) if only is None else np.array([only])
     pairs = {len(links): _pair(pixels, (pixels + offset) % size, size)}
-    needs = {}
+    needs, positions = {}, [link.window.positions for link in links]
+    # For each pair, the bytes that a level and those before it keep, and that they pass through.
+    kept = list(itertools.accumulate(8 * count + 64 for count in positions))
+    passing = [48 * count + 64 for count in itertools.accumulate(positions, max)]
     for level in range(len(links), 0, -1):
+        _require_room(len(pairs[level]) * (kept[level - 1] + passing[level - 1]), links)
         window, parent, twin = links[level - 1]
         needs[level] = wanted = _needs(pairs[level], window)
         pairs[parent] = np.union1d(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
@@ -123,6 +187,17 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
         at = _pixels(pairs[level], window.outputs)
         levels.append(_level(layout, at, slots[level], sources, levels[parent]))
     return Strand((*levels, _outlet(pool, offset)) if pool else tuple(levels))
+
+
+def _require_room(size: int, links: tuple[Link, ...]) -> None:
+    """A plan is made of strands, so they cannot wait for memory.py's estimate of it."""
+    if size > machine.FEW_BYTES:
+        longest = max(link.window.span for link in links)
+        machine.require_memory(
+            size,
+            f"laying out windows of {longest:,} along {links[0].window.size:,} pixels",
+            "Use smaller inputs, filters or pooling windows",
+        )
 
 
 def _outlet(pool: Window, offset: int) -> Level:
@@ -149,9 +224,6 @@ def _pixels(pairs: Array, size: int) -> tuple[Array, Array]:
 def _needs(pairs: Array, window: Window) -> Array:
     """The input pair under each filter position of each output pair."""
     left, right = _pixels(pairs, window.outputs)
-    if window.crossed:
-        size = 64 * len(pairs) * window.positions
-        machine.require_memory(size, "average pooling", "Use smaller inputs or windows")
     under_left, under_right = window.pairs(left, right)
     needed = (under_left != NOTHING) & (under_right != NOTHING)
     if not window.shared:

@@ -32,7 +32,7 @@ def generated_source(
     """
     backend = one_of("backend", backend, ("numpy", "numba", "cupy", "cuda")).replace("cuda", "cupy")
     sides, real = gram.sides_of(net, devices.on_host(x), None), real_type(dtype)
-    graph = Graph(net, sides[0].x.shape[1:])
+    graph = Graph(net, sides[0].x.shape[1:], crop=True)
     with machine.using(None):
         plan = fitted_plan(graph, sides, real, "numpy", tangent=ntk, progress=True)
 

@@ -24,8 +24,11 @@ from widelimit.kernels.planes import Plane
 from widelimit.kernels.steps import Step
 
 PLANES_IN_A_PART = 32
+PACKED_PARTS = 8  # that a back end keeps, for the next tile of pairs
 # For one pair. A staged route cannot be shared among threads, nor interrupted.
 _MOST_KEPT, _MOST_WORK = 2**22, 2**30
+# Of strands. A long signal's planes share none, and each is as long as the signal.
+_MOST_SLOTS_IN_A_PART, _MOST_SLOTS_IN_STAGES = 2**18, 2**22
 
 # Planes for each stage. The readout is the sum over all parts.
 Part: TypeAlias = tuple[tuple[Plane, ...], ...]
@@ -61,22 +64,32 @@ class Stage:
 
 
 class Route:
-    """`work` is roughly how many values one pair reads in one part."""
+    """`work` is roughly how many values one pair reads in one part, of `batch` planes."""
 
     def __init__(self, plan: Plan, *, staged: bool, batch: int = PLANES_IN_A_PART) -> None:
         self.stages = _staged(plan) if staged and plan.crosses_pixels else []
         self.work = sum(stage.work * stage.planes.count for stage in self.stages)
         kept = sum(stage.kept for stage in self.stages)
-        if kept and kept <= _MOST_KEPT and self.work <= _MOST_WORK:
-            self._batch, self.part_count = max(stage.planes.count for stage in self.stages), 1
+        self.batch = max((stage.planes.count for stage in self.stages), default=1)
+        fits = 0 < kept <= _MOST_KEPT and self.work <= _MOST_WORK
+        if fits and self.table_slots <= _MOST_SLOTS_IN_STAGES:
+            self.part_count = 1
         elif plan.body:
             whole = Stage(plan, None, plan.graph.body)
-            self._batch = max(min(whole.planes.count, batch, _MOST_WORK // whole.work), 1)
-            self.stages, self.work = [whole], whole.work * self._batch
-            self.part_count = -(-whole.planes.count // self._batch)
+            self.stages = [whole]
+            self.batch = max(min(whole.planes.count, batch, _MOST_WORK // whole.work), 1)
+            while self.batch > 1 and self.table_slots > _MOST_SLOTS_IN_A_PART:
+                self.batch //= 2
+            self.work = whole.work * self.batch
+            self.part_count = -(-whole.planes.count // self.batch)
         else:
             self.part_count = 1
         self._only = next(self._parts()) if self.stages and self.part_count == 1 else None
+
+    @property
+    def table_slots(self) -> int:
+        """In the strands of one part."""
+        return sum(stage.planes.table_slots(self.batch) for stage in self.stages)
 
     def parts(self) -> Iterator[Part]:
         """The grouping fixes the rounding."""
@@ -85,7 +98,7 @@ class Route:
     def _parts(self) -> Iterator[Part]:
         planes = [iter(stage.planes) for stage in self.stages]
         for _ in range(self.part_count):
-            yield tuple(tuple(itertools.islice(some, self._batch)) for some in planes)
+            yield tuple(tuple(itertools.islice(some, self.batch)) for some in planes)
 
 
 def _staged(plan: Plan) -> list[Stage]:

@@ -17,8 +17,8 @@ from widelimit.kernels.backends.numba_source import Operation
 from widelimit.kernels.backends.printing import LARGEST_UNROLLED_FILTER, is_long
 from widelimit.kernels.graph import Node
 from widelimit.kernels.inputs import Array
-from widelimit.kernels.plan import Placed, Plan
-from widelimit.kernels.stages import Part, Route
+from widelimit.kernels.plan import Placed, Plan, row_length
+from widelimit.kernels.stages import PACKED_PARTS, Part, Route
 from widelimit.kernels.steps import KERNEL
 
 FUSED_SLOTS = 128
@@ -156,12 +156,16 @@ def aligned(rows: int, columns: int, dtype: np.dtype, make: Any = np.zeros) -> A
 
 
 class Runner(runner.Runner):
+    computes_gaps = True
+
     def __init__(self, plan: Plan) -> None:
         self.dtype = dtype = plan.dtype
         self.route, self._loops = Route(plan, staged=True), _loops(dtype)
         stages = self.route.stages
         self._bodies = [_compile(_groups(s.steps, s.planes.slots), dtype) for s in stages]
         self._head = _compile(_groups(plan.head), dtype)
+        self._pack = functools.lru_cache(PACKED_PARTS)(packing.pack)
+        self._head_terms = row_length(plan.head)
         self._registers, self._results = plan.registers, np.array(plan.results, np.int64)
 
         terms = max([1, *(stage.term_slots for stage in stages)])
@@ -180,7 +184,7 @@ class Runner(runner.Runner):
         count, together = pairs.shape[1], min(self._together, pairs.shape[1])
         totals, inlet = np.zeros((len(results), count)), np.zeros((0, 0, 0), self.dtype)
         for stage, planes, program in zip(self.route.stages, part, self._bodies, strict=True):
-            table, data = packing.pack(planes)
+            table, data = self._pack(planes)
             slots, steps = (packing.most_slots(table) // block + 2) * block, program.steps
             positions = table[0, ..., packing.SPAN].prod(axis=0).max()
             term_slots = slots[steps[:, loops.LEVEL]] @ steps[:, loops.TERMS]
@@ -213,3 +217,24 @@ class Runner(runner.Runner):
             buffers,
         )
         return kernels
+
+    def body_bytes(self, inputs: int, pairs: int) -> int:
+        block, results = self._loops.BLOCK, len(self._results)
+        sizes, inlet = [0], 0
+        for stage in self.route.stages:
+            slots = [count + 2 * block for count in stage.planes.most_slots]
+            terms = inputs * sum(step.terms * slots[node.level] for node, step, _ in stage.steps)
+            registers = min(self._together, pairs) * (self._registers + 2)
+            outlet = pairs * results * (stage.kept + 2 * block) if stage.kept else 0
+            reals = terms + registers * (max(slots) + 2 * block) + inlet + outlet
+            positions = max(math.prod(w.positions for w in p.node.windows) for p in stage.steps)
+            sizes.append(
+                reals * self.dtype.itemsize + len(slots) * (28 * max(slots) + 8 * positions)
+            )
+            inlet = outlet
+        # A stage's buffers are still held while the next one's are made.
+        return sum(sorted(sizes)[-2:]) + 8 * results * pairs
+
+    def head_bytes(self, height: int, width: int) -> int:
+        columns: int = width + self._loops.BLOCK
+        return (2 * self._head_terms + self._registers) * columns * self.dtype.itemsize

@@ -15,6 +15,8 @@ from widelimit.kernels.planes import Level
 from widelimit.kernels.stages import Part, Route
 
 _ENTRIES_IN_A_TILE = 2**16  # keeps temporaries in cache
+TEMPORARIES = 12  # arrays that a formula has alive at once, at most
+BYTES_IN_A_VIEW = 256  # `windows` makes one for each filter position
 
 
 def listing(plan: Plan) -> runner.Listing:
@@ -84,3 +86,14 @@ class Runner(runner.Runner):
             operands = [held[step.source]], held.get(step.other), rows[span], columns[span]
             held[step.target] = arrays.apply(step, *operands)
         return np.array([held[result] for result in self.plan.results])
+
+    def body_bytes(self, inputs: int, pairs: int) -> int:
+        plan, slots = self.plan, self.route.stages[0].planes.most_slots
+        terms = max(step.terms * slots[node.level] for node, step, _ in plan.body)
+        arrays = (plan.registers + TEMPORARIES) * max(slots)
+        reals = (4 * pairs + 2 * inputs) * terms + pairs * arrays
+        indices = 8 * 4 * max(slots)
+        return reals * plan.dtype.itemsize + indices + BYTES_IN_A_VIEW * plan.longest_sum
+
+    def head_bytes(self, height: int, width: int) -> int:
+        return (self.plan.registers + TEMPORARIES) * height * width * self.plan.dtype.itemsize

@@ -1,7 +1,5 @@
 """Planes as two arrays of integers, which is how compiled code reads them."""
 
-import functools
-
 import numpy as np
 
 from widelimit.kernels.inputs import Array
@@ -10,7 +8,6 @@ from widelimit.kernels.planes import Plane
 START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
 
 
-@functools.lru_cache(8)
 def pack(planes: tuple[Plane, ...]) -> tuple[Array, Array]:
     """A table of shape (planes, axes, levels, 5), and the data that it points into.
 

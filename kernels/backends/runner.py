@@ -7,8 +7,11 @@ from types import ModuleType
 from typing import NamedTuple
 
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.locks import fork_safe_lock
 from widelimit.kernels.plan import Placed
 from widelimit.kernels.stages import Part, Route
+
+_importing = fork_safe_lock()  # a child would wait for good on a module that is half imported
 
 
 class Runner(abc.ABC):
@@ -20,6 +23,7 @@ class Runner(abc.ABC):
     route: Route
     tile: int  # the most inputs on each side of one call to `body`
     square = 2  # it is given its pairs in squares of this side
+    computes_gaps = False  # whether it also computes the unused slots between a plane's rows
 
     @abc.abstractmethod
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
@@ -28,6 +32,17 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
         """The layers after the readout, applied to matrices."""
+
+    def body_bytes(self, inputs: int, pairs: int) -> int:
+        """What a call to `body` allocates, given that many inputs on its two sides together.
+
+        A GPU's runner fits itself to the free memory, and so counts nothing here.
+        """
+        return 0
+
+    def head_bytes(self, height: int, width: int) -> int:
+        """What a call to `head` allocates."""
+        return 0
 
 
 class Listing(NamedTuple):
@@ -49,4 +64,5 @@ def numbered(
 
 def module(backend: str) -> ModuleType:
     """It has a class `Runner(plan)`, and `listing(plan)` for the code that this runs."""
-    return importlib.import_module(f"{__package__}.{backend}")
+    with _importing:
+        return importlib.import_module(f"{__package__}.{backend}")

@@ -1,0 +1,206 @@
+"""Large jobs run in bounded memory, or are refused before they allocate."""
+
+import contextlib
+import functools
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import widelimit as wl
+from widelimit.kernels import geometry, graph, machine, memory, stages
+
+from helpers import POOLING, assert_close, cnn, fcn, normal
+
+RELU, MEGABYTE = wl.Activation("relu"), 2**20
+
+
+def pooled(*filter_size, **keys):
+    return wl.Network(wl.Conv(filter_size, **keys), RELU, wl.GlobalAvgPool())
+
+
+def ones(*shape):
+    return np.broadcast_to(1.0, shape)
+
+
+@contextlib.contextmanager
+def traced():
+    """Gives a function that tells the peak so far."""
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def posterior(net, x):
+    return wl.posterior(net, x, ones(len(x)), noise_var=1)
+
+
+KERNELS = [wl.nngp, wl.ntk, posterior]
+FINITE = [functools.partial(run, width=4, draws=2, seed=0) for run in (wl.sample, wl.monte_carlo)]
+
+
+@pytest.mark.parametrize(
+    ("net", "shape"),
+    [
+        pytest.param(fcn(), (1200, 50), id="many vectors"),
+        pytest.param(fcn(), (4, 200_000), id="long vectors"),
+        pytest.param(cnn(), (60, 16, 16, 3), id="many images"),
+        pytest.param(cnn(), (2, 150, 150, 3), id="large images"),
+        pytest.param(cnn(), (4, 12, 12, 300), id="many channels"),
+        pytest.param(cnn(depth=30), (3, 32, 32, 1), id="many layers"),
+        pytest.param(cnn("tanh"), (2, 48, 48, 1), id="a series"),
+        pytest.param(POOLING, (12, 12, 12, 1), id="pooling in stages"),
+        pytest.param(pooled(3), (1, 300, 1), id="a pooled signal"),
+        pytest.param(wl.Network(wl.Conv([65]), wl.Flatten()), (2, 5000, 1), id="a long filter"),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "backend"), [(wl.nngp, "numpy"), (wl.ntk, "numba")])
+def test_the_estimate_bounds_the_peak_closely(monkeypatch, net, shape, kernel, backend):
+    estimates, estimate = [], memory.working_bytes
+
+    def recorded(*arguments):
+        estimates.append(estimate(*arguments))
+        return estimates[-1]
+
+    monkeypatch.setattr(memory, "working_bytes", recorded)
+    run = functools.partial(kernel, net, normal(*shape), backend=backend, threads=2)
+    run()  # compiles
+    with traced() as peak:
+        working = -run().nbytes + peak()
+    # Two threads may happen never to peak together, and the reference's arrays are counted roughly.
+    assert working <= estimates[-1] <= {"numba": 6, "numpy": 12}[backend] * working
+
+
+def test_a_job_shrinks_to_the_free_memory(monkeypatch):
+    x, free = normal(300, 16, 16, 3), 8 * MEGABYTE
+    with traced() as peak:
+        expected = wl.nngp(cnn(), x, backend="numba", threads=4)
+        assert peak() > free
+    monkeypatch.setattr(machine, "free_memory", lambda: free)
+    with traced() as peak:
+        kernel = wl.nngp(cnn(), x, backend="numba", threads=4)
+        assert peak() < free
+    assert_close(kernel, expected, 1e-14)
+
+
+class Enough(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("net", "length"),
+    [
+        (pooled(3), 20_000),
+        (wl.Network(wl.Conv([3]), RELU, wl.AvgPool([4]), wl.GlobalAvgPool()), 6000),
+    ],
+)
+def test_a_long_pooled_signal_holds_few_planes(monkeypatch, net, length):
+    """All parts are alike, so the job is stopped once its queues have filled."""
+    parts = stages.Route.parts
+
+    def first_parts(route):
+        yield from (part for _, part in zip(range(16), parts(route), strict=False))
+        raise Enough
+
+    monkeypatch.setattr(stages.Route, "parts", first_parts)
+    with traced() as peak:
+        with pytest.raises(Enough):
+            wl.nngp(net, normal(1, length, 1), backend="numba", threads=2)
+        assert peak() < 250 * MEGABYTE
+
+
+@pytest.mark.parametrize("run", KERNELS)
+@pytest.mark.parametrize(
+    ("net", "shape"),
+    [
+        (pooled(3), (1, 120_000, 1)),
+        (pooled(3), (1, 2**24, 1)),
+        (pooled(3, 3), (1, 4096, 4096, 1)),
+        (pooled(3, 3), (1, 200_000, 2, 1)),
+        (pooled(3, 3, 3), (1, 256, 256, 256, 1)),
+        (wl.Network(wl.Conv([3]), RELU, wl.AvgPool([2]), wl.GlobalAvgPool()), (1, 200_000, 1)),
+    ],
+)
+def test_work_without_end_is_refused_before_it_allocates(run, net, shape):
+    with traced() as peak:
+        with pytest.raises(wl.InputError, match=r"operations or more; the limit is.*monte_carlo"):
+            run(net, np.broadcast_to(np.uint8(1), shape))
+        assert peak() < 50 * MEGABYTE
+
+
+def test_a_window_whose_one_plane_has_no_end_is_refused():
+    net = wl.Network(wl.Dense(), wl.AvgPool([128, 512], stride=1, padding="same"), wl.Flatten())
+    with pytest.raises(wl.InputError, match=r"one offset.*smaller inputs, filters or pooling"):
+        wl.nngp(net, normal(1, 8, 8, 1), backend="numba")
+
+
+@pytest.mark.parametrize("run", KERNELS + FINITE)
+@pytest.mark.parametrize("shape", [(1, 10**11), (10**3, 10**8), (10**5, 10**6), (10**11, 1)])
+def test_a_broadcast_array_of_too_many_values_is_refused(run, shape):
+    with pytest.raises(wl.InputError, match="a view that repeats its values, 100,000,000,000"):
+        run(fcn(), ones(*shape))
+
+
+@pytest.mark.parametrize(
+    ("net", "x"),
+    [
+        (fcn(), ones(1, 10**10)),
+        (fcn(), ones(10**9, 1)),
+        (fcn(), [[1.0] * 10**5] * 10**5),
+        (cnn(), ones(1, 4096, 4096, 1)),
+        (wl.Network(wl.Conv([4001]), wl.Flatten()), ones(1, 10**6, 1)),
+    ],
+)
+@pytest.mark.parametrize("run", [wl.nngp, wl.ntk, *FINITE])
+def test_what_cannot_fit_is_refused_before_it_allocates(monkeypatch, run, net, x):
+    monkeypatch.setattr(machine, "free_memory", lambda: 10**9)
+    with traced() as peak:
+        with pytest.raises(wl.InputError, match=r"needs [\d,]+ bytes of memory"):
+            run(net, x)
+        assert peak() < 50 * MEGABYTE
+
+
+def test_a_nan_is_found_in_a_row_longer_than_a_piece():
+    x = np.ones((2, 3, 2**19 + 1), np.float16)
+    x[1, 2, 7] = np.nan
+    with pytest.raises(wl.InputError, match=r"x1\[1, 2, 7\] is NaN"):
+        wl.nngp(wl.Network(wl.Flatten()), x)
+
+
+def test_a_filter_far_larger_than_its_image(backend):
+    """Every pair of pixels reads all the pairs at its offset, each with weight 1/256^2."""
+    x = normal(2, 4, 4, 1)
+    padded = np.pad(x[..., 0], [(0, 0), (3, 3), (3, 3)])
+    shifted = np.lib.stride_tricks.sliding_window_view(padded, (4, 4), axis=(1, 2))
+    k = np.einsum("iab,jpqab->ijpq", x[..., 0], shifted) / 256**2
+    scale = np.sqrt(np.outer(*[k[[0, 1], [0, 1], 3, 3]] * 2))[..., None, None]
+    angle = np.arccos(np.clip(k / scale, -1, 1))
+    after = scale * (np.sin(angle) + (np.pi - angle) * np.cos(angle)) / (2 * np.pi)
+    pairs = np.outer(*[[1, 2, 3, 4, 3, 2, 1]] * 2)
+    with traced() as peak:
+        kernel = wl.nngp(pooled(256, 256), x, backend=backend)
+        assert peak() < 200 * MEGABYTE
+    assert_close(kernel, (after * pairs).sum(axis=(2, 3)) / 16**2, 1e-12)
+
+
+def test_only_positions_that_meet_no_pixel_are_cropped():
+    for size, span, stride, dilation in np.ndindex(6, 24, 4, 3):
+        whole = geometry.Window(size + 1, span + 1, stride + 1, "same", dilation + 1)
+        short = geometry.Window(
+            size + 1, span + 1 - 2 * whole.idle, stride + 1, "same", dilation + 1
+        )
+        outputs = np.arange(whole.outputs)
+        padded = np.pad(short.sources(outputs), [(0, 0), (whole.idle,) * 2], constant_values=-1)
+        assert (padded == whole.sources(outputs)).all()
+
+
+@pytest.mark.parametrize("layer", [wl.Conv, wl.Local])
+def test_a_cropped_filter_keeps_its_variances(monkeypatch, layer):
+    shares = np.abs(normal(20, 15))
+    filtered = layer([20, 15], stride=[2, 1], dilation=[1, 2], filter_var=shares / shares.sum())
+    net, x = wl.Network(filtered, RELU, wl.GlobalAvgPool()), normal(2, 4, 3, 2)
+    cropped = wl.ntk(net, x, backend="numpy")
+    monkeypatch.setattr(graph, "_FEWEST_CROPPED", 100)
+    assert_close(cropped, wl.ntk(net, x, backend="numpy"), 1e-14)
