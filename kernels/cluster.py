@@ -1,19 +1,25 @@
 """Run tasks on a Dask distributed cluster, whose scheduler repeats those of a worker that dies."""
 
 import contextlib
+import itertools
+import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any, TypeAlias, TypeVar
 
-from widelimit.kernels import extras, machine
+from widelimit.kernels import devices, extras, machine
 from widelimit.kernels.errors import InputError, shown
 
 Result = TypeVar("Result")
 Scheduler: TypeAlias = Any  # an address, a distributed.Client, or None for this machine
 
 SECONDS_TO_CONNECT = 10
+
+_own = threading.local()  # on a worker, each thread's `number`
+_thread_numbers = itertools.count()
 
 
 @contextlib.contextmanager
@@ -52,7 +58,7 @@ def in_order(
     """
     with connected(scheduler) as client, _explained():
         pending: deque[Any] = deque()
-        if not (room := 2 * threads(client)):
+        if not (workers := client.nthreads()):
             warnings.warn(
                 "the Dask scheduler has no workers, so the job waits for one. Start it with `dask "
                 "worker ADDRESS`",
@@ -62,10 +68,11 @@ def in_order(
             for task in tasks:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Sending large graph")
-                    pending.append(client.submit(_on_a_worker, _Call(work, task), pure=False))
-                if len(pending) > room:
+                    call = _Call(work, task, list(workers))
+                    pending.append(client.submit(_on_a_worker, call, pure=False))
+                if len(pending) > 2 * sum(workers.values()):
                     yield pending.popleft().result()
-                    room = 2 * threads(client)  # workers come and go
+                    workers = client.nthreads()  # they come and go
             while pending:
                 yield pending.popleft().result()
         finally:
@@ -76,13 +83,29 @@ def in_order(
 class _Call:
     """Dask would search tuples and lists for tasks of its own, and leaves this alone."""
 
-    def __init__(self, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def __init__(
+        self, work: Callable[..., Any], arguments: tuple[Any, ...], workers: list[str]
+    ) -> None:
         self.work, self.arguments = work, arguments
+        self.workers = workers  # their addresses
 
 
 def _on_a_worker(call: _Call) -> Any:
-    with machine.using(1):  # the worker runs a task on each of its threads
+    # The worker runs a task on each of its threads.
+    with machine.using(1), devices.on_gpu(_gpu_number(call.workers)):
         return call.work(*call.arguments)
+
+
+def _gpu_number(workers: list[str]) -> int:
+    """A host's GPUs are dealt to its workers in turn, and then to their further threads."""
+    if "dask_cuda" in sys.modules:  # it has put each worker's own GPU first
+        return 0
+    distributed = extras.imported("distributed", "scale", "a scheduler")
+    address, host = distributed.get_worker().address, distributed.comm.get_address_host
+    neighbours = sorted({other for other in (address, *workers) if host(other) == host(address)})
+    if not hasattr(_own, "number"):
+        _own.number = next(_thread_numbers)
+    return int(neighbours.index(address) + len(neighbours) * _own.number)
 
 
 @contextlib.contextmanager

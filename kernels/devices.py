@@ -1,9 +1,13 @@
 """Where an array lives: with NumPy on the host, or with CuPy on a GPU. `xp` is that module."""
 
+import contextlib
 import functools
 import importlib
 import sys
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import scipy
@@ -11,8 +15,16 @@ import scipy
 from widelimit.kernels import machine
 from widelimit.kernels.errors import InputError, one_of
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 BACKENDS = ("auto", "numpy", "numba", "cupy")
 _BYTES_IN_A_SHARE, _MOST_SHARES = 2**31, 64
+_INSTALL = "In the widelimit checkout run: pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
+_NOT_INSTALLED = f"needs CuPy, which is not installed. {_INSTALL}"
+
+# Within `on_gpu`: the GPU's number, and what will restore the current one.
+_assigned: ContextVar[tuple[int, contextlib.ExitStack] | None] = ContextVar("gpu", default=None)
 
 
 @functools.cache
@@ -20,19 +32,24 @@ def what_is_missing() -> str | None:
     """Why CuPy cannot run here, or None if it can."""
     try:
         import cupy
-    except ImportError as error:
-        return (
-            f"needs CuPy, which cannot be imported ({' '.join(str(error).split())[:200]}). In the "
-            "widelimit checkout run: pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
-        )
+    except Exception as error:  # a broken install can raise anything
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return _NOT_INSTALLED
+        return f"needs CuPy, which cannot be imported ({_in_brief(error)}). {_INSTALL}"
     try:
-        cupy.asnumpy(cupy.sqrt(cupy.zeros(1, np.float64)))  # needs a driver, a device and NVRTC
+        matrix = cupy.sqrt(cupy.ones((2, 2)))  # needs a driver, a device and NVRTC
+        cupy.asnumpy(matrix @ matrix)  # and this, cuBLAS
     except Exception as error:  # CuPy's errors for these have no common base
         return (
             "needs a working NVIDIA GPU, driver and CUDA toolkit, and CuPy reports: "
-            f"{' '.join(str(error).split())[:200]}. Use backend 'numba' on this machine"
+            f"{_in_brief(error)}. The extras cuda12 and cuda13 bring the toolkit. Without a GPU, "
+            "use backend 'numba'"
         )
     return None
+
+
+def _in_brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200].rstrip(".")
 
 
 def resolve(backend: str, *inputs: object) -> str:
@@ -46,9 +63,46 @@ def resolve(backend: str, *inputs: object) -> str:
             )
         return backend
     missing = what_is_missing()
-    if missing and backend == "cupy":
+    if not missing:
+        _take_the_assigned_gpu()
+        return "cupy"
+    if backend == "cupy" or of(*inputs) is not np:
         raise InputError(f"backend 'cupy' {missing}")
-    return "numba" if missing else "cupy"
+    if missing != _NOT_INSTALLED:
+        warnings.warn(f"backend 'auto' runs on the CPU, since 'cupy' {missing}", stacklevel=1)
+    return "numba"
+
+
+@contextlib.contextmanager
+def on_gpu(number: int) -> Iterator[None]:
+    """Within it, jobs that resolve to CuPy run on that GPU, counted round those that are visible.
+
+    Other jobs neither import CuPy nor touch a GPU.
+    """
+    with contextlib.ExitStack() as restore:
+        restore.callback(_assigned.reset, _assigned.set((number, restore)))
+        yield
+
+
+def _take_the_assigned_gpu() -> None:
+    if assigned := _assigned.get():
+        number, restore = assigned
+        cuda = for_backend("cupy").cuda
+        restore.enter_context(cuda.Device(number % cuda.runtime.getDeviceCount()))
+        _assigned.set(None)
+
+
+def for_other_threads(xp: Any, work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`work` on this thread's current GPU and stream, which a new thread does not inherit."""
+    if xp is np:
+        return work
+    number, stream = xp.cuda.Device().id, xp.cuda.get_current_stream()
+
+    def there(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Result:
+        with xp.cuda.Device(number), stream:
+            return work(*arguments, **keys)
+
+    return there
 
 
 def for_backend(backend: str) -> Any:
@@ -58,7 +112,8 @@ def for_backend(backend: str) -> Any:
 def of(*arrays: object) -> Any:
     """CuPy if any of them is its array, and otherwise NumPy."""
     cupy = sys.modules.get("cupy")
-    return cupy if cupy and any(isinstance(array, cupy.ndarray) for array in arrays) else np
+    kind = getattr(cupy, "ndarray", None)  # another thread may be halfway through importing it
+    return cupy if kind and any(isinstance(array, kind) for array in arrays) else np
 
 
 def on_host(array: Any) -> Any:
@@ -72,7 +127,11 @@ def special(xp: Any) -> Any:
 def free_memory(xp: Any) -> int:
     if xp is np:
         return machine.free_memory()
-    return int(xp.cuda.runtime.memGetInfo()[0] + xp.get_default_memory_pool().free_bytes())
+    pool = xp.get_default_memory_pool()
+    free = xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+    if limit := pool.get_limit():  # from CUPY_GPU_MEMORY_LIMIT, or set_limit
+        free = min(free, max(limit - pool.used_bytes(), 0))
+    return int(free)
 
 
 def require_memory(xp: Any, size: int, what: str, alternatives: str) -> None:
@@ -82,6 +141,27 @@ def require_memory(xp: Any, size: int, what: str, alternatives: str) -> None:
         raise InputError(
             f"{what} needs {size:,} bytes of GPU memory, and {available:,} are free. {alternatives}"
         )
+
+
+def explains_a_full_gpu(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates a job: no estimate can keep other programs from taking the memory it counted on."""
+
+    @functools.wraps(work)
+    def explained(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Result:
+        try:
+            return work(*arguments, **keys)
+        except MemoryError as error:
+            memory = sys.modules.get("cupy.cuda.memory")
+            if not isinstance(error, getattr(memory, "OutOfMemoryError", ())):
+                raise
+            report = _in_brief(error)
+        # Outside the handler, whose traceback would keep the job's arrays on the GPU.
+        raise InputError(
+            f"the GPU ran out of memory. CuPy reports: {report}. Free some, raise "
+            "CUPY_GPU_MEMORY_LIMIT if it is set, or use float32, fewer inputs or backend 'numba'"
+        )
+
+    return explained
 
 
 def threads(xp: Any) -> int:

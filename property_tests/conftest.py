@@ -17,7 +17,15 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--emulate-gpu", action="store_true", help="run the CuPy tests on the CPU")
+    parser.addoption("--emulate-gpu", action="store_true", help="even where a GPU works")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        if case.get("backend") == "cupy" or {"cupy", "real_cupy"} & set(item.fixturenames):
+            item.add_marker("gpu")
 
 
 @pytest.fixture
@@ -30,10 +38,16 @@ def emulated(monkeypatch):
 
 @pytest.fixture
 def cupy(request):
-    if request.config.getoption("--emulate-gpu"):
+    """CuPy itself where a GPU works, and the emulator elsewhere."""
+    if request.config.getoption("--emulate-gpu") or devices.what_is_missing():
         return request.getfixturevalue("emulated")
+    return devices.for_backend("cupy")
+
+
+@pytest.fixture
+def real_cupy():
     if missing := devices.what_is_missing():
-        pytest.skip(f"CuPy: {missing}")
+        pytest.skip(f"only a real GPU can show this, and that {missing}")
     return devices.for_backend("cupy")
 
 

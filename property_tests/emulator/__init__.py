@@ -8,25 +8,36 @@ import scipy.special
 
 from widelimit.kernels import devices
 
-from . import arrays, kernels
+from . import arrays, device, kernels
 
 # Only names that CuPy has too.
-_SHARED = """
-    abs arange arccos arcsin arcsinh arctan argsort ascontiguousarray broadcast_to clip concatenate
-    cos cosh equal exp expm1 flatnonzero frexp full_like greater greater_equal isfinite isnan less
-    less_equal log log1p log2 logaddexp logical_and logical_not logical_or maximum minimum nonzero
-    not_equal ones sign sin sinh sqrt square stack take tanh tile tri where zeros zeros_like
+_COPYING = """
+    arange ascontiguousarray broadcast_to concatenate diag diagonal eye full full_like linspace
+    moveaxis ones ones_like repeat stack take take_along_axis tile tri where zeros zeros_like
+"""
+_COMPUTING = """
+    abs all any arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort cbrt ceil clip copysign
+    cos cosh count_nonzero cumprod cumsum einsum equal exp exp2 expm1 flatnonzero floor fmax fmin
+    frexp greater greater_equal hypot isfinite isinf isnan ldexp less less_equal log log10 log1p
+    log2 logaddexp logical_and logical_not logical_or max maximum min minimum nan_to_num nonzero
+    not_equal outer power reciprocal rint searchsorted sign signbit sin sinc sinh sort sqrt square
+    sum tan tanh unique
+"""
+_SPECIAL = """
+    erf erfc erfcinv erfcx erfinv expit expm1 exprel gamma gammaln log1p log_expit log_ndtr logit
+    logsumexp ndtr ndtri
 """
 
-# Few threads, and no power of 2, so that tests are quick and every loop has a remainder.
-device = {"MaxThreadsPerBlock": 3, "MaxSharedMemoryPerBlockOptin": 2**16, "MultiProcessorCount": 1}
-memory = SimpleNamespace(free=2**31)
 
-cupy, special = ModuleType("cupy"), ModuleType("cupyx.scipy.special")
-vars(special).update(
-    {name: arrays.lifted(getattr(scipy.special, name)) for name in ("erf", "erfc")}
-)
-vars(cupy).update({name: arrays.lifted(getattr(np, name)) for name in _SHARED.split()})
+def _module(name, source, computing):
+    module = ModuleType(name)
+    vars(module).update({n: arrays.computing(getattr(source, n)) for n in computing.split()})
+    return module
+
+
+special = _module("cupyx.scipy.special", scipy.special, _SPECIAL)
+cupy = _module("cupy", np, _COMPUTING)
+vars(cupy).update({name: arrays.copying(getattr(np, name)) for name in _COPYING.split()})
 vars(cupy).update(
     ndarray=arrays.ndarray,
     asarray=arrays.asarray,
@@ -36,15 +47,16 @@ vars(cupy).update(
     finfo=np.finfo,
     inf=np.inf,
     nan=np.nan,
-    linalg=SimpleNamespace(cholesky=arrays.lifted(np.linalg.cholesky)),
-    RawModule=lambda *, code: SimpleNamespace(
-        get_function=lambda name: kernels.Kernel(code, name, device)
-    ),
-    get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0),
+    pi=np.pi,
+    linalg=SimpleNamespace(cholesky=arrays.copying(np.linalg.cholesky)),
+    RawModule=lambda *, code: SimpleNamespace(get_function=lambda name: kernels.Kernel(code, name)),
+    get_default_memory_pool=lambda: device.pool,
     cuda=SimpleNamespace(
-        Device=lambda: SimpleNamespace(attributes=dict(device)),
-        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
-        runtime=SimpleNamespace(memGetInfo=lambda: (memory.free, memory.free)),
+        Device=device.Device,
+        Stream=device.Stream,
+        get_current_stream=device.get_current_stream,
+        memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
+        runtime=device.runtime,
     ),
 )
 
@@ -52,7 +64,9 @@ vars(cupy).update(
 def install(monkeypatch):
     """From now on this machine seems to have a GPU."""
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda.memory", cupy.cuda.memory)
     monkeypatch.setitem(sys.modules, special.__name__, special)
     monkeypatch.setattr(devices, "what_is_missing", lambda: None)
     arrays.copied_to_host.clear()
+    device.places.clear()
     kernels.launches.clear()

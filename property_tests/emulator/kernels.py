@@ -1,7 +1,8 @@
-"""Compile CUDA source as C++ with shim.h, and launch it."""
+"""Compile CUDA source as C++ with shim.h, and launch it. What is compiled stays in __pycache__."""
 
 import ctypes
 import functools
+import hashlib
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import device
 from .arrays import ndarray
 
+_COMPILER = "c++", "-std=c++20", "-Og", "-fPIC", "-pthread", "-pipe"
 _DEFAULT_SHARED_MEMORY = 48 * 1024  # CUDA's, until a kernel asks for more
 
 
@@ -24,27 +27,49 @@ class Launch(NamedTuple):
 launches = []
 
 
+def _compiled(language, source, path, *options):
+    """Made under another name, so that a process beside this one never reads half of it."""
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            written, made = Path(folder, "source"), Path(folder, path.name)
+            written.write_text(source)
+            subprocess.run([*_COMPILER, *options, "-o", made, "-x", language, written], check=True)
+            made.replace(path)
+    return path
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _header():
+    """The shim, precompiled in a folder of its own. Reading it would double each compile."""
+    shim = Path(__file__).with_name("shim.h").read_text()
+    version = subprocess.check_output([*_COMPILER, "--version"], text=True)
+    folder = Path(__file__).with_name("__pycache__") / _digest(f"{_COMPILER}{version}{shim}")
+    folder.mkdir(parents=True, exist_ok=True)
+    _compiled("c++-header", shim, folder / "shim.h.gch")
+    return folder / "shim.h"  # the compiler looks for the .gch first
+
+
 @functools.cache
 def _library(code):
-    shim = Path(__file__).with_name("shim.h")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernels.so")
-        flags = "-std=c++20", "-Og", "-shared", "-fPIC", "-pthread", "-include", shim, "-o", path
-        source = f"{code}\nEXPORT_KERNELS(body, head)\n"
-        subprocess.run(["c++", *flags, "-x", "c++", "-"], input=source, text=True, check=True)
-        return ctypes.CDLL(path)
+    source, header = f"{code}\nEXPORT_KERNELS(body, head)\n", _header()
+    path = header.with_name(f"{_digest(source)}.so")
+    return ctypes.CDLL(_compiled("c++", source, path, "-shared", "-include", header))
 
 
 class Kernel:
     max_dynamic_shared_size_bytes = _DEFAULT_SHARED_MEMORY
 
-    def __init__(self, code, name, device):
-        self._code, self._name, self._device = code, name, device
+    def __init__(self, code, name):
+        self._code, self._name = code, name
 
     def __call__(self, grid, block, arguments, *, shared_mem):
         ((blocks,), (threads,)) = grid, block
         assert blocks > 0
-        assert 0 < threads <= self._device["MaxThreadsPerBlock"]
+        assert 0 < threads <= device.attributes["MaxThreadsPerBlock"]
         assert shared_mem <= self.max_dynamic_shared_size_bytes
         launches.append(Launch(self._name, self._code, blocks, threads))
         words = np.array([*map(_word, arguments)], np.int64)

@@ -15,6 +15,10 @@
 #define __noinline__
 #define __launch_bounds__(threads)
 
+// CUDA has all of math.h, for float and for double, and these besides.
+template <class Real> Real rsqrt(Real x) { return 1 / sqrt(x); }
+template <class Real> Real normcdf(Real x) { return erfc(-x * Real(M_SQRT1_2)) / 2; }
+
 struct Index {
     unsigned x;
 };
@@ -38,6 +42,22 @@ namespace shim {
 
 constexpr int MOST_SHARED = 1 << 18, GUARD = 1 << 12, POISON = 0xFF;  // which reads as NaN
 
+// CuPy compiles with -ftz=true. This is the same for the calling thread, but it also flushes
+// doubles, which a GPU never does. So it is only for float kernels, whose few doubles are sums.
+inline void flush_denormals() {
+#if defined(__x86_64__)
+    constexpr unsigned RESULTS_TO_ZERO = 1 << 15, OPERANDS_TO_ZERO = 1 << 6;
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | RESULTS_TO_ZERO | OPERANDS_TO_ZERO);
+#elif defined(__aarch64__)
+    constexpr unsigned long long BOTH_TO_ZERO = 1 << 24;
+    unsigned long long control;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    asm volatile("msr fpcr, %0" : : "r"(control | BOTH_TO_ZERO));
+#else
+#error "the emulator flushes denormals only on x86-64 and 64-bit Arm"
+#endif
+}
+
 // Whether an array with items of that size, or for 0 an integer, may be passed as a `Parameter`.
 template <class Parameter> bool suits(long long size) {
     using Item = std::remove_pointer_t<Parameter>;
@@ -47,7 +67,7 @@ template <class Parameter> bool suits(long long size) {
 
 // Returns what went wrong, if anything did.
 template <class... Parameters> const char* launch(
-    void (*kernel)(Parameters...), unsigned char* shared,
+    void (*kernel)(Parameters...), unsigned char* shared, bool is_float,
     int blocks, int threads, int bytes, int count, const long long* words, const long long* sizes
 ) {
     if (count != sizeof...(Parameters)) return "the number of arguments is wrong";
@@ -56,6 +76,7 @@ template <class... Parameters> const char* launch(
     memset(shared + bytes, POISON, GUARD);
 
     auto run = [&]<size_t... n>(std::index_sequence<n...>) {
+        if (is_float) flush_denormals();
         for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
             if (threadIdx.x == 0) memset(shared, POISON, bytes);
             __syncthreads();
@@ -90,7 +111,9 @@ template <class... Parameters> const char* launch(
     extern "C" const char* launch_##name(                                                         \
         int blocks, int threads, int bytes, int count, long long* words, long long* sizes         \
     ) {                                                                                           \
-        return shim::launch(name, (unsigned char*)shared, blocks, threads, bytes, count, words, sizes); \
+        return shim::launch(                                                                      \
+            name, (unsigned char*)shared, sizeof(real) == 4, blocks, threads, bytes, count, words, sizes \
+        );                                                                                        \
     }
 #define EXPORT_KERNELS(first, second)                                 \
     Pack shared[(shim::MOST_SHARED + shim::GUARD) / sizeof(Pack)];    \

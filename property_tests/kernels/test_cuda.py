@@ -13,7 +13,7 @@ from widelimit.verify.claim import Verdict
 from widelimit.verify.run import run
 from widelimit.verify.strategies import EXTRAS, networks_with_inputs
 
-import emulator
+from emulator import device
 from emulator.arrays import copied_to_host
 from emulator.kernels import launches
 from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal
@@ -87,7 +87,7 @@ def test_random_architectures_run(emulated, problem):
 
 
 def test_all_layers_take_one_launch_of_whole_warps(emulated, monkeypatch):
-    monkeypatch.setitem(emulator.device, "MaxThreadsPerBlock", 1024)
+    monkeypatch.setitem(device.attributes, "MaxThreadsPerBlock", 1024)
     net, x = cnn(depth=8), normal(2, 28, 28, 1)
     assert_close(wl.nngp(net, x, backend="cupy"), wl.nngp(net, x, backend="numpy"), 1e-12)
     assert [(launch.name, launch.threads % 32) for launch in launches] == [("body", 0), ("head", 0)]
@@ -96,7 +96,7 @@ def test_all_layers_take_one_launch_of_whole_warps(emulated, monkeypatch):
 
 @pytest.mark.parametrize("staged", [True, False])
 def test_images_too_large_for_shared_memory(emulated, monkeypatch, staged):
-    monkeypatch.setitem(emulator.device, "MaxSharedMemoryPerBlockOptin", 256)
+    monkeypatch.setitem(device.attributes, "MaxSharedMemoryPerBlockOptin", 256)
     monkeypatch.setattr(stages, "_MOST_KEPT", stages._MOST_KEPT * staged)
     assert_agrees(POOLING, normal(7, 6, 7, 2), wl.ntk)
     assert "IN_SHARED = false" in launches[0].code
@@ -105,12 +105,12 @@ def test_images_too_large_for_shared_memory(emulated, monkeypatch, staged):
 def test_tiles_shrink_with_the_free_memory(emulated, monkeypatch):
     x, counts = normal(12, 12, 12, 1), []
     for free in (2**31, 2**20):
-        monkeypatch.setattr(emulator.memory, "free", free)
+        monkeypatch.setattr(device.memory, "free", free)
         launches.clear()
         assert_close(wl.nngp(POOLING, x), wl.nngp(POOLING, x, backend="numpy"), 1e-12)
         counts.append(len(launches))
     assert counts[0] < counts[1]
-    monkeypatch.setattr(emulator.memory, "free", 1000)
+    monkeypatch.setattr(device.memory, "free", 1000)
     with pytest.raises(wl.InputError, match="bytes of GPU memory"):
         wl.nngp(POOLING, x)
 

@@ -1,4 +1,4 @@
-"""What the CuPy back end promises beyond the conformance suite. It needs a GPU or --emulate-gpu."""
+"""What the CuPy back end promises beyond the conformance suite."""
 
 import numpy as np
 import pytest

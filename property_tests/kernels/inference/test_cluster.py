@@ -1,17 +1,23 @@
 """A real scheduler and real workers, each a process on loopback."""
 
+import itertools
 import json
+import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import distributed
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import cluster
+from widelimit.kernels import cluster, devices
 from widelimit.kernels.inference import store, tiles
 
+import emulator
 from helpers import assert_close, fcn, normal
 
 NET, X = fcn(depth=2, bias_var=0.1), normal(40, 3)
@@ -22,10 +28,12 @@ LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.
 def running(tmp_path_factory):
     """A client, and the workers' processes."""
     folder, processes = tmp_path_factory.mktemp("dask"), []
+    roots = (str(Path(package.__file__).absolute().parents[1]) for package in (wl, emulator))
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": os.pathsep.join(roots)}}
 
     def start(*arguments):
         command = [sys.executable, "-m", "dask", *arguments, *LOCAL, "--scheduler-file", "at.json"]
-        processes.append(subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL))
+        processes.append(subprocess.Popen(command, stderr=subprocess.DEVNULL, **options))
 
     try:
         start("scheduler", "--port", "0")
@@ -70,6 +78,49 @@ def test_a_posterior_by_address(running, net):
 def test_bad_input_comes_back_as_it_is(running):
     with pytest.raises(wl.InputError, match=r"^the finite networks overflow"):
         wl.monte_carlo(NET, 1e200 * X, width=4, draws=2, seed=0, scheduler=running[0])
+
+
+def test_the_workers_of_a_host_take_a_gpu_each(running, tmp_path):
+    def where(meeting):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            emulator.install(monkeypatch)
+            devices.resolve("auto")
+        (meeting / str(os.getpid())).touch()
+        for _ in range(600):  # until the other worker has the other task
+            if len(list(meeting.iterdir())) == 2:
+                break
+            time.sleep(0.1)
+        return distributed.get_worker().address, emulator.cupy.cuda.Device().id
+
+    found = cluster.in_order(running[0], where, [(tmp_path,)] * 2)
+    assert sorted(found) == list(zip(sorted(running[0].nthreads()), (0, 1), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "threads", "gpus"),
+    [("a", 4, [0, 1, 2, 3]), ("aa", 2, [0, 2, 1, 3]), ("abab", 1, [0, 0, 1, 1])],
+)
+def test_gpus_are_dealt_to_workers_and_then_to_threads(emulated, monkeypatch, hosts, threads, gpus):
+    addresses = [f"tcp://{host}:{port}" for port, host in enumerate(hosts, 1)]  # never contacted
+
+    def gpu():
+        devices.resolve("cupy")
+        return emulated.cuda.Device().id
+
+    def on_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            taken = pool.submit(cluster._on_a_worker, cluster._Call(gpu, (), addresses)).result()
+            assert pool.submit(gpu).result() == 0  # as other tasks expect to find it
+        return taken
+
+    found = []
+    for address in addresses:
+        monkeypatch.setattr(distributed, "get_worker", Mock(return_value=Mock(address=address)))
+        monkeypatch.setattr(cluster, "_thread_numbers", itertools.count())
+        found += [on_a_new_thread() for _ in range(threads)]
+    assert found == gpus
+    monkeypatch.setitem(sys.modules, "dask_cuda", Mock())
+    assert on_a_new_thread() == 0
 
 
 def test_a_worker_is_killed_midway(running, tmp_path, monkeypatch):
