@@ -32,6 +32,11 @@ def shown(value: object) -> str:
     return " ".join(_Brief().repr(value).split())
 
 
+def shown_for_a_number(value: object) -> str:
+    """Quotes are easy to overlook, so text is called that."""
+    return f"the text {shown(value)}" if isinstance(value, str) else shown(value)
+
+
 def by(sizes: Collection[int]) -> str:
     """Sizes as people write them: 28x28."""
     return "x".join(map(str, sizes))
@@ -54,7 +59,9 @@ def whole_number(name: str, value: object, *, least: int = 1, most: float | None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more; got {shown(value)}")
+        raise InputError(
+            f"{name} must be a whole number, {least} or more; got {shown_for_a_number(value)}"
+        )
     if int(value) > most:
         limit = f"{most:,}" if most <= _LARGEST_COUNT else shown(most)
         raise InputError(f"{name} is {shown(value)}; the limit is {limit}")
@@ -70,7 +77,8 @@ def variance(name: str, value: object) -> float:
         except OverflowError:
             pass
     raise InputError(
-        f"{name} is a variance, so it must be a finite number, 0 or more; got {shown(value)}"
+        f"{name} is a variance, so it must be a finite number, 0 or more; "
+        f"got {shown_for_a_number(value)}"
     )
 
 

@@ -50,7 +50,7 @@ class _Cause(NamedTuple):
 
     def __str__(self) -> str:
         if self.residual:
-            return f"the skip connection {self.residual}, whose sum has the output of {self.label}"
+            return f"{self.residual}, a skip connection that adds in the output of {self.label}"
         return self.label
 
     def advice(self, layer: nn.Activation | nn.LayerNorm) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,23 @@ def _parse(path: Path) -> Any:
         raise InputError("the file is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise InputError("its brackets are nested too deeply to be a model") from None
-    except ValueError as error:
-        raise InputError(f"not valid {language}: {error}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON: {error}{_found(error.doc[error.pos :])}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"not valid TOML: {error}{_found(_from_place(text, error))}") from None
+    except ValueError as error:  # such as a null byte in the path
+        raise InputError(f"cannot read the model file: {error}") from None
+
+
+def _from_place(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The rest of the line from the error's place, which only its message gives."""
+    place = re.search(r"\(at line (\d+), column (\d+)\)$", str(error))
+    return text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+
+
+def _found(rest: str) -> str:
+    """With escapes, since the cause may be invisible, as a no-break space is."""
+    return f", where it has {shown(rest[:16])}" if rest else ""
 
 
 def _integer(digits: str) -> int:

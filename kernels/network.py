@@ -13,7 +13,7 @@ import sympy as sp
 
 from widelimit.kernels import latex
 from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError, by, shown
+from widelimit.kernels.errors import InputError, by, shown, shown_for_a_number
 from widelimit.kernels.layer_order import Labelled, check_order, pixel_axes, walk
 from widelimit.kernels.layer_tables import from_tables, known_keys, to_table, type_name
 
@@ -56,7 +56,8 @@ class Network:
             version = model.get("format", FORMAT)
         if version != FORMAT or isinstance(version, bool):
             raise InputError(
-                f"format is {shown(version)}; this release reads only format = {FORMAT}"
+                f"format is {shown_for_a_number(version)}; this release reads only "
+                f"format = {FORMAT}"
             )
         if "layers" not in model:
             raise InputError("the key 'layers' is missing")

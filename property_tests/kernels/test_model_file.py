@@ -46,6 +46,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("m.toml", b"", "'layers' is missing"),
         ("m.toml", b"[layers]\ntype = 'dense'", "[[layers]]"),
         ("m.toml", b"format = 2\nnew = 1", "format is 2"),
+        ("m.toml", "\r\nformat =\xa01".encode(), r"where it has '\xa01'"),
+        ("m.toml", b"format = '1'", "format is the text '1'"),
+        ("m.json", b"// my model\n{}", "where it has '// my model"),
         ("m.json", b"[]", "must be a table"),
         ("m.json", b'{"layers": [], "layers": []}', "given twice"),
         pytest.param("m.json", b"[" * 100_000, "nested too deeply", id="nested"),
@@ -255,7 +258,7 @@ def skip(*layers):
 def test_a_skip_connection_that_carries_an_activation_is_named(layers, residual, origin):
     with pytest.raises(wl.InputError, match="pre-activation") as refusal:
         wl.Network.from_dict({"layers": layers})
-    assert f"skip connection layer {residual} (residual)" in str(refusal.value)
+    assert f"layer {residual} (residual), a skip connection" in str(refusal.value)
     assert f"output of layer {origin} (relu)" in str(refusal.value)
     assert "in a row" not in str(refusal.value)
 
