@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 
 BACKENDS = ("auto", "numpy", "numba", "cupy")
 _BYTES_IN_A_SHARE, _MOST_SHARES = 2**31, 64
+_LEAST_FLOAT32_VARIANCE = 1e-19
 _INSTALL = "In the widelimit checkout run: pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
 _NOT_INSTALLED = f"needs CuPy, which is not installed. {_INSTALL}"
 
@@ -143,25 +145,39 @@ def require_memory(xp: Any, size: int, what: str, alternatives: str) -> None:
         )
 
 
-def explains_a_full_gpu(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a job: no estimate can keep other programs from taking the memory it counted on."""
-
-    @functools.wraps(work)
-    def explained(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Result:
-        try:
-            return work(*arguments, **keys)
-        except MemoryError as error:
-            memory = sys.modules.get("cupy.cuda.memory")
-            if not isinstance(error, getattr(memory, "OutOfMemoryError", ())):
-                raise
-            report = _in_brief(error)
-        # Outside the handler, whose traceback would keep the job's arrays on the GPU.
+@contextlib.contextmanager
+def explaining_a_full_gpu() -> Iterator[None]:
+    """Around a job: no estimate can keep other programs from taking the memory it counted on."""
+    try:
+        yield
+    except MemoryError as error:
+        memory = sys.modules.get("cupy.cuda.memory")
+        if not isinstance(error, getattr(memory, "OutOfMemoryError", ())):
+            raise
+        traceback.clear_frames(error.__traceback__)  # or they keep the job's arrays on the GPU
         raise InputError(
-            f"the GPU ran out of memory. CuPy reports: {report}. Free some, raise "
+            f"the GPU ran out of memory. CuPy reports: {_in_brief(error)}. Free some, raise "
             "CUPY_GPU_MEMORY_LIMIT if it is set, or use float32, fewer inputs or backend 'numba'"
-        )
+        ) from None
 
-    return explained
+
+class NearDenormals(InputError):
+    """float32 is not accurate on a GPU at these variances, and float64 is."""
+
+
+def require_no_flushing(xp: Any, dtype: np.dtype, variances: Any, gain: float) -> None:
+    """CuPy compiles with -ftz=true, so on a GPU a float32 below 1.2e-38 becomes 0.
+
+    A map may multiply two covariances, and pooling divides each by the number of pixel pairs, so
+    variances must stay above the root of that. The layer multiplied them by `gain`.
+    """
+    if xp is np or dtype != np.float32:
+        return
+    if ((variances > 0) & (variances < _LEAST_FLOAT32_VARIANCE * gain)).any():
+        raise NearDenormals(
+            f"a variance is below {_LEAST_FLOAT32_VARIANCE:g}, too small for float32 on a GPU. "
+            "Bring the inputs and variances nearer to 1, or use float64"
+        )
 
 
 def threads(xp: Any) -> int:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
@@ -79,14 +80,18 @@ def test_the_limit_is_read_from_the_environment(real_cupy):
 
 
 def test_only_a_full_gpu_is_explained_as_one(cupy):
-    def fail():
-        raise MemoryError
+    explained, held = devices.explaining_a_full_gpu(), weakref.WeakValueDictionary()
+
+    def job():
+        held["array"] = array = cupy.empty(10)
+        return array, cupy.empty(2**40)
 
     with pytest.raises(wl.InputError, match=r"GPU ran out of memory.* allocating") as raised:
-        devices.explains_a_full_gpu(lambda: cupy.empty(2**40))()
-    assert raised.value.__context__ is None  # which would hold on to the job's arrays
-    with pytest.raises(MemoryError):
-        devices.explains_a_full_gpu(fail)()
+        explained(job)()
+    assert raised.value
+    assert not held  # though the error is still about, as it is in a notebook
+    with pytest.raises(MemoryError), devices.explaining_a_full_gpu():
+        raise MemoryError
 
 
 def test_other_threads_can_be_given_the_current_gpu_and_stream(cupy):
