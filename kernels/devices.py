@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -143,22 +142,6 @@ def require_memory(xp: Any, size: int, what: str, alternatives: str) -> None:
         raise InputError(
             f"{what} needs {size:,} bytes of GPU memory, and {available:,} are free. {alternatives}"
         )
-
-
-@contextlib.contextmanager
-def explaining_a_full_gpu() -> Iterator[None]:
-    """Around a job: no estimate can keep other programs from taking the memory it counted on."""
-    try:
-        yield
-    except MemoryError as error:
-        memory = sys.modules.get("cupy.cuda.memory")
-        if not isinstance(error, getattr(memory, "OutOfMemoryError", ())):
-            raise
-        traceback.clear_frames(error.__traceback__)  # or they keep the job's arrays on the GPU
-        raise InputError(
-            f"the GPU ran out of memory. CuPy reports: {_in_brief(error)}. Free some, raise "
-            "CUPY_GPU_MEMORY_LIMIT if it is set, or use float32, fewer inputs or backend 'numba'"
-        ) from None
 
 
 class NearDenormals(InputError):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import devices
+from widelimit.kernels import devices, full_gpu
 
 from emulator import device
 from helpers import POOLING, assert_close, fcn, normal
@@ -80,7 +80,7 @@ def test_the_limit_is_read_from_the_environment(real_cupy):
 
 
 def test_only_a_full_gpu_is_explained_as_one(cupy):
-    explained, held = devices.explaining_a_full_gpu(), weakref.WeakValueDictionary()
+    explained, held = full_gpu.explained(), weakref.WeakValueDictionary()
 
     def job():
         held["array"] = array = cupy.empty(10)
@@ -90,7 +90,7 @@ def test_only_a_full_gpu_is_explained_as_one(cupy):
         explained(job)()
     assert raised.value
     assert not held  # though the error is still about, as it is in a notebook
-    with pytest.raises(MemoryError), devices.explaining_a_full_gpu():
+    with pytest.raises(MemoryError), full_gpu.explained():
         raise MemoryError
 
 
