@@ -1,7 +1,6 @@
 """Cores and memory."""
 
 import contextlib
-import functools
 import itertools
 import os
 from collections import deque
@@ -11,8 +10,8 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 import psutil
-from threadpoolctl import ThreadpoolController
 
+from widelimit.kernels import blas, caps
 from widelimit.kernels.errors import InputError, whole_number
 
 Task = TypeVar("Task")
@@ -23,36 +22,45 @@ MAX_WORK = 2**60  # operations in one call: decades of a core
 FEW_BYTES = 2**20  # looking up the free memory takes longer than filling these
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
-_blas = functools.cache(ThreadpoolController)  # finding the loaded libraries takes milliseconds
+# Read once, as OpenMP does. A local Dask cluster sets it later, for its workers alone.
+_OPENMP_THREADS = caps.from_environment("OMP_NUM_THREADS") or MAX_THREADS
 
 
 def cores() -> int:
     """How many threads to run: as many as were asked for, or one for each core that we may use."""
     if threads := _threads.get():
         return threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(visible or 1, _OPENMP_THREADS, *caps.cores())
 
 
 @contextlib.contextmanager
 def using(threads: int | None) -> Iterator[None]:
     """Within it, `cores()` is `threads` in the calling thread. None changes nothing."""
-    chosen = (
-        _threads.get() if threads is None else whole_number("threads", threads, most=MAX_THREADS)
-    )
-    token = _threads.set(chosen)
-    try:
-        # BLAS's own threads would compete with ours.
-        with _blas().limit(limits=1, user_api="blas"):
-            yield
-    finally:
-        _threads.reset(token)
+    with _choosing(threads), blas.limited(1):  # BLAS's own threads would compete with ours
+        yield
 
 
 @contextlib.contextmanager
 def algebra(threads: int | None) -> Iterator[None]:
-    """For large products and solves, which BLAS's own threads share best."""
-    with using(threads), _blas().limit(limits=cores(), user_api="blas"):
+    """For large products and solves, which BLAS's own threads share best.
+
+    Unless a number was asked for, BLAS runs no more of them than the user had it run.
+    """
+    with _choosing(threads), blas.limited(cores(), may_raise=bool(_threads.get())):
         yield
+
+
+@contextlib.contextmanager
+def _choosing(threads: int | None) -> Iterator[None]:
+    if threads is None:
+        yield
+        return
+    token = _threads.set(whole_number("threads", threads, most=MAX_THREADS))
+    try:
+        yield
+    finally:
+        _threads.reset(token)
 
 
 def in_parallel(
@@ -67,7 +75,7 @@ def in_parallel(
     if threads == 1 or len(first) < 2:
         yield from map(work, itertools.chain(first, tasks))
         return
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=blas.limit_new_thread)
     pending: deque[Future[Result]] = deque()
     try:
         for task in itertools.chain(first, tasks):
@@ -81,7 +89,8 @@ def in_parallel(
 
 
 def free_memory() -> int:
-    return psutil.virtual_memory().available
+    """The bytes that this process can still allocate, on this machine and under its caps."""
+    return max(min([psutil.virtual_memory().available, *caps.memory_left()]), 0)
 
 
 def require_memory(size: int, what: str, alternatives: str) -> None:
