@@ -8,25 +8,32 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 import warnings
 from pathlib import Path
 from types import ModuleType
 
-_lock = threading.Lock()
+from widelimit.kernels.locks import fork_safe_lock
+
+compiling = fork_safe_lock()
 
 
 def directory() -> Path:
-    """`$WIDELIMIT_CACHE`, or `widelimit` in the user's cache folder."""
+    """`$WIDELIMIT_CACHE`, or `widelimit` in the user's cache folder, or else a temporary one."""
     if chosen := os.environ.get("WIDELIMIT_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelimit"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widelimit"
+    except RuntimeError:  # the user has no home, as in some containers
+        return _scratch()
 
 
 def load(source: str, depends_on: str = "") -> ModuleType:
-    """Import `source` from the cache, compiling what it defines only if nothing has before."""
+    """Import `source` from the cache, compiling what it defines only if nothing has before.
+
+    It must compile as it is imported, not at a first call: only here is a damaged cache mended.
+    """
     name = f"widelimit_{hashlib.sha256((source + depends_on).encode()).hexdigest()[:24]}"
-    with _lock:
+    with compiling:
         if name not in sys.modules:
             try:
                 _import(name, source, directory() / name)
@@ -44,15 +51,25 @@ def load(source: str, depends_on: str = "") -> ModuleType:
 
 
 @functools.cache
-def load_file(path: Path) -> ModuleType:
+def load_file(path: Path, dtype: str = "float64") -> ModuleType:
     """One of the package's own compiled modules. Its folder may be read-only."""
-    return load(path.read_text(encoding="utf-8"))
+    return load(for_dtype(path.read_text(encoding="utf-8"), dtype))
+
+
+def for_dtype(source: str, dtype: str) -> str:
+    return source.replace('DTYPE = "float64"', f'DTYPE = "{dtype}"')
 
 
 @functools.cache
 def _scratch() -> Path:
     folder = tempfile.mkdtemp(prefix="widelimit-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    owner = os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child leaves it to its parent
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

@@ -27,7 +27,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return total
 
 
-@njit(nogil=True, **_OPTIONS)
+@njit("void(uint64[:, ::1], float32[:, :, ::1])", nogil=True, **_OPTIONS)
 def fill(states: Any, out: Any) -> None:
     """`states` is (4, streams) and `out` is (rows, 2, streams)."""
     a, b, c, counter = states[0], states[1], states[2], states[3]

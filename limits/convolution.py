@@ -6,15 +6,15 @@ It is loaded through cache.py.
 """
 
 import ctypes
-import functools
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import njit, typeof, types
 from numba.extending import get_cython_function_address
 
 from widelimit.kernels.inputs import Array
 
+DTYPE = "float64"  # cache.py fills this in
 _MOST_JITTER = 1e-3
 
 
@@ -26,12 +26,10 @@ def convolved(y: Array, patches: Array, variances: Array, normals: Array, jitter
     """
     z = np.array(normals, order="C")
     y, by_position = np.require(y, None, ["C", "W"]), patches.T.astype(np.uint32, "C")
-    routines = _routines("d" if y.dtype == np.float64 else "s")
-    _each_draw(*routines, y, by_position, variances.astype(y.dtype), jitter, z)
+    _each_draw(*_ROUTINES, y, by_position, variances.astype(y.dtype), jitter, z)
     return z
 
 
-@functools.cache
 def _routines(prefix: str) -> list[Any]:
     names = ("blas", "syrk", 10), ("lapack", "potrf", 5), ("blas", "trmm", 11)
     return [
@@ -139,3 +137,10 @@ def _sum_over_filter(
                     source, variance = block[patches[beta, p]], variances[beta]
                     for stray in strays[beta, 1 : 1 + strays[beta, 0]]:
                         row[stray] += variance * source[patches[beta, stray]]
+
+
+_ROUTINES = _routines("d" if DTYPE == "float64" else "s")
+_real = getattr(types, DTYPE)
+_arrays = _real[:, :, :, ::1], types.uint32[:, ::1], _real[::1], types.float64, _real[:, :, ::1]
+_each_draw.compile((*map(typeof, _ROUTINES), *_arrays))
+_each_draw.disable_compile()

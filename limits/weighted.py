@@ -71,7 +71,7 @@ class Weighted:
 
     def convolve(self, y: Array, normals: Array) -> Array:
         """`apply(scaled_patches(y), normals)`, for a layer that is drawn without weights."""
-        convolved = cache.load_file(_CONVOLUTION).convolved
+        convolved = cache.load_file(_CONVOLUTION, y.dtype.name).convolved
         assert self.patches is not None
         parameters = normals.reshape(len(normals), self.rows + 1, self.width)
         y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y

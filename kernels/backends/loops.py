@@ -19,7 +19,7 @@ ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES = ran
 START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
 SLOTS, COPIED, STRAYS, TABLES = range(4)
 
-DTYPE = "float64"  # numba.py fills this in
+DTYPE = "float64"  # cache.py fills this in
 # Steps run over whole blocks, and spare ones lie at each end of a buffer.
 WIDTH = lanes.in_a_register(DTYPE)
 BLOCK = lanes.REGISTERS_IN_A_BLOCK * WIDTH

@@ -37,13 +37,24 @@ def _text(name: str) -> str:
 
 
 def load(source: str) -> ModuleType:
-    """Numba would not notice a change to lanes.py, whose code it compiles into every module."""
-    return cache.load(source, depends_on=_text("lanes.py"))
+    """Numba would not notice a change to lanes.py, whose code it compiles into every module.
+
+    Nor to the registers' width: told to compile for a generic CPU, it takes all CPUs for the same.
+    """
+    return cache.load(source, depends_on=f"{_text('lanes.py')}{_floats_in_a_register()}")
+
+
+@functools.cache
+def _floats_in_a_register() -> int:
+    with cache.compiling:  # this imports Numba
+        from widelimit.kernels.backends import lanes
+
+        return lanes.in_a_register("float32")
 
 
 @functools.cache
 def _loops(dtype: np.dtype) -> ModuleType:
-    return load(_text("loops.py").replace('DTYPE = "float64"', f'DTYPE = "{dtype.name}"'))
+    return load(cache.for_dtype(_text("loops.py"), dtype.name))
 
 
 def _groups(steps: Sequence[Placed], slots: Sequence[int] = ()) -> Iterator[list[Placed]]:
