@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels import devices, machine
-from widelimit.kernels.errors import InputError, one_of, whole_number
+from widelimit.kernels.errors import InputError, one_of, shown, whole_number
 from widelimit.kernels.inputs import Array, as_inputs, real_type
-from widelimit.kernels.network import Network
+from widelimit.kernels.layers import Dropout
+from widelimit.kernels.network import Network, every_layer
 from widelimit.kernels.progress import Progress
 from widelimit.limits.finite import FiniteNetwork, Width
 from widelimit.limits.weights import Block, block_size
@@ -18,6 +19,7 @@ from widelimit.limits.weights import Block, block_size
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
+_ARRAYS_IN_A_PRODUCT, _ARRAYS_IN_AN_ACTIVATION = 4, 6  # that are alive at once
 
 
 def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
@@ -72,6 +74,18 @@ class Drawing:
         span = len(self.x) if weight_free else None
         self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
         self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
+        self._has_dropout = any(isinstance(layer, Dropout) for layer in every_layer(net))
+        self._require_end()
+
+    def _require_end(self) -> None:
+        network = self.network
+        each = network.normals + len(self.x) * (network.largest_array + network.products // 16)
+        if self.draws * each > machine.MAX_WORK:
+            raise InputError(
+                f"running {shown(self.draws)} networks of {network.normals:,} weights on these "
+                f"inputs takes more than the limit of {machine.MAX_WORK:.1e} operations. Use a "
+                "smaller width, or fewer inputs or draws"
+            )
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -115,24 +129,41 @@ class Drawing:
         return results()
 
     def threads(self, values_per_thread: int, values_kept: int) -> int:
-        """As many as memory allows."""
-        network = self.network
-        at_once = max(network.normals // network.largest_array, 1) if network.explicit else math.inf
-        arrays = 4 * network.largest_array * int(min(at_once, len(self.x)))
-        per_thread = self.dtype.itemsize * (network.normals + arrays) + 8 * values_per_thread
-        for xp in (np, self.xp):
+        """As many as memory allows. The values are the caller's own, in float64."""
+        kept, per_thread = 8 * values_kept, 8 * values_per_thread + self._bytes_in_a_block()
+        threads = min(machine.cores(), self.block_count)
+        if self.xp is np and kept + threads * per_thread <= machine.FEW_BYTES:
+            return threads
+        for xp in dict.fromkeys((np, self.xp)):
             devices.require_memory(
                 xp,
-                8 * values_kept * (xp is self.home) + per_thread,
-                f"drawing networks of {network.normals:,} weights on these inputs",
+                kept * (xp is self.home) + per_thread,
+                f"drawing networks of {self.network.normals:,} weights on these inputs",
                 "Use a smaller width, or fewer inputs or draws",
             )
-        fit = (machine.free_memory() - 8 * values_kept) // (2 * per_thread)
-        return max(min(machine.cores(), fit), 1)
+        fit = (machine.free_memory() - kept) // (2 * per_thread)
+        return max(min(threads, fit), 1)
 
-    def every_block(self) -> Iterator[Block]:
+    def _bytes_in_a_block(self) -> int:
+        """Its normals, and the arrays of one batch of the forward pass."""
+        network, count = self.network, len(self.x)
+        draws, largest = min(block_size(network.normals), self.draws), network.largest_array
+        inputs = min(max(network.normals // largest, 1), count) if network.explicit else count
+        batch = max(inputs * largest, min(VALUES_IN_A_BATCH, draws * count * largest))
+        # An activation or a mask has more arrays alive than a product, but no patches.
+        units = math.prod(self.x.shape[1:-1]) * max(network.widths, default=self.x.shape[-1])
+        pointwise = _ARRAYS_IN_AN_ACTIVATION * batch * min(units, largest) // largest
+        reals = draws * network.normals + max(_ARRAYS_IN_A_PRODUCT * batch, pointwise)
+        masks = 4 * pointwise if self._has_dropout else 0  # they are made of 64-bit integers
+        return self.dtype.itemsize * reals + masks
+
+    @property
+    def block_count(self) -> int:
+        return -(-self.draws // block_size(self.network.normals))
+
+    def every_block(self, first: int = 0, step: int = 1) -> Iterator[Block]:
         size = block_size(self.network.normals)
-        for number in range(-(-self.draws // size)):
+        for number in range(first, self.block_count, step):
             yield Block(self.seed, number, min(size, self.draws - number * size))
 
     def draw(self, block: Block) -> Array:

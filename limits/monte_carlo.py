@@ -75,7 +75,10 @@ def sample(
         return job.at_home(job.forward(normals, "outputs"))
 
     with machine.using(threads):
-        blocks = job.blocks(run, 0, job.draws * count * network.outputs, progress)
+        # A thread has one block's outputs under way, and up to two that wait their turn.
+        each = count * network.outputs
+        waiting = min(3 * block_size(network.normals), job.draws) * each
+        blocks = job.blocks(run, waiting, job.draws * each, progress)
         result: Array = job.home.empty((job.draws, count, network.outputs), job.dtype)
         done = 0
         for values in blocks:
@@ -175,7 +178,7 @@ def _moments_on_a_cluster(job: Drawing, scheduler: Scheduler, progress: bool) ->
 
 def _estimate(job: Drawing, scheduler: Scheduler, progress: bool) -> MonteCarloKernel:
     count, xp, run = len(job.x), job.xp, functools.partial(_moments, job)
-    blocks = job.blocks(run, count * (12 * count + job.network.features), 6 * count**2, progress)
+    blocks = job.blocks(run, count * (14 * count + job.network.features), 6 * count**2, progress)
     if scheduler is not None:
         blocks = _moments_on_a_cluster(job, scheduler, progress)
     with np.errstate(all="ignore"):

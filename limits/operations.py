@@ -23,15 +23,12 @@ def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Arra
     sizes = layer.filter if isinstance(layer, nn.Filtered) else layer.window
     holes = layer.dilations if isinstance(layer, nn.Filtered) else (1,) * len(pixels)
     spans, count = _spans(layer), math.prod(pixels)
-    machine.require_memory(
-        8
-        * (
-            count * math.prod(sizes) // math.prod(layer.strides)
-            + math.prod(np.add(pixels, spans).tolist())
-        ),
-        f"a {by(sizes)} window on {count:,} pixels",
-        "Use smaller inputs or windows",
-    )
+    starts = np.subtract(pixels, spans) + 1 if layer.padding == "valid" else np.array(pixels)
+    positions = math.prod((-(-starts // layer.strides)).tolist())
+    size = 8 * (positions * math.prod(sizes) + count + math.prod(np.add(pixels, spans).tolist()))
+    if size > machine.FEW_BYTES:
+        what = f"a {by(sizes)} window on {count:,} pixels"
+        machine.require_memory(size, what, "Use smaller inputs or windows")
     every = tuple(slice(None, None, step) for step in (*layer.strides, *holes))
     grid = sliding_window_view(padded(layer, pixels), tuple(spans))[every]
     return grid.reshape(-1, math.prod(sizes)), grid.shape[: len(pixels)]

@@ -58,22 +58,23 @@ class RandomNetworks(Covariance):
     def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
         sides = [left] if left.first == right.first else [left, right]
         jobs = [self._drawing(side) for side in sides]
-        blocks, same = [*jobs[0].every_block()][part :: self.parts], len(sides) == 1
+        same = len(sides) == 1
         network, count = jobs[0].network, sum(len(side.x) for side in sides)
         total = np.zeros((len(left.x), len(right.x)))
         threads = jobs[0].threads(count * network.features + 2 * total.size, total.size)
 
-        def one_block(block: Block) -> Array:
+        def one_block(block: Block) -> tuple[int, Array]:
             products = jobs[0].xp.zeros(total.shape)
             for features in _features(jobs, sides, block):
                 products += features[0] @ features[0 if same else 1].T
-            return np.asarray(jobs[0].at_home(products) + block.draws * network.bias_var)
+            return block.draws, jobs[0].at_home(products) + block.draws * network.bias_var
 
         with Progress("", self.draws / self.parts, show=False, report=report) as bar:
+            blocks = jobs[0].every_block(part, self.parts)
             found = machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads)
-            for block, products in zip(blocks, found, strict=True):
+            for draws, products in found:
                 total += products
-                bar.advance(block.draws)
+                bar.advance(draws)
         return total / self.draws
 
     def diagonal(self, rows: Rows, progress: bool) -> Array:
@@ -88,8 +89,8 @@ class RandomNetworks(Covariance):
                     squares[start : start + step] += (features**2).sum(axis=1, dtype=float)
             return np.asarray(job.at_home(squares))
 
-        blocks, threads = [*job.every_block()], job.threads(2**23, len(total))
-        with Progress("variances", len(blocks), show=progress) as bar:
+        blocks, threads = job.every_block(), job.threads(2**23, len(total))
+        with Progress("variances", job.block_count, show=progress) as bar:
             for found in machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads):
                 total += found
                 bar.advance(1)

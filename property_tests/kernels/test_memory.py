@@ -73,6 +73,35 @@ def test_the_estimate_bounds_the_peak_closely(monkeypatch, net, shape, kernel, b
     assert working <= estimates[-1] <= {"numba": 6, "numpy": 12}[backend] * working
 
 
+@pytest.mark.parametrize(
+    ("net", "shape", "width", "draws"),
+    [
+        pytest.param(fcn(), (300, 20), 32, 130, id="many vectors"),
+        pytest.param(cnn(), (1, 100, 100, 3), 8, 1, id="a large image"),
+        pytest.param(POOLING, (6, 12, 12, 1), 16, 8, id="pooling"),
+        pytest.param(
+            wl.Network(wl.Dense(), wl.Activation("gelu"), wl.Dropout(0.1), wl.GlobalAvgPool()),
+            *((1, 30_000, 1), 16, 1),
+            id="dropout on a long signal",
+        ),
+    ],
+)
+@pytest.mark.parametrize(("run", "dtype"), [(wl.sample, "float64"), (wl.monte_carlo, "float32")])
+def test_finite_networks_ask_for_what_they_use(monkeypatch, net, shape, width, draws, run, dtype):
+    asked, x = [], normal(*shape)
+    run(net, x[:1], width=2, draws=1, seed=0, dtype=dtype)  # compiles
+    monkeypatch.setattr(machine, "require_memory", lambda size, *_: asked.append(size))
+    with traced() as peak:
+        run(net, x, width=width, draws=draws, seed=0, dtype=dtype, threads=1)
+        assert peak() <= sum(asked) <= 5 * peak()
+
+
+@pytest.mark.parametrize("run", [wl.sample, wl.monte_carlo])
+def test_draws_without_end_are_refused(run):
+    with pytest.raises(wl.InputError, match=r"more than the limit of .* operations"):
+        run(fcn(), [[1.0]], width=4, draws=10**18, seed=0)
+
+
 def test_a_job_shrinks_to_the_free_memory(monkeypatch):
     x, free = normal(300, 16, 16, 3), 8 * MEGABYTE
     with traced() as peak:

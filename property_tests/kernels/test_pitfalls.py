@@ -1,5 +1,6 @@
 """What goes wrong in tools of this kind: NaN, overflow, exhausted memory, silent misreading."""
 
+import collections
 import functools
 import re
 import subprocess
@@ -110,6 +111,31 @@ def test_pooling_never_holds_all_pixel_pairs(monkeypatch):
 def test_bad_inputs(x, message):
     with pytest.raises(wl.InputError, match=re.escape(message)):
         wl.nngp(cnn(), x)
+
+
+ROW = np.ma.array([1.0, 99.0], mask=[False, True])
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [ROW, ROW],
+        ([1.0, 2.0], ROW),
+        [[np.ones(2), np.ones(2)], [np.ones(2), ROW]],
+        [[1.0, np.ma.masked]],
+        collections.deque([np.ones(2), ROW.astype(int)]),
+    ],
+)
+def test_masked_rows_are_refused_at_any_depth(x):
+    net = wl.Network(wl.Flatten(), wl.Dense())
+    for run in (wl.nngp, functools.partial(wl.sample, width=2, draws=1, seed=0)):
+        with pytest.raises(wl.InputError, match="has masked entries"):
+            run(net, x)
+
+
+def test_rows_whose_masks_hide_nothing_are_read():
+    rows = [np.ma.array([1.0, 3.0], mask=False), np.ma.array([2.0, 0.0])]
+    assert_close(wl.nngp(wl.Network(wl.Dense()), rows), [[5, 1], [1, 2]], 1e-15)
 
 
 @pytest.mark.parametrize(
