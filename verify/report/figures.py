@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from widelimit.kernels.visible import visible
 from widelimit.verify.claim import Check, Curves, Differences, Plot, Verdict
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ def intervals(rows: Sequence[tuple[str, Check]]) -> "Figure":
         colour = _COLOURS[check.verdict or Verdict.INCONCLUSIVE]
         axes.plot([low, high], [row, row], color=colour)
         axes.plot([at], [row], marker, color=colour, markersize=4)
-    axes.set_yticks(range(len(rows)), [name for name, _ in rows], parse_math=False, fontsize=8)
+    names = [visible(name) for name, _ in rows]
+    axes.set_yticks(range(len(rows)), names, parse_math=False, fontsize=8)
     axes.set(xlim=(-_REACH - 0.3, _REACH + 0.3), ylim=(len(rows) - 0.5, -0.5))
     axes.set_xticks([0], ["within the margin"])
     axes.tick_params(length=0)

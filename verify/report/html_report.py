@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from widelimit.kernels.progress import Progress
+from widelimit.kernels.visible import visible
 from widelimit.verify import decide
 from widelimit.verify.claim import Check
 from widelimit.verify.report import figures, json_report, ledger, terminal
@@ -29,9 +30,10 @@ def to_html(report: Report, options: Sequence[str] = (), *, progress: bool = Fal
     )
     environment.tests["caught"] = decide.caught
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    page = environment.from_string(template).render(
         sections=sections, closing=terminal.closing_lines(report), versions=json_report.versions()
     )
+    return visible(page)
 
 
 def _section(outcome: Outcome, options: Sequence[str]) -> dict[str, Any]:

@@ -1,18 +1,32 @@
 """The report as tables."""
 
 import math
+import sys
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from widelimit.kernels.visible import visible
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Verdict
 from widelimit.verify.run import Outcome, Report
 
 _COLOURS = {Verdict.CONFIRMED: "green", Verdict.REFUTED: "red", Verdict.INCONCLUSIVE: "yellow"}
 _NAMED = 4
+
+
+class PlainConsole(Console):
+    """Prints text as it is, with no markup and with control characters spelled out."""
+
+    def __init__(self, width_of_a_log: int | None = None) -> None:
+        width = None if sys.stdout.isatty() else width_of_a_log
+        super().__init__(markup=False, highlight=False, emoji=False, width=width)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(visible(text), **options)
 
 
 def show(report: Report, console: Console) -> None:
@@ -62,7 +76,7 @@ def table(*headers: str) -> Table:
 
 def _show_claim(outcome: Outcome, console: Console) -> None:
     claim, findings = outcome.claim, outcome.findings
-    console.print(Text.assemble((claim.id, "bold"), ": ", _outcome(outcome)))
+    console.print(Text.assemble((visible(claim.id), "bold"), ": ", _outcome(outcome)))
     console.print(f"{claim.statement} ({claim.source})")
     if claim.erratum:
         console.print(f"Expected to be refuted ({claim.erratum.kind}). {claim.erratum.explanation}")

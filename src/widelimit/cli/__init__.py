@@ -1,10 +1,10 @@
 """The `widelimit` command."""
 
 import sys
-import warnings
 
 import typer
 
+from widelimit.cli import streams
 from widelimit.cli.check import check, width
 from widelimit.cli.derive import derive, phase
 from widelimit.cli.kernel import kernel, source
@@ -28,10 +28,9 @@ for takes_expression in (derive, phase):  # which may start with a minus sign
 
 
 def main() -> None:
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+    with streams.guarded():
+        try:
             app(prog_name="widelimit")
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)

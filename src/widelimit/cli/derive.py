@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from widelimit.cli import files
 from widelimit.kernels import derive as derivations
 from widelimit.kernels.errors import InputError, one_of
 from widelimit.kernels.phase import phase_diagram
 from widelimit.kernels.propagation import critical_point
-from widelimit.verify.report.terminal import table
+from widelimit.verify.report.terminal import PlainConsole, table
 
 _Expression = Annotated[
     str, typer.Argument(help="An activation: a name such as gelu, or a formula in x.")
@@ -58,5 +57,5 @@ def phase(
                 "yes" if point.stable else "no",
             ]
         rows.add_row(f"{fixed_variance:g}", *cells)
-    Console().print(rows)
+    PlainConsole().print(rows)
     print(f"Wrote the phase diagram to {output}", file=sys.stderr)

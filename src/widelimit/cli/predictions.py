@@ -14,6 +14,7 @@ from widelimit.kernels.inference.posterior import Posterior
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.targets import Targets
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.visible import visible
 
 TABLES, PICTURES = ("csv", "npz"), ("png", "svg", "pdf")
 _NAMED_CLASSES, _COUNTED_CLASSES, _DRAWN_OUTPUTS = 50, 20, 6
@@ -64,7 +65,7 @@ def write(result: Result, path: Path) -> None:
             np.savez(file, **kept)
             return
         names = range(result.mean.shape[1]) if classes is None else classes.tolist()
-        suffixes = [f"_{name}" for name in names] if len(names) > 1 else [""]
+        suffixes = [visible(f"_{name}") for name in names] if len(names) > 1 else [""]
         columns: dict[str, Any] = {"input": rows}
         if found.labels is not None:
             columns["predicted"] = map(as_text, found.labels.tolist())
@@ -83,7 +84,8 @@ def as_text(label: object) -> object:
     """Without an apostrophe, a spreadsheet would run =1+1, and read 007 as 7 and 3-4 as a date."""
     if not isinstance(label, str) or re.fullmatch(r"0|[1-9]\d{0,14}", label, re.ASCII):
         return label
-    return label if label[:1].isalpha() and not _CONVERTED.fullmatch(label) else f"'{label}"
+    text = visible(label)
+    return text if text[:1].isalpha() and not _CONVERTED.fullmatch(text) else f"'{text}"
 
 
 def draw(result: Result, path: Path) -> None:
@@ -116,7 +118,7 @@ def _confusion(axes: Any, result: Result, classes: Array) -> None:
         axes.set(xlabel="predicted class", ylabel="true class")
     axes.set_title(summary(result), size=10)
     if size <= _NAMED_CLASSES:
-        names = [str(name)[:24] for name in classes.tolist()]
+        names = [visible(str(name))[:24] for name in classes.tolist()]
         turned = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
         axes.set_xticks(range(size), names, parse_math=False, **turned)
         if result.truth is not None:

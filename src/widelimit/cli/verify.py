@@ -1,11 +1,9 @@
 """`widelimit verify` and `widelimit claims`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from widelimit.cli import files
 from widelimit.cli.data.options import DataOptions, with_data_options
@@ -18,11 +16,6 @@ from widelimit.verify.report import html_report, json_report, ledger, terminal
 from widelimit.verify.run import run
 
 _WIDTH_OF_A_LOG = 120
-
-
-def _console() -> Console:
-    width = None if sys.stdout.isatty() else _WIDTH_OF_A_LOG
-    return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
 @with_data_options
@@ -83,7 +76,7 @@ def verify(
             with files.replacing(html) as file:
                 file.write(page.encode(errors="replace"))
     finally:
-        terminal.show(report, _console())
+        terminal.show(report, terminal.PlainConsole(_WIDTH_OF_A_LOG))
     raise typer.Exit(report.exit_status)
 
 
@@ -94,7 +87,7 @@ def claims(
     if markdown:
         print(ledger.to_markdown(), end="")
         return
-    console = _console()
+    console = terminal.PlainConsole(_WIDTH_OF_A_LOG)
     for claim in catalog().values():
         console.print(claim.id, style="bold")
         console.print(f"{claim.statement} ({claim.source})")

@@ -11,7 +11,6 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
-from rich.console import Console
 
 from widelimit.cli import files
 from widelimit.cli.options import Backend, Threads
@@ -182,7 +181,7 @@ def _show(checks: list[Check]) -> None:
             f"< {high:g}" if low == -math.inf else rule,
             check.detail,
         )
-    console = Console(width=None if sys.stdout.isatty() else 140)
+    console = terminal.PlainConsole(140)
     console.print(rows)
     console.print(f"The chance that any verdict is wrong is {findings.ERROR_RATE:.0%}.")
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.console import Console
 
 from widelimit.cli import files, options
 from widelimit.cli.data.options import DataOptions
@@ -19,7 +18,7 @@ from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inference.store import require_zarr
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.verify.report.terminal import table
+from widelimit.verify.report.terminal import PlainConsole, table
 from widelimit.verify.reproductions import table_1
 from widelimit.verify.reproductions.experiment import Labelled
 
@@ -129,4 +128,4 @@ def _show(results: dict[str, dict[str, Any]]) -> None:
         error = math.sqrt(rate * (1 - rate) / found["test_inputs"])
         cells = f"{found['training_inputs']:,}", f"{rate:.2%} +- {error:.2%}"
         rows.add_row(name, _described(found), *cells, "" if paper is None else f"{paper:.2f}%")
-    Console(width=None if sys.stdout.isatty() else 120).print(rows)
+    PlainConsole(120).print(rows)
