@@ -109,6 +109,11 @@ def test_names_that_differ_in_letter_case_alone_are_told_apart():
     assert values(read("X,x,y\n8,7,1\n", read("x,X,y\n1,2,3\n"))) == ([[7, 8]], [1])
 
 
+def test_two_test_columns_of_one_name_are_refused():
+    with pytest.raises(wl.InputError, match="2 columns are named 'a'"):
+        read("a,a,y\n1,2,3\n", read("a,y\n1,2\n"))
+
+
 def test_a_target_under_another_name_is_taken_with_a_warning():
     with pytest.warns(UserWarning, match=r"column 1 \(truth\).*taken for its target"):
         assert values(read("truth,a\n5,7\n", read("a,y\n1,2\n"))) == ([[7]], [5])

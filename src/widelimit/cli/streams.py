@@ -27,8 +27,8 @@ class _Spelled:
         return getattr(self._stream, name)
 
 
-def _show_warning(text: object, *_: Any, **__: Any) -> None:
-    print(f"warning: {visible(str(text))}", file=sys.stderr)  # under a bar, this stream is Rich's
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    print(f"warning: {visible(str(message))}", file=sys.stderr)  # Rich's stream, under a bar
 
 
 @contextlib.contextmanager

@@ -5,8 +5,10 @@ import shlex
 import sys
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from widelimit.kernels.errors import InputError, shown
@@ -24,11 +26,17 @@ class Columns:
     inputs: Sequence[int] = ()
     target: int | None = None
 
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for place, name in enumerate(self.names or ()):
+            places[_folded(name)].append(place)
+        return places
+
     def named(self, name: str) -> list[int]:
         """The columns with just this name or, failing that, with it in another letter case."""
-        names = list(enumerate(self.names or ()))
-        exact = [place for place, each in names if each == name]
-        return exact or [place for place, each in names if _folded(each) == _folded(name)]
+        alike = self._by_folded_name.get(_folded(name), [])
+        return [place for place in alike if self.names and self.names[place] == name] or alike
 
     def place_of(self, word: str) -> int:
         """Of a name, or of a number from 1."""
@@ -100,20 +108,20 @@ def by_name(table: Columns, like: Columns, *, required: bool) -> Columns | None:
     wanted = [like.names[place] for place in like.inputs]
     if len(set(wanted)) < len(wanted):
         return None
-    exact = {name: place for place, name in enumerate(table.names)}
-    unique = len(exact) == table.count  # spares a search for each of many columns
     inputs = []
     for name in wanted:
-        found = [exact[name]] if unique and name in exact else table.named(name)
+        found = table.named(name)
+        if len(found) > 1:
+            raise InputError(f"{len(found)} columns are named {shown(name)}; rename all but one")
         if not (found or required):
             message = f"the second table has no column {shown(name)}, so columns match by place"
             warnings.warn(message, stacklevel=1)
             return None
         if not found:
+            word = like.word(like.names.index(name))
             raise InputError(
                 f"the training set's column {shown(name)} is missing. If it holds the labels, give "
-                f"--target {like.word(like.names.index(name))}; to leave it out, give "
-                f"--drop {like.word(like.names.index(name))}"
+                f"--target {word}; to leave it out, give --drop {word}"
             )
         inputs.append(found[0])
     rest = sorted(set(range(table.count)) - set(inputs))

@@ -17,7 +17,7 @@ from widelimit.kernels.inputs import Array
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf")
 _INDEX = ("", "Unnamed: 0")  # the names that pandas gives to its row numbers
 _HEAD = 200  # rows, from which the layout is read
-_CELLS_AT_ONCE = 2**20
+_CELLS_AT_ONCE = 2**19
 _NULL = "\uffff"  # stands for a null character, at which pandas would end the cell
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
@@ -43,7 +43,7 @@ def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
     """The separator, and the rows that are not blank, some at a time."""
     import pandas as pd  # every command would wait for it
 
-    machine.require_memory(4 * path.stat().st_size, str(path), "Save a part of it")
+    machine.require_memory(6 * path.stat().st_size, str(path), "Save a part of it")
     text = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-")
     separator = _separator(text, labels_only)
     if separator == " ":
