@@ -111,6 +111,12 @@ def test_bad_arguments(widelimit, arguments, message):
     assert message in err
 
 
+def test_a_store_may_be_a_file_url(widelimit):
+    url = Path("the tiles").absolute().as_uri()
+    assert widelimit("kernel", "cnn.json", "d.npz", "-o", "k.npy", "--store", url)[0] == 0
+    assert Path("the tiles/zarr.json").exists()
+
+
 def test_a_long_job_is_timed_first(widelimit, monkeypatch):
     monkeypatch.setattr(forecast, "_LONG", 0)
     monkeypatch.setattr(forecast, "_seconds", lambda work: (work(), next(seconds))[1])

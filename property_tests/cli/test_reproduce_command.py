@@ -1,6 +1,8 @@
 """A tiny run of each experiment."""
 
 import json
+import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -53,16 +55,38 @@ def report(name):
     return found
 
 
-def run_twice(widelimit, monkeypatch, name, *options):
-    """The second run must compute nothing, and report the same."""
+def verdicts(name):
+    return {claim["statement"]: claim["verdict"] for claim in report(name)["claims"]}
+
+
+def assert_follows_from_its_interval(claim):
+    """As docs/reproductions.md has it. A tie, or a doubt about the measurement, decides nothing."""
+    (low, high), (least, most) = claim["interval"], claim["margin"]
+    least = -math.inf if least is None else least
+    most = math.inf if most is None else most
+    expected = "inconclusive"
+    if ";" not in claim["quantity"] and not low == high == least == 0:
+        assert claim["estimate"] == pytest.approx((low + high) / 2)
+        if least <= low and high <= most:
+            expected = "confirmed"
+        elif high < least or most < low:
+            expected = "refuted"
+    assert claim["verdict"] == expected, claim
+
+
+def run_twice(widelimit, monkeypatch, name, *options, claims):
+    """It must judge so many `claims`. The second run must compute nothing, and report the same."""
     status, out, err = widelimit("reproduce", name, *options)
-    assert status in (0, 1, 3), err
-    found = report(name)
-    verdicts = {claim["verdict"] for claim in found["claims"]}
-    assert status == (1 if "refuted" in verdicts else 3 if "inconclusive" in verdicts else 0)
-    assert all(verdict in out for verdict in verdicts)
+    assert f"Wrote {name}.png and {name}.json" in err
+    found, judged = report(name), [*verdicts(name).values()]
+    assert len(judged) == claims
+    for claim in found["claims"]:
+        assert_follows_from_its_interval(claim)
+    assert re.findall("confirmed|refuted|inconclusive", out) == judged
+    assert status == (1 if "refuted" in judged else 3 if "inconclusive" in judged else 0)
     with Image.open(f"{name}.png") as picture:
-        assert np.asarray(picture).std() > 0
+        pixels = np.asarray(picture.convert("RGB"))
+    assert (np.ptp(pixels, axis=-1) > 50).sum() > 100  # empty axes and their labels are grey
 
     remembered = Steps.remembered
     monkeypatch.setattr(Steps, "remembered", lambda self, key, _: remembered(self, key, None))
@@ -72,42 +96,56 @@ def run_twice(widelimit, monkeypatch, name, *options):
 
 
 def test_figure_1(widelimit, monkeypatch):
-    numbers = run_twice(widelimit, monkeypatch, "figure-1", *DATA)
+    numbers = run_twice(widelimit, monkeypatch, "figure-1", *DATA, claims=11)
     assert list(numbers) == list(classifiers.ARCHITECTURES)
     assert numbers["FCN"]["trained"]["rate"] == 1e-2
     assert min(numbers["CNN"][kind]["accuracy"]["value"] for kind in ("gp", "trained")) > 90
+    assert verdicts("figure-1")["Weight sharing does nothing for a GP"] == "confirmed"
+    assert "refuted" not in verdicts("figure-1").values()
 
 
 def test_figure_4(widelimit, monkeypatch):
-    curves = run_twice(widelimit, monkeypatch, "figure-4", *DATA)["accuracy"]
+    curves = run_twice(widelimit, monkeypatch, "figure-4", *DATA, claims=7)["accuracy"]
     assert [point["depth"] for point in curves[figure_4.UNPADDED]] == [1]
     assert curves[figure_4.PADDED][1]["value"] > 90
+    # Every model gets every image right, so none beats another.
+    decided = {claim: v for claim, v in verdicts("figure-4").items() if v != "inconclusive"}
+    assert decided == {"Monte Carlo pooling matches exact": "confirmed"}
 
 
 def test_figure_5(widelimit, monkeypatch):
-    numbers = run_twice(widelimit, monkeypatch, "figure-5", *DATA)["architectures"]
+    numbers = run_twice(widelimit, monkeypatch, "figure-5", *DATA, claims=22)["architectures"]
     assert numbers["CNN"]["features_of_a_network"] == [4, 8]
     assert np.shape(numbers["LCN, pooled"]["distance"]) == (2, 2)
+    assert verdicts("figure-5")["CNN: it reaches the exact GP's"] == "confirmed"
+    falls = [c for c in report("figure-5")["claims"] if "distance falls" in c["statement"]]
+    assert [claim["estimate"] > 0 for claim in falls] == [True] * 5
 
 
 def test_figure_6(widelimit, monkeypatch):
-    numbers = run_twice(widelimit, monkeypatch, "figure-6", *DATA)
+    numbers = run_twice(widelimit, monkeypatch, "figure-6", *DATA, claims=20)
     assert [point["width"] for point in numbers["LCN"]["trained"]] == [2, 4]
     assert numbers["LCN"]["gp"] == numbers["CNN"]["gp"]
+    assert verdicts("figure-6")["FCN: the narrowest does not underfit"] == "confirmed"
+    assert "refuted" not in verdicts("figure-6").values()
 
 
 def test_figure_11(widelimit, monkeypatch):
-    numbers = run_twice(widelimit, monkeypatch, "figure-11", *DATA)
+    numbers = run_twice(widelimit, monkeypatch, "figure-11", *DATA, claims=4)
     assert numbers["critical_weight_vars"][0] == pytest.approx(np.pi / 4, abs=1e-3)
     shallow, deep = (each["grid"][0][0] for each in numbers["accuracy"][2:])
     assert (shallow > 90, deep) == (True, 50)  # its variance has underflowed
+    shallow_cnn = [v for claim, v in verdicts("figure-11").items() if claim.startswith("CNN")]
+    assert shallow_cnn == ["inconclusive"] * 2  # it gets every image right, in either phase
 
 
 def test_mmd(widelimit, monkeypatch):
-    numbers = run_twice(widelimit, monkeypatch, "mmd")
+    numbers = run_twice(widelimit, monkeypatch, "mmd", claims=9)
     assert numbers["between_two_rbf_gps"] == pytest.approx(0.00775, rel=0.05)
     first, *_, last = numbers["mmd2"]["identity"][2]
     assert last["value"] < first["value"] / 10
+    # For each way to grow: it falls, and depth slows it. So few draws cannot match the authors'.
+    assert [*verdicts("mmd").values()] == ["confirmed", "confirmed", "inconclusive"] * 3
 
 
 @pytest.mark.parametrize("text", ["1,2\n3,4\n", "x,z\n1,2\n3,4\n", "Y,x\n2,1\n4,3\n"])
@@ -121,7 +159,7 @@ def test_posteriors(widelimit, monkeypatch):
     np.savetxt("s.csv", np.c_[x[:12, 0], np.sin(x[:12, 0]) + x[:12, 1]], delimiter=",")
     np.savetxt("y.csv", np.c_[x, x[:, 0] + normal(105)[1:]], delimiter=",")
     tables = "--snelson", "s.csv", "--yacht", "y.csv"
-    numbers = run_twice(widelimit, monkeypatch, "posteriors", *tables)
+    numbers = run_twice(widelimit, monkeypatch, "posteriors", *tables, claims=12)
     assert list(numbers) == ["1-D", "XOR", "Snelson", "yacht"]
     assert numbers["XOR"]["gp"]["log_evidence"] == pytest.approx(-11.897, abs=1e-3)
     assert {claim["verdict"] for claim in report("posteriors")["claims"]} == {"inconclusive"}
@@ -176,6 +214,10 @@ def test_the_experiments_estimate_is_that_of_monte_carlo():
         (("figure-8", *DATA, "--plot", "f.gif"), "unknown plot format"),
         (("figure-1", *DATA, "--json", "d.npz"), "is also an input"),
         (("mmd", "--store", "d.npz"), "cannot write"),
+        (("mmd", "--store", "s3://bucket/s"), "the store is a URL"),
+        (("table-1", *DATA, "--store", "s3://bucket/s"), "the store is a URL"),
+        (("figure-4", "--data", "first.npz"), "either way. Save small images"),
+        (("table-1", "--data", "first.npz"), "either way. Save small images"),
         (("mmd", "--seed", "-1"), "seed"),
         (("posteriors", "--yacht", "short.csv"), "the yacht set is 308 rows"),
         (("posteriors", "--yacht", "narrow.csv"), "rows of 7 numbers"),
@@ -183,6 +225,8 @@ def test_the_experiments_estimate_is_that_of_monte_carlo():
     ],
 )
 def test_bad_input_is_named_before_any_work(widelimit, arguments, message):
+    x, y = normal(40, 3, 8, 8), np.arange(40) % 2
+    np.savez("first.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     np.savetxt("short.csv", normal(8, 7), delimiter=",")
     np.savetxt("narrow.csv", normal(308, 6), delimiter=",")
     status, out, err = widelimit("reproduce", *arguments)

@@ -19,8 +19,8 @@ Inputs = Annotated[Path, typer.Argument(help=f"Inputs: {FORMATS}.")]
 Backend = Annotated[str, typer.Option(help=f"Where it runs: {', '.join(devices.BACKENDS)}.")]
 Threads = Annotated[int | None, typer.Option(help="How many; one for each core by default.")]
 Dtype = Annotated[str, typer.Option(help="The kernel's: float64 or float32.")]
-Store = Annotated[
-    Path | None, typer.Option(help="A folder for finished tiles. The same command resumes from it.")
+Store = Annotated[  # not a Path, which would make a folder's name of a URL
+    str | None, typer.Option(help="A folder for finished tiles. The same command resumes from it.")
 ]
 Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")]
 Width = Annotated[int | None, typer.Option(help="Estimate the kernel from networks this wide.")]

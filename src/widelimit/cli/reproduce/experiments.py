@@ -18,7 +18,7 @@ from widelimit.cli.reproduce import sets
 from widelimit.cli.reproduce.steps import Steps
 from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import one_of, whole_number
-from widelimit.kernels.inference.store import fingerprint
+from widelimit.kernels.inference.store import fingerprint, local_folder
 from widelimit.kernels.inputs import Array
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Verdict
@@ -35,7 +35,7 @@ Seed = Annotated[int, typer.Option(help="Picks the subsets and the networks.")]
 Report = Annotated[Path | None, typer.Option("--json", help="The numbers; NAME.json by default.")]
 Plot = Annotated[Path | None, typer.Option(help="The figure, as .png, .svg or .pdf; NAME.png.")]
 Store = Annotated[
-    Path | None, typer.Option(help="Finished steps, from which it resumes; NAME.store by default.")
+    str | None, typer.Option(help="Finished steps, from which it resumes; NAME.store by default.")
 ]
 
 
@@ -48,10 +48,16 @@ class _Command(NamedTuple):
 
     @classmethod
     def checked(
-        cls, name: str, seed: int, outputs: Iterable[Path | None], *inputs: Path | None
+        cls,
+        name: str,
+        seed: int,
+        outputs: tuple[Path | None, Path | None, str | None],
+        *inputs: Path | None,
     ) -> "_Command":
-        named = zip(outputs, ("json", "png", "store"), strict=True)
-        report, plot, store = (path or Path(f"{name}.{suffix}") for path, suffix in named)
+        """`outputs` are the report, the plot and the store."""
+        report = outputs[0] or Path(f"{name}.json")
+        plot = outputs[1] or Path(f"{name}.png")
+        store = local_folder(outputs[2] or f"{name}.store")
         one_of("plot format", plot.suffix[1:], ("png", "svg", "pdf"))
         for path in (report, plot):
             files.check_writable(path, *inputs)

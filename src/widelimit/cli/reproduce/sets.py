@@ -1,6 +1,9 @@
 """The data that the experiments run on."""
 
+import contextlib
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +35,20 @@ def located(data: Path | None) -> Path:
     return data or DEBIAN_FASHION_MNIST
 
 
+@contextlib.contextmanager
+def without_options() -> Iterator[None]:
+    """An experiment has no options to reshape its images, so an error must advise none."""
+    try:
+        yield
+    except InputError as error:
+        sentences = re.split(r"(?<=[.?]) (?=[A-Z])", str(error))
+        if not re.search(r" --(channels|downsample|shape)\b", sentences[-1]):
+            raise
+        advice = "Save small images of one size, as (count, height, width, channels)"
+        raise InputError(" ".join([*sentences[:-1], advice])) from None
+
+
+@without_options()
 def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
     train = reader.read(data, has_options=False)
     if not sources.has_test_set(data):
@@ -47,6 +64,7 @@ def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
     return train, test
 
 
+@without_options()
 def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, seed: int) -> Task:
     """Balanced subsets, downsampled and then standardised (Appendix G)."""
     reader = DataOptions(standardise=True, downsample=(pixels and str(pixels)) or None)

@@ -15,7 +15,7 @@ from widelimit.cli.data.options import DataOptions
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
 from widelimit.kernels.errors import InputError, one_of, whole_number
-from widelimit.kernels.inference.store import require_zarr
+from widelimit.kernels.inference.store import local_folder, require_zarr
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
 from widelimit.verify.report.terminal import PlainConsole, table
@@ -51,16 +51,17 @@ def table_one(
     families = [one_of("model", only, table_1.DTYPES)] if only else list(table_1.DTYPES)
     if report:
         files.check_writable(report, data)
-    if store:  # found out before the search, which takes minutes
+    folder = None if store is None else local_folder(store)
+    if folder:  # found out before the search, which takes minutes
         require_zarr()
     searched = (_FULL_SEARCH if full else _SHORT_SEARCH) if search_count is None else search_count
     count = _SHORT_COUNT if count is None and not full else count
     train, some, validation, test = _sets(data, count, test_count, searched)
-    where, grid = Resources(store, scheduler, threads), table_1.PAPER if full else table_1.SHORT
+    where, grid = Resources(folder, scheduler, threads), table_1.PAPER if full else table_1.SHORT
     results = {}
     for family in families:
         name, key = f"{family.upper()}-GP", table_1.search_key(family, grid, some, validation)
-        saved = store / f"search-{key}.json" if store else None
+        saved = folder / f"search-{key}.json" if folder else None
         if not (trials := _saved(saved)):
             print(f"{name}: choosing on {len(some.x):,} training inputs", file=sys.stderr)
             trials = table_1.search(family, grid, some, validation, backend, where)
@@ -81,6 +82,7 @@ def table_one(
         _show(results)
 
 
+@sets.without_options()
 def _sets(data: Path, count: int | None, test_count: int | None, searched: int) -> list[Labelled]:
     """For training, for training in the search, for validation and for the test."""
     reader = DataOptions(standardise=True)
