@@ -20,7 +20,7 @@ from widelimit.limits.weighted import weighted
 from widelimit.limits.weights import Block
 
 _Shape = tuple[tuple[int, ...], int]  # pixels and channels
-_TINY = 1e-30  # keeps a blank pixel blank under layer norm
+TINY = 1e-30  # keeps a blank pixel blank under layer norm
 
 
 class NetworkModule(torch.nn.Module):
@@ -109,7 +109,7 @@ class _Builder:
             case nn.AvgPool() | nn.MaxPool():
                 return layers.Pool(layer, pixels), (operations.patches(layer, pixels)[1], channels)
             case nn.LayerNorm():
-                return torch.nn.LayerNorm(channels, _TINY, elementwise_affine=False), same
+                return torch.nn.LayerNorm(channels, TINY, elementwise_affine=False), same
             case nn.Dropout():
                 self._draw((1,))  # the normal from which `sample` makes its masks
                 return torch.nn.Dropout(layer.rate), same

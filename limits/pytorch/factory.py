@@ -12,6 +12,7 @@ from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.limits.pytorch import reading
 from widelimit.limits.pytorch.building import NetworkModule
+from widelimit.limits.pytorch.parameters import on_host, scales_of
 
 Factory = Callable[[int], Any]
 
@@ -58,7 +59,7 @@ class Models:
         variances = np.empty(0) if self._net else reading.variances(model)
         moments = outputs.mean(axis=1), np.square(outputs).mean(axis=1)
         products = hidden @ hidden.T / hidden.shape[1]
-        drawn = Drawn(products, np.array(reading.scales_of(last)), *moments, variances)
+        drawn = Drawn(products, np.array(scales_of(last)), *moments, variances)
         if not all(np.isfinite(field).all() for field in drawn):
             raise InputError(f"the model's outputs are not finite at width {self._width}")
         if len(self) == 1 and outputs.any() and all(map(np.array_equal, drawn, self._drawn[0])):
@@ -94,7 +95,7 @@ class Models:
         for last, hidden, wanted in calls[-1:]:
             alike = torch.is_tensor(outputs) and outputs.numel() == wanted.numel()
             if alike and hidden.ndim == 2 and outputs.ravel().allclose(wanted.ravel(), 0, 0, True):
-                return last, hidden.double().cpu().numpy(), wanted.double().cpu().numpy()
+                return last, on_host(hidden), on_host(wanted)
         raise InputError(
             "the model must end in an nn.Linear that acts on one vector for each input. Take off "
             "what follows it, such as a softmax"

@@ -1,6 +1,8 @@
 """From a PyTorch `Sequential` to a network."""
 
+import hashlib
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,12 +11,12 @@ import numpy as np
 import torch
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError, by, whole_number
+from widelimit.kernels.errors import AccuracyWarning, InputError, by, whole_number
 from widelimit.kernels.inputs import Array, as_input_shape
 from widelimit.kernels.network import Network
 from widelimit.limits import operations
-from widelimit.limits.pytorch import activations
-from widelimit.limits.pytorch.building import NetworkModule
+from widelimit.limits.pytorch import activations, parameters
+from widelimit.limits.pytorch.building import TINY, NetworkModule
 
 _Pixels = tuple[int, ...]
 
@@ -28,6 +30,8 @@ _CONVS, _MEANS, _MAXIMA, _ADAPTIVE = map(
 )
 _AXES = _CONVS | _MEANS | _MAXIMA | _ADAPTIVE
 _OTHERS = torch.nn.Linear, torch.nn.Flatten, torch.nn.LayerNorm, torch.nn.Dropout, torch.nn.Identity
+_WEIGHTED = torch.nn.Linear, *_CONVS
+_NONLINEAR = *activations.READABLE, *_MAXIMA
 _KNOWN = {*_AXES, *_OTHERS, *activations.READABLE}
 
 
@@ -36,28 +40,75 @@ def from_module(model: torch.nn.Module, input_shape: Sequence[int]) -> Network:
 
     `input_shape` is (*pixels, channels), as everywhere here, though the model takes channels first.
 
+    A setting that the network cannot express is refused, or gets an `AccuracyWarning`. So do
+    parameters that are not centred Gaussians, where the kernel depends on that. A module from
+    `to_module` gives the network that it was made from.
+
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     >>> [layer["type"] for layer in from_module(model, [3]).to_dict()["layers"]]
     ['dense', 'relu', 'dense']
     """
     if isinstance(model, NetworkModule):
         as_input_shape(input_shape, model.net)
+        _warn_of_hooks(model)
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and module.p and not module.training:
+                _warn(name, module, "it is off in evaluation mode, and the network keeps it on")
         return model.net
-    return scaled(layers_of(model, as_input_shape(input_shape)), variances(model))
+    net = scaled(layers_of(model, as_input_shape(input_shape)), variances(model))
+    _warn_of_parameters(model)
+    return net
 
 
 def variances(model: torch.nn.Module) -> Array:
     """A row of weight_var and bias_var for each layer that has weights."""
-    weighted = (m for _, m in _leaves(model) if type(m) in (torch.nn.Linear, *_CONVS))
-    return np.array([scales_of(module) for module in weighted]).reshape(-1, 2)
+    weighted = (module for _, module in _leaves(model) if type(module) in _WEIGHTED)
+    return np.array([parameters.scales_of(module) for module in weighted]).reshape(-1, 2)
 
 
-def scales_of(module: torch.nn.Module) -> tuple[float, float]:
-    weight_var, bias_var = (
-        0.0 if values is None else float(values.detach().double().square().mean())
-        for values in (module.weight, module.bias)
-    )
-    return weight_var * module.weight[0].numel(), bias_var
+def _title(name: str, module: object) -> str:
+    return f"module {name} ({type(module).__name__})" if name else "the model"
+
+
+def _warn(name: str, module: object, text: str) -> None:
+    warnings.warn(f"{_title(name, module)}: {text}", AccuracyWarning, stacklevel=4)
+
+
+def _warn_of_hooks(model: Any) -> None:
+    """A hook may only watch, so it is no reason to refuse."""
+    everywhere = torch.nn.modules.module
+    shared = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    for name, module in model.named_modules():
+        if "forward" in vars(module):
+            raise InputError(
+                f"{_title(name, module)}: its forward was replaced, and could do anything. Write "
+                "the layers as a Network"
+            )
+        if module._forward_hooks or module._forward_pre_hooks or (shared and not name):
+            advice = "If it changes any value, remove it, or write the layers as a Network"
+            _warn(name, module, f"it has a forward hook, which is not read. {advice}")
+
+
+def _warn_of_parameters(model: Any) -> None:
+    leaves, earlier = list(_leaves(model)), dict[bytes, str]()
+    for at, (name, module) in enumerate(leaves):
+        if type(module) not in _WEIGHTED:
+            continue
+        later = (type(each) for _, each in leaves[at + 1 :])
+        following = next((kind for kind in later if kind in _WEIGHTED + _NONLINEAR), None)
+        found = [*parameters.departures(module, feeds_nonlinearity=following in _NONLINEAR)]
+        weights = parameters.on_host(module.weight)
+        first = earlier.setdefault(hashlib.sha256(weights.tobytes()).digest(), name)
+        if first != name and weights.any():
+            found.append(f"its weights are a copy of those of module {first}")
+        if found:
+            _warn(
+                name,
+                module,
+                f"{'; '.join(found)}. The network has independent, centred Gaussians in their "
+                "place, so its kernel may not be the model's. Draw them with nn.init.normal_, or "
+                "measure the gap with check_model",
+            )
 
 
 def scaled(layers: Sequence[nn.Layer], table: Array) -> Network:
@@ -72,18 +123,28 @@ def layers_of(model: torch.nn.Module, shape: tuple[int, ...]) -> list[nn.Layer]:
             f"only an nn.Sequential can be read, and this is {type(model).__name__}, whose forward "
             "could do anything. Write its layers as a Network"
         )
+    leaves = list(_leaves(model))
+    _warn_of_hooks(model)
     found: list[nn.Layer] = []
     pixels, channels, before = shape[:-1], shape[-1], shape[:-1]
     seen: set[int] = set()
-    for name, module in _leaves(model):
+    for name, module in leaves:
         try:
-            own = {id(parameter) for parameter in module.parameters()}
+            _require_readable(module)
+            own = {parameter.data_ptr() for parameter in module.parameters()}  # views share too
             if own & seen:
                 raise InputError("it shares its weights with an earlier layer")
             seen |= own
             layer, after, channels = _read(module, pixels, channels)
         except InputError as error:
-            raise InputError(f"module {name} ({type(module).__name__}): {error}") from None
+            raise InputError(f"{_title(name, module)}: {error}") from None
+        if isinstance(layer, nn.LayerNorm) and module.eps > TINY:
+            _warn(
+                name,
+                module,
+                f"its eps of {module.eps:g} is read as 0. That makes the variance after it too "
+                "large by a share of eps over the variance before it. Set eps=0 for the same model",
+            )
         if layer == nn.Flatten() and found and _averages_all(found[-1], before):
             found[-1] = nn.GlobalAvgPool()
         elif layer is not None:
@@ -99,7 +160,10 @@ def _averages_all(layer: nn.Layer, pixels: _Pixels) -> bool:
 
 def _is_sequential(module: object) -> bool:
     kind: Any = type(module)
-    return issubclass(kind, torch.nn.Sequential) and kind.forward is torch.nn.Sequential.forward
+    return issubclass(kind, torch.nn.Sequential) and all(
+        getattr(kind, name) is getattr(torch.nn.Sequential, name)
+        for name in ("forward", "__call__", "_call_impl", "__iter__")
+    )
 
 
 def _leaves(model: Any, within: str = "") -> Iterator[tuple[str, Any]]:
@@ -112,16 +176,29 @@ def _leaves(model: Any, within: str = "") -> Iterator[tuple[str, Any]]:
             yield within + name, module
 
 
-def _read(module: Any, pixels: _Pixels, channels: int) -> tuple[nn.Layer | None, _Pixels, int]:
-    kind = type(module)  # a subclass may compute something else
-    if kind not in _KNOWN:
+def _require_readable(module: Any) -> None:
+    if isinstance(module, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(module):
+        raise InputError(
+            "it is parametrized. Fix its weights with nn.utils.parametrize.remove_parametrizations"
+        )
+    if type(module) not in _KNOWN:  # a subclass may compute something else
         known = sorted({each.__name__.removesuffix(f"{_AXES.get(each)}d") for each in _KNOWN})
         raise InputError(f"it is not supported. These are: {', '.join(known)}")
+    for parameter in module.parameters():
+        if parameter.is_meta or not parameter.numel():
+            raise InputError("its parameters hold no values. Build it on a real device, with units")
+        if not parameter.is_floating_point():
+            raise InputError(f"its parameters are {parameter.dtype}, and must be real floats")
+
+
+def _read(module: Any, pixels: _Pixels, channels: int) -> tuple[nn.Layer | None, _Pixels, int]:
+    """Sizes are the weights' own, as in PyTorch's forward pass."""
+    kind = type(module)
     if kind in _AXES and _AXES[kind] != len(pixels):
         raise InputError(f"it needs {_AXES[kind]} pixel axes, and {len(pixels)} reach it")
     if kind in (torch.nn.Linear, torch.nn.LayerNorm) and pixels:
         raise InputError(f"it would act along the {by(pixels)} pixels; put a Flatten before it")
-    if kind in (torch.nn.Linear, *_CONVS):
+    if kind in _WEIGHTED:
         _require(module, groups=1)
         if module.weight.shape[1] != channels:
             raise InputError(
@@ -129,9 +206,9 @@ def _read(module: Any, pixels: _Pixels, channels: int) -> tuple[nn.Layer | None,
                 "input's shape as (*pixels, channels)"
             )
         if kind is torch.nn.Linear:
-            return nn.Dense(), (), module.out_features
+            return nn.Dense(), (), len(module.weight)
         conv = _convolution(module, pixels)
-        return conv, operations.patches(conv, pixels)[1], module.out_channels
+        return conv, operations.patches(conv, pixels)[1], len(module.weight)
     if kind in _AXES:
         pool = _pool(module, pixels)
         return pool, operations.patches(pool, pixels)[1], channels
@@ -139,6 +216,10 @@ def _read(module: Any, pixels: _Pixels, channels: int) -> tuple[nn.Layer | None,
         _require(module, start_dim=1, end_dim=-1)
         return nn.Flatten() if pixels else None, (), math.prod(pixels) * channels
     if kind is torch.nn.LayerNorm:
+        if tuple(module.normalized_shape) != (channels,):
+            raise InputError(
+                f"it takes {by(module.normalized_shape)} units, and {channels} reach it"
+            )
         starts = (module.weight, 1), (module.bias, 0)
         if any(values is not None and (values != start).any() for values, start in starts):
             raise InputError("its learned scale and shift must still be 1 and 0")
@@ -155,7 +236,8 @@ def _require(module: Any, **settings: object) -> None:
 
 
 def _on_axes(value: Any, axes: int) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, Sequence) else (value,) * axes
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    return values * axes if len(values) == 1 else values
 
 
 class _Axis(NamedTuple):
@@ -188,9 +270,9 @@ class _Axis(NamedTuple):
         )
 
 
-def _axes(module: Any, pixels: _Pixels) -> list[_Axis]:
+def _axes(module: Any, window: Any, pixels: _Pixels) -> list[_Axis]:
     padding = 0 if isinstance(module.padding, str) else module.padding
-    settings = module.kernel_size, module.stride, getattr(module, "dilation", 1), padding
+    settings = window, module.stride or window, getattr(module, "dilation", 1), padding
     axes = [*map(_Axis, pixels, *(_on_axes(each, len(pixels)) for each in settings))]
     if module.padding != "same" and any(a.span > a.size + 2 * a.padding for a in axes):
         raise InputError(f"its window is larger than its {by(pixels)} input")
@@ -198,8 +280,10 @@ def _axes(module: Any, pixels: _Pixels) -> list[_Axis]:
 
 
 def _convolution(module: Any, pixels: _Pixels) -> nn.Conv:
-    axes, sizes = _axes(module, pixels), module.kernel_size
-    conv = nn.Conv(sizes, stride=module.stride, dilation=module.dilation, padding="valid")
+    sizes = tuple(module.weight.shape[2:])
+    axes = _axes(module, sizes, pixels)
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    conv = nn.Conv(sizes, stride=strides, dilation=dilations, padding="valid")
     if module.padding != "same" and not any(axis.padding for axis in axes):
         return conv
     if module.padding_mode not in ("zeros", "circular"):
@@ -219,7 +303,7 @@ def _pool(module: Any, pixels: _Pixels) -> nn.AvgPool | nn.MaxPool:
             raise InputError(f"its output size does not divide its {by(pixels)} input")
         return nn.AvgPool(window)
     _require(module, ceil_mode=False, dilation=1, divisor_override=None, return_indices=False)
-    axes = _axes(module, pixels)
+    axes = _axes(module, module.kernel_size, pixels)
     if padded := any(axis.padding for axis in axes):
         _require(module, count_include_pad=True)
         for axis in filter(_Axis.widening, axes):

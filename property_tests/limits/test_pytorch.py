@@ -124,7 +124,9 @@ def test_a_sequential_is_read_with_the_variances_that_it_has():
     )
     for number, parameter in enumerate(model.parameters(), 1):
         nn.init.constant_(parameter, -number)
-    assert from_module(model, (8, 8, 2)) == wl.Network(
+    with pytest.warns(wl.AccuracyWarning, match="have a mean"):
+        net = from_module(model, (8, 8, 2))
+    assert net == wl.Network(
         wl.Conv((3, 3), stride=(1, 1), dilation=(1, 1), weight_var=18, bias_var=4),
         RELU,
         wl.MaxPool((2, 2), stride=(2, 2)),
@@ -225,6 +227,7 @@ SHARED = nn.Conv1d(2, 2, 1)
         (nn.LazyConv1d(2, 1), "LazyConv1d"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*forward hook")  # as a lazy module has
 def test_what_cannot_be_read_is_refused_by_name(module, message):
     with pytest.raises(wl.InputError, match=message):
         from_module(nn.Sequential(SHARED, module, nn.Flatten()), (6, 2))

@@ -1,0 +1,246 @@
+"""Reading a module drops no setting in silence, and knows when its units are not Gaussian."""
+
+import copy
+import inspect
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, stats
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import widelimit as wl
+from widelimit.kernels.activations import on_arrays
+from widelimit.limits.pytorch import factory, reading
+from widelimit.torch import from_module, to_module
+
+from helpers import assert_close, fcn, normal
+
+pytestmark = pytest.mark.filterwarnings("error::widelimit.AccuracyWarning")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        yield
+
+
+def gaussian(layer):
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=layer.weight[0].numel() ** -0.5)
+    return layer
+
+
+def model_of(fan_in=2, width=1000, middle=None):
+    first = gaussian(nn.Linear(fan_in, width))
+    return nn.Sequential(first, middle or nn.Tanh(), nn.Linear(width, 1))
+
+
+def test_every_setting_of_a_readable_module_is_known():
+    """A setting that a new PyTorch adds must be read, or refused, before it joins this list."""
+    read = {"kernel_size", "stride", "padding", "dilation", "padding_mode", "output_size", "p"}
+    read |= {"negative_slope", "approximate", "alpha", "beta", "threshold", "min_val", "max_val"}
+    read |= {"min_value", "max_value"}  # older names of the last two
+    in_parameters = {"in_features", "out_features", "in_channels", "out_channels", "bias"}
+    in_parameters |= {"elementwise_affine", "device", "dtype"}
+    checked = {"groups", "ceil_mode", "count_include_pad", "divisor_override", "return_indices"}
+    checked |= {"start_dim", "end_dim", "normalized_shape", "eps"}
+    idle = {"inplace", "args", "kwargs"}
+    found = {name for kind in reading._KNOWN for name in inspect.signature(kind).parameters}
+    assert found - read - in_parameters - checked - idle == set()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.Softplus(threshold=0),
+        nn.Softplus(3, 2),
+        nn.Softplus(-0.5, -1),
+        nn.Hardtanh(0.5, math.inf),
+        nn.Hardtanh(-math.inf, 2),
+        nn.ELU(-2),
+        nn.LeakyReLU(-3),
+    ],
+    ids=str,
+)
+def test_an_activations_settings_are_read(module):
+    layer = from_module(model_of(middle=module), [2]).layers[1]
+    x = np.linspace(-8, 8, 64)
+    assert_close(on_arrays(layer.function)(x), module(torch.tensor(x)).numpy(), 1e-12)
+
+
+def test_a_softplus_with_a_threshold_has_its_own_kernel():
+    layer = from_module(model_of(middle=nn.Softplus(threshold=0)), [2]).layers[1]
+    below, _ = integrate.quad(lambda z: np.logaddexp(0, z) ** 2 * stats.norm.pdf(z), -np.inf, 0)
+    kernel = wl.nngp(wl.Network(wl.Dense(), layer, wl.Dense()), [[1.0]], backend="numpy")
+    assert kernel.item() == pytest.approx(below + 0.5, rel=1e-6)
+    assert kernel.item() == pytest.approx(0.5967, abs=1e-4)
+
+
+def test_a_layer_norms_eps_is_warned_of():
+    assert wl.LayerNorm() in from_module(model_of(middle=nn.LayerNorm(1000, 0)), [2]).layers
+    with pytest.warns(wl.AccuracyWarning, match=r"module 1 \(LayerNorm\): its eps of 1e-05"):
+        from_module(model_of(middle=nn.LayerNorm(1000)), [2])
+
+
+def test_uniform_weights_of_small_fan_in_are_warned_of():
+    model = nn.Sequential(nn.Linear(1, 400_000, bias=False), nn.Tanh(), nn.Linear(400_000, 1))
+    with pytest.warns(wl.AccuracyWarning, match="module 0.*not Gaussian.*fan-in of 1.*normal_"):
+        from_module(model, [1])
+    nn.init.normal_(model[0].weight, std=3**-0.5)  # the way on that it names
+    net = wl.Network(*from_module(model, [1]).layers[:2])
+    squares = model[:2](torch.tensor([[2.0]])).detach().double().square().numpy()
+    limit = wl.nngp(net, [[2.0]], backend="numpy").item()
+    assert limit == pytest.approx(squares.mean(), abs=5 * squares.std() / 400_000**0.5)
+
+
+def three_values(weights):
+    """0 and +-sqrt(3), with a Gaussian's first five moments."""
+    choices = torch.tensor([0, 0, 0, 0, 3**0.5, -(3**0.5)])
+    weights.copy_(choices[torch.randint(6, weights.shape)])
+
+
+@pytest.mark.parametrize(
+    ("fan_in", "change", "message"),
+    [
+        (27, lambda layer: layer.weight.uniform_(-1, 1), "weights are not Gaussian"),
+        (8, lambda layer: layer.weight.sign_(), "weights are not Gaussian"),
+        (3, lambda layer: three_values(layer.weight), "weights are not Gaussian"),
+        (300, lambda layer: layer.weight.exponential_().sub_(1), "weights are not Gaussian"),
+        (300, lambda layer: nn.init.eye_(layer.weight), "weights"),
+        (300, lambda layer: layer.bias.uniform_(-2, 2), "biases are not Gaussian"),
+        (300, lambda layer: layer.bias.fill_(0.1), "biases have a mean of 0.1"),
+        (300, lambda layer: layer.weight.add_(0.003), "weights have a mean"),
+        (300, lambda layer: layer.weight[:, 0].mul_(2), "differs between its channels"),
+        (300, lambda layer: layer.weight[:100].mul_(2), "differs between its channels"),
+    ],
+)
+def test_parameters_that_change_the_kernel_are_warned_of(fan_in, change, message):
+    model = model_of(fan_in)
+    with torch.no_grad():
+        change(model[0])
+    with pytest.warns(wl.AccuracyWarning, match=f"module 0 .*{message}"):
+        from_module(model, [fan_in])
+
+
+def test_a_filter_with_only_a_centre_is_warned_of():
+    conv = gaussian(nn.Conv1d(200, 200, 3))
+    conv.weight.data[..., ::2] = 0
+    with pytest.warns(wl.AccuracyWarning, match="across its filter"):
+        from_module(nn.Sequential(conv, nn.Flatten()), [5, 200])
+
+
+def test_a_copied_layer_is_warned_of():
+    block = nn.Sequential(nn.Linear(100, 100), nn.ReLU())
+    with pytest.warns(wl.AccuracyWarning, match="module 1.0.*a copy of those of module 0.0"):
+        from_module(nn.Sequential(block, copy.deepcopy(block)), [100])
+
+
+def test_what_leaves_the_kernel_alone_is_not_warned_of():
+    usual = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
+    linear = nn.Linear(2, 500), nn.Linear(500, 500), nn.ReLU()
+    nn.init.orthogonal_(usual[2].weight)
+    nn.init.zeros_(usual[2].bias)
+    assert len(from_module(nn.Sequential(*usual), [784]).layers) == 5
+    assert len(from_module(nn.Sequential(*linear), [2]).layers) == 3
+    assert len(from_module(model_of(1, 100_000), [1]).layers) == 3
+
+
+@pytest.mark.parametrize(
+    ("hook", "place"),
+    [
+        (lambda model: model[1].register_forward_hook(lambda m, x, y: 2 * y), "module 1"),
+        (lambda model: model.register_forward_pre_hook(lambda m, x: 2 * x[0]), "the model"),
+        (lambda model: prune.identity(model[2], "weight"), "module 2"),
+    ],
+)
+def test_a_hook_is_warned_of(hook, place):
+    hook(model := model_of())
+    with pytest.warns(wl.AccuracyWarning, match=f"{place}.*forward hook"):
+        from_module(model, [2])
+
+
+def test_a_hook_on_every_module_is_warned_of():
+    hook = nn.modules.module.register_module_forward_hook(lambda m, x, y: 2 * y)
+    with hook, pytest.warns(wl.AccuracyWarning, match="forward hook"):
+        from_module(model_of(), [2])
+
+
+def test_our_own_modules_dropout_in_evaluation_mode_is_warned_of():
+    net = wl.Network(*fcn().layers, wl.Dropout(0.5), wl.Dense())
+    with pytest.warns(wl.AccuracyWarning, match="evaluation mode"):
+        from_module(to_module(net, [2], width=4).eval(), [2])
+
+
+class Backwards(nn.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+def replaced(module):
+    module.forward = lambda x: 2 * x
+    return module
+
+
+def tied():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = nn.Parameter(first.weight.T)
+    return nn.Sequential(first, second)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: replaced(nn.ReLU()), "forward was replaced"),
+        (lambda: replaced(nn.Sequential(nn.ReLU())), "forward was replaced"),
+        (lambda: Backwards(nn.ReLU()), "Backwards"),
+        (tied, "shares its weights"),
+        (lambda: parametrizations.weight_norm(nn.Linear(4, 4)), "remove_parametrizations"),
+        (lambda: nn.Linear(4, 4, dtype=torch.complex64), "real floats"),
+        (lambda: nn.Linear(4, 4, device="meta"), "hold no values"),
+        (lambda: nn.LayerNorm([3, 4]), "takes 3x4 units, and 4 reach it"),
+    ],
+)
+def test_what_would_be_misread_is_refused(build, message):
+    with pytest.raises(wl.InputError, match=message):
+        from_module(nn.Sequential(nn.Linear(2, 4), build()), [2])
+
+
+def test_sizes_are_those_that_pytorch_uses():
+    conv = nn.Conv2d(1, 2, 3, stride=(2,))
+    conv.weight = nn.Parameter(torch.randn(2, 1, 2, 1))
+    model = nn.Sequential(conv, nn.AvgPool2d((2,)), nn.Flatten(), nn.Linear(2 * 2 * 2, 1))
+    assert model(torch.ones(1, 1, 8, 8)).shape == (1, 1)
+    first, pool, *_ = from_module(model, [8, 8, 1]).layers
+    assert (first.filter, first.stride, pool.window) == ((2, 1), (2, 2), (2, 2))
+
+
+class WithoutFloat64(torch.Tensor):
+    """As on Apple's MPS, it must leave its device before it is made double."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keys=None):
+        result = super().__torch_function__(function, types, arguments, keys)
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        if isinstance(result, cls) and result.dtype == torch.float64:
+            raise TypeError("this device has no float64")
+        return result
+
+
+def test_a_device_without_float64():
+    def moved(width):
+        model = copy.deepcopy(plain)
+        for layer in model[::2]:
+            layer.weight = nn.Parameter(layer.weight.detach().as_subclass(WithoutFloat64))
+        return model
+
+    plain = model_of()
+    assert from_module(moved(0), [2]) == from_module(plain, [2])
+    here, there = (factory.Models(f, 0, normal(3, 2), None) for f in (lambda _: plain, moved))
+    here.draw(0)
+    there.draw(0)
+    assert_close(there.drawn.products, here.drawn.products, 1e-6)
