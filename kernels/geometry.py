@@ -1,6 +1,6 @@
 """The kernels' padding and stride arithmetic, one pixel axis at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class Window:
         behind = self.extent - self.before - self.size  # the last pixel, at the first output
         overhang = -(-min(ahead, behind) // self.dilation)
         return max(min(overhang, self.before // self.dilation, (self.span - 1) // 2), 0)
+
+    @property
+    def cropped(self) -> "Window":
+        """Without those. Both ends lose as many, so the rest meet the pixels that they did."""
+        return replace(self, span=self.span - 2 * self.idle)
 
     def sources(self, outputs: Array) -> Array:
         """The input pixel under each filter position, with shape (outputs, span)."""

@@ -25,7 +25,7 @@ _FEWEST_CROPPED = 4  # positions at each end; a small filter keeps the loop that
 @dataclass(frozen=True, eq=False)
 class Node:
     label: str
-    layer: nn.Primitive | None  # None for the input, and for a copy at either end of a branch
+    layer: nn.Primitive | None  # None for the input, a copy at either end of a branch, or a factor
     rule: sp.Expr
     constants: Mapping[str, float | list[float]] = field(default_factory=dict)
     shape: tuple[int, ...] = ()  # of the pixels that the result is indexed by
@@ -39,7 +39,7 @@ class Node:
 class Graph:
     """The nodes of `network` on one input of shape (*pixels, channels), in the order they run.
 
-    With `crop`, a filter far larger than its input loses the positions that never meet a pixel.
+    With `crop`, a window far larger than its input loses the positions that never meet a pixel.
     """
 
     def __init__(
@@ -70,14 +70,26 @@ class Graph:
                     step, windows = _cropped(step, windows)
                 node = self._add(step, node, windows)
             elif isinstance(layer, nn.AvgPool):
-                for axis, size in enumerate(layer.window):
-                    pool = replace(step, constants={"filter_size": size**2})
-                    node = self._add(pool, node, geometry.pooling(layer, node.shape, axis))
+                node = self._pool(step, node, layer)
             elif isinstance(layer, nn.Residual):
                 node = self._residual(step, node, *branches)
             else:
                 node = self._add(step, node, in_place(shape) * isinstance(layer, nn.Readout))
         return node
+
+    def _pool(self, step: Node, node: Node, layer: nn.AvgPool) -> Node:
+        share = sp.S.One
+        for axis, size in enumerate(layer.window):
+            windows = geometry.pooling(layer, node.shape, axis)
+            if self._crop and windows[axis].idle >= _FEWEST_CROPPED:
+                windows = tuple(window.cropped for window in windows)
+            kept = windows[axis].span
+            node = self._add(replace(step, constants={"filter_size": kept**2}), node, windows)
+            share *= sp.Rational(kept, size) ** 2
+        if share == 1:
+            return node
+        # The padding that was cropped still counts in the mean.
+        return self._add(Node(step.label, None, share * k12, shape=node.shape), node, ())
 
     def _residual(
         self, join: Node, fork: Node, layers: Sequence[Labelled], shortcut: Sequence[Labelled]
@@ -108,12 +120,11 @@ class Graph:
 
 
 def _cropped(node: Node, windows: tuple[Window, ...]) -> tuple[Node, tuple[Window, ...]]:
-    """Both ends lose as much, so the filter stays centred. What is left keeps its variances."""
+    """The positions that are left keep their variances."""
     shares = np.reshape(node.constants["filter_var"], [window.span for window in windows])
     kept = shares[tuple(slice(window.idle, window.span - window.idle) for window in windows)]
     constants = {**node.constants, "filter_size": kept.size, "filter_var": kept.ravel().tolist()}
-    shorter = (replace(window, span=window.span - 2 * window.idle) for window in windows)
-    return replace(node, constants=constants), tuple(shorter)
+    return replace(node, constants=constants), tuple(window.cropped for window in windows)
 
 
 def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.backends.numpy import BYTES_IN_A_VIEW, TEMPORARIES
+from widelimit.kernels.errors import by
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.job import Job
 from widelimit.kernels.plan import Plan, row_length
@@ -41,7 +42,7 @@ def require_room(plan: Plan, xp: Any) -> None:
     _require(
         xp,
         _own_plane_bytes(plan) + threads * _pass_bytes(plan, 1),
-        f"one pair of inputs, with {max(plan.slots, default=0):,} pixel pairs at a time,",
+        f"one pair of inputs of {by(plan.graph.input_shape)}",
         "Use smaller inputs, fewer threads or avg_pool layers, or widelimit.monte_carlo",
     )
 

@@ -72,10 +72,18 @@ class Link(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """The most that one axis of a plane comes to, with an entry for each level."""
+    """The size of one axis of a plane, with an entry for each level."""
 
     used: list[int]
     lengths: list[int]
+
+    @classmethod
+    def of(cls, axis: Strand) -> "Extent":
+        lengths = [max(len(level.source), 1) for level in axis.levels]
+        return cls([level.used for level in axis.levels], lengths)
+
+    def with_room_for(self, other: "Extent") -> "Extent":
+        return Extent([*map(max, self.used, other.used)], [*map(max, self.lengths, other.lengths)])
 
 
 class Planes:
@@ -95,19 +103,23 @@ class Planes:
         self.slots = [math.prod(level) for level in zip(*lengths, strict=True)]
         self._room = _CACHED_SLOTS // (sum(map(sum, lengths)) + 64) + 8
         self._strand = functools.lru_cache(self._room)(strand)
+        self._typical: list[Extent] = []
         self._extents: list[Extent] = []
 
     @property
-    def extents(self) -> list[Extent]:
-        """For each axis. An offset that wraps around leaves a gap, which offset 0 does not."""
-        if not self._extents:
+    def typical(self) -> list[Extent]:
+        """Each axis of the plane halfway through the offsets, which most planes are like."""
+        if not self._typical:
             halfway = [count // 2 for count in self._offsets]
             for own, *axis in zip(self.own, self._links, halfway, *self._ends, strict=True):
-                other = self._strand(*axis) if axis[1] else own
-                levels = list(zip(own.levels, other.levels, strict=True))
-                used = [max(a.used, b.used) for a, b in levels]
-                lengths = [max(len(a.source), len(b.source), 1) for a, b in levels]
-                self._extents.append(Extent(used, lengths))
+                self._typical.append(Extent.of(self._strand(*axis) if axis[1] else own))
+        return self._typical
+
+    @property
+    def extents(self) -> list[Extent]:
+        """The most on each axis. Offset 0 alone passes a local layer; the others leave gaps."""
+        if not self._extents:
+            self._extents = [*map(Extent.with_room_for, self.typical, map(Extent.of, self.own))]
         return self._extents
 
     @property
@@ -141,7 +153,7 @@ class Planes:
         if sum(self._offsets) <= self._room:
             return self.table_slots(self.count)
         times = itertools.accumulate(self._offsets, operator.mul)
-        axes = zip(self.extents, self._offsets, times, strict=True)
+        axes = zip(self.typical, self._offsets, times, strict=True)
         return sum(sum(axis.lengths) * made for axis, offsets, made in axes if offsets > 1)
 
     def __iter__(self) -> Iterator[Plane]:
@@ -167,7 +179,7 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
         _require_room(len(pairs[level]) * (kept[level - 1] + passing[level - 1]), links)
         window, parent, twin = links[level - 1]
         needs[level] = wanted = _needs(pairs[level], window)
-        pairs[parent] = np.union1d(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
+        pairs[parent] = _union(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
         if twin is not None:
             pairs[twin] = pairs[level]
 
@@ -187,6 +199,14 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
         at = _pixels(pairs[level], window.outputs)
         levels.append(_level(layout, at, slots[level], sources, levels[parent]))
     return Strand((*levels, _outlet(pool, offset)) if pool else tuple(levels))
+
+
+def _union(first: Array, second: Array) -> Array:
+    """As `np.union1d`, whose hashing is far slower on numbers that are nearly in order."""
+    both = np.sort(np.concatenate([first, second]), kind="stable")
+    is_new = np.ones(len(both), bool)
+    is_new[1:] = both[1:] != both[:-1]
+    return np.asarray(both[is_new])
 
 
 def _require_room(size: int, links: tuple[Link, ...]) -> None:

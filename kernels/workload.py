@@ -28,7 +28,9 @@ def require_end(graph: Graph, pairs: int) -> None:
     work, levels = math.prod(graph.input_shape) // 32 + len(graph.head), 1
     if graph.body:
         last = graph.body[-1]
-        levels += last.level
+        # Before a local layer, only a pixel with itself counts.
+        local = (node.level for node in graph.body if isinstance(node.layer, nn.Local))
+        levels += last.level - max(local, default=0)
         if isinstance(last.layer, nn.GlobalAvgPool | nn.Project):
             pixels = math.prod(last.shape)
             work += levels * pixels**2
@@ -53,7 +55,7 @@ def require_end_of_pair(graph: Graph, runner: Runner) -> None:
 
 
 def _in_a_plane(stage: Stage, *, gaps: bool) -> int:
-    first, *others = stage.planes.extents
+    first, *others = stage.planes.typical
     axes = [first.used, *(axis.lengths if gaps else axis.used for axis in others)]
     slots = [math.prod(level) for level in zip(*axes, strict=True)]
     work = 0
@@ -73,5 +75,5 @@ def _require_pair(graph: Graph, work: int, table_slots: int) -> None:
 
 def _refusal(what: str, work: int, limit: int, alternatives: str) -> InputError:
     return InputError(
-        f"{what} takes {work:.1e} operations or more; the limit is {limit:.1e}. {alternatives}"
+        f"{what} takes {work:.2e} operations or more; the limit is {limit:.2e}. {alternatives}"
     )

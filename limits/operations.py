@@ -25,7 +25,8 @@ def patches(layer: nn.Filtered | nn.Pool, pixels: tuple[int, ...]) -> tuple[Arra
     spans, count = _spans(layer), math.prod(pixels)
     starts = np.subtract(pixels, spans) + 1 if layer.padding == "valid" else np.array(pixels)
     positions = math.prod((-(-starts // layer.strides)).tolist())
-    size = 8 * (positions * math.prod(sizes) + count + math.prod(np.add(pixels, spans).tolist()))
+    # The table is of no use without room for the values that it gathers, at least twice its size.
+    size = 24 * positions * math.prod(sizes) + 8 * math.prod(np.add(pixels, spans).tolist())
     if size > machine.FEW_BYTES:
         what = f"a {by(sizes)} window on {count:,} pixels"
         machine.require_memory(size, what, "Use smaller inputs or windows")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import geometry, graph, machine, memory, stages
+from widelimit.kernels import exact, geometry, graph, machine, memory, stages
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
 
@@ -160,7 +160,8 @@ def test_work_without_end_is_refused_before_it_allocates(run, net, shape):
 
 
 def test_a_window_whose_one_plane_has_no_end_is_refused():
-    net = wl.Network(wl.Dense(), wl.AvgPool([128, 512], stride=1, padding="same"), wl.Flatten())
+    pool = wl.AvgPool([128, 512], stride=1, padding="circular")
+    net = wl.Network(wl.Dense(), pool, wl.Flatten())
     with pytest.raises(wl.InputError, match=r"one offset.*smaller inputs, filters or pooling"):
         wl.nngp(net, normal(1, 8, 8, 1), backend="numba")
 
@@ -217,9 +218,7 @@ def test_a_filter_far_larger_than_its_image(backend):
 def test_only_positions_that_meet_no_pixel_are_cropped():
     for size, span, stride, dilation in np.ndindex(6, 24, 4, 3):
         whole = geometry.Window(size + 1, span + 1, stride + 1, "same", dilation + 1)
-        short = geometry.Window(
-            size + 1, span + 1 - 2 * whole.idle, stride + 1, "same", dilation + 1
-        )
+        short = whole.cropped
         outputs = np.arange(whole.outputs)
         padded = np.pad(short.sources(outputs), [(0, 0), (whole.idle,) * 2], constant_values=-1)
         assert (padded == whole.sources(outputs)).all()
@@ -233,3 +232,19 @@ def test_a_cropped_filter_keeps_its_variances(monkeypatch, layer):
     cropped = wl.ntk(net, x, backend="numpy")
     monkeypatch.setattr(graph, "_FEWEST_CROPPED", 100)
     assert_close(cropped, wl.ntk(net, x, backend="numpy"), 1e-14)
+
+
+@pytest.mark.parametrize("stride", [1, 3, 20])
+def test_a_cropped_pooling_window_keeps_its_divisor(monkeypatch, backend, stride):
+    pool = wl.AvgPool([20, 3], stride=[stride, 3], padding="same")
+    net = wl.Network(wl.Conv([2, 2]), RELU, pool, wl.Dense(bias_var=1e-3), RELU, wl.GlobalAvgPool())
+    x = normal(2, 4, 5, 1)
+    cropped = wl.ntk(net, x, backend=backend)
+    monkeypatch.setattr(graph, "_FEWEST_CROPPED", 100)
+    assert_close(cropped, wl.ntk(net, x, backend="numpy"), 1e-7)
+
+
+def test_local_layers_do_not_count_towards_the_limit():
+    """They pass only the plane at offset 0, so such a signal takes minutes, not hours."""
+    net = wl.Network(wl.Repeat(100, wl.Local([3]), RELU), wl.GlobalAvgPool())
+    assert exact.Exact(net, "numba", np.dtype(float)).work((14_000, 1)) > 14_000**2
