@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: verify test test-deep lint notebooks bench seeds calibrate
+.PHONY: verify test test-quick test-deep lint notebooks bench seeds calibrate
 
 verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
 
 test: .venv/.has-ci
 	$(PYTEST) $(ARGS)
+
+test-quick: .venv/.has-ci
+	$(PYTEST) -m quick $(ARGS)
 
 test-deep: .venv/.has-ci
 	$(PYTEST) --hypothesis-profile=deep $(ARGS)

@@ -75,19 +75,23 @@ def compare(xp, name, dtype, count, batches):
     common.row(f"`{name}`, {dtype}", *cells)
 
 
+def conformance():
+    """The exit status of the tests that use a GPU. Most of their time goes to compiling."""
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "property_tests/kernels"]
+    command += ["-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
+    # These import extras that a GPU machine may lack, and use no GPU.
+    command += ["--ignore-glob=*/test_cluster.py", "--ignore-glob=*/test_*store*.py"]
+    return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
     options = parser.parse_args()
     if missing := devices.what_is_missing():
         sys.exit(f"This {missing}")
-    if not options.no_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "-k", "cupy", "property_tests"]
-        # These import extras that a GPU machine may lack, and have no CuPy test.
-        for name in ("cluster", "store", "selection", "pytorch", "check_model"):
-            tests.append(f"--ignore-glob=*/test_{name}.py")
-        if status := subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode:
-            sys.exit(status)
+    if not options.no_tests and (status := conformance()):
+        sys.exit(status)
     cupy = devices.for_backend("cupy")
     print(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
     common.header(

@@ -15,6 +15,16 @@ settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
 settings.register_profile("deep", max_examples=1000, derandomize=False, **_common)
 settings.load_profile("quick")
 
+# `make test-quick` runs the doctests, and the first case on each back end of every test in these
+# files. They are the ones that compile little and draw few networks.
+QUICK = {
+    *("model_file", "pitfalls", "reference", "symbolic", "propagation"),
+    *("cupy", "devices", "machine", "memory"),
+    *("posterior", "scales", "store"),
+    *("statistics", "pytorch_reading", "decide", "findings", "promises"),
+    *("data", "images", "tables", "kernel_command"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-gpu", action="store_true", help="even where a GPU works")
@@ -22,10 +32,15 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
+    first_cases = {}
     for item in items:
-        case = item.callspec.params if hasattr(item, "callspec") else {}
-        if case.get("backend") == "cupy" or {"cupy", "real_cupy"} & set(item.fixturenames):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend == "cupy" or {"cupy", "real_cupy"} & set(item.fixturenames):
             item.add_marker("gpu")
+        if isinstance(item, pytest.DoctestItem) or item.path.stem.removeprefix("test_") in QUICK:
+            first_cases.setdefault((item.nodeid.partition("[")[0], backend), item)
+    for item in first_cases.values():
+        item.add_marker("quick")
 
 
 @pytest.fixture
