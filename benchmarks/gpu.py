@@ -87,11 +87,14 @@ def conformance():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
+    parser.add_argument("--no-benchmark", action="store_true", help="only the tests")
     options = parser.parse_args()
     if missing := devices.what_is_missing():
         sys.exit(f"This {missing}")
     if not options.no_tests and (status := conformance()):
         sys.exit(status)
+    if options.no_benchmark:
+        sys.exit()
     cupy = devices.for_backend("cupy")
     print(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
     common.header(

@@ -13,9 +13,8 @@ from . import device
 copied_to_host = []  # the size of each copy
 _PLAIN = (bool, int, float, np.generic, str, slice, type, np.dtype, type(None), type(...))
 _ATTRIBUTES = {"shape", "dtype", "size", "ndim", "itemsize", "nbytes", "T"}
-_COPYING_METHODS = {"copy", "ravel", "reshape", "swapaxes", "take", "transpose", "view"}
-_COMPUTING_METHODS = {"all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "prod"}
-_COMPUTING_METHODS |= {"std", "sum"}
+_COPYING_METHODS = "copy diagonal flatten ravel repeat reshape squeeze swapaxes take transpose view"
+_COMPUTING_METHODS = "all any argmax argmin clip cumsum max mean min nonzero prod round std sum"
 _BINARY = "add sub mul truediv floordiv mod pow and or xor rshift"
 _OTHERS = "lt le gt ge eq ne neg abs invert"
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
@@ -126,9 +125,9 @@ def _reflected(function):
     return lambda second, first: function(first, second)
 
 
-for _name in _COPYING_METHODS:
+for _name in _COPYING_METHODS.split():
     setattr(ndarray, _name, copying(getattr(np.ndarray, _name)))
-for _name in _COMPUTING_METHODS:
+for _name in _COMPUTING_METHODS.split():
     setattr(ndarray, _name, computing(getattr(np.ndarray, _name)))
 for _name in _BINARY.split():
     _operator = getattr(operator, f"__{_name}__")
