@@ -174,31 +174,40 @@ class FiniteNetwork:
             used += count
             return normals[:, used - count : used]
 
-        def run(steps: list[_Step], y: Array) -> Array:
+        def apply(step: _Step, y: Array) -> Array:
             nonlocal features
-            for step in steps:
-                if isinstance(step, Weighted) and not observe and step.needs_no_patches(y):
-                    y = step.convolve(y, take(step.normals))
-                elif isinstance(step, Weighted):
-                    features = step.scaled_patches(y)
-                    y = step.apply(features, take(step.normals))
-                    if observe and step is not self._readout:
-                        observe(features, step.bias_std, y)
-                elif isinstance(step, _Sum):
-                    y = run(step.layers, y) + run(step.shortcut, y)
-                elif isinstance(step, _Dropout):
-                    kept = uniforms(take(1), first * y[0, 0].size, y[0].size) >= step.rate
-                    y = y * kept.reshape(y.shape) / (1 - step.rate)
-                else:
-                    y = step(y)
-            return y
+            if isinstance(step, Weighted) and not observe and step.needs_no_patches(y):
+                return step.convolve(y, take(step.normals))
+            if isinstance(step, Weighted):
+                features = step.scaled_patches(y)
+                y = step.apply(features, take(step.normals))
+                if observe and step is not self._readout:
+                    observe(features, step.bias_std, y)
+                return y
+            if isinstance(step, _Dropout):
+                kept = uniforms(take(1), first * y[0, 0].size, y[0].size) >= step.rate
+                dropped: Array = y * kept.reshape(y.shape) / (1 - step.rate)
+                return dropped
+            assert not isinstance(step, _Sum)
+            return step(y)
 
         # Throughout: (draws or 1, inputs, pixels, channels).
-        y = run(self._steps, xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1]))
+        inputs = xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1])
+        y = _through(self._steps, inputs, apply)
         if self._readout is None:
             features = y / math.sqrt(self.outputs)  # Eq. 21
         shape = (len(normals), len(x))
         return Pass(*(xp.broadcast_to(a[:, :, 0], (*shape, a.shape[-1])) for a in (features, y)))
+
+
+def _through(steps: list[_Step], y: Array, apply: Callable[[_Step, Array], Array]) -> Array:
+    """A closure that called itself would be a cycle, and keep the weights until a collection."""
+    for step in steps:
+        if isinstance(step, _Sum):
+            y = _through(step.layers, y, apply) + _through(step.shortcut, y, apply)
+        else:
+            y = apply(step, y)
+    return y
 
 
 def _widths(width: object, count: int) -> list[int]:

@@ -77,6 +77,7 @@ def test_the_estimate_bounds_the_peak_closely(monkeypatch, net, shape, kernel, b
     ("net", "shape", "width", "draws"),
     [
         pytest.param(fcn(), (300, 20), 32, 130, id="many vectors"),
+        pytest.param(fcn(depth=2), (64, 10), 800, 20, id="many wide networks"),
         pytest.param(cnn(), (1, 100, 100, 3), 8, 1, id="a large image"),
         pytest.param(POOLING, (6, 12, 12, 1), 16, 8, id="pooling"),
         pytest.param(
