@@ -144,7 +144,9 @@ def posterior(
     ([2.0], [8.0])
     """
     covariance, noise = covariance_of(net, backend, dtype), Noise.of(noise_var, relative_noise)
-    inputs = as_inputs(devices.on_host(x), "x", covariance.net).copy()  # the user's may change
+    inputs = as_inputs(devices.on_host(x), "x", covariance.net)
+    machine.require_memory(inputs.nbytes, "a copy of x", "Use fewer or smaller inputs")
+    inputs = inputs.copy()  # the user's may change
     targets = targets_of(y, len(inputs), classify=classify)
     resources = Resources(store, scheduler, threads, progress)
     return conditioned(covariance, inputs, targets, noise, solver, resources)

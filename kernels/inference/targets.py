@@ -8,7 +8,7 @@ from scipy import linalg
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import InputError, shown
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.inputs import Array, check_convertible
 
 _LARGEST = 1e100  # so that a sum of squares over the least noise stays finite
 
@@ -87,8 +87,7 @@ def labels_of(y: ArrayLike, count: int, name: str) -> Array:
 
 
 def _rows(y: ArrayLike, count: int, name: str) -> Array:
-    if np.ma.is_masked(y):
-        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+    check_convertible(y, name)
     try:
         array = np.asarray(devices.on_host(y))
     except ValueError as error:

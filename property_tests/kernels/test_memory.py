@@ -180,11 +180,11 @@ def test_a_broadcast_array_of_too_many_values_is_refused(run, shape):
         (fcn(), ones(1, 10**10)),
         (fcn(), ones(10**9, 1)),
         (fcn(), [[1.0] * 10**5] * 10**5),
-        (cnn(), ones(1, 4096, 4096, 1)),
+        (cnn(), np.broadcast_to(np.uint8(1), (1, 4096, 4096, 1))),
         (wl.Network(wl.Conv([4001]), wl.Flatten()), ones(1, 10**6, 1)),
     ],
 )
-@pytest.mark.parametrize("run", [wl.nngp, wl.ntk, *FINITE])
+@pytest.mark.parametrize("run", KERNELS + FINITE)
 def test_what_cannot_fit_is_refused_before_it_allocates(monkeypatch, run, net, x):
     monkeypatch.setattr(machine, "free_memory", lambda: 10**9)
     with traced() as peak:

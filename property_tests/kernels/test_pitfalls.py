@@ -133,6 +133,11 @@ def test_masked_rows_are_refused_at_any_depth(x):
             run(net, x)
 
 
+def test_masked_rows_of_targets_are_refused():
+    with pytest.raises(wl.InputError, match="y has masked entries"):
+        wl.posterior(fcn(), normal(2, 3), [ROW, ROW], noise_var=1)
+
+
 def test_rows_whose_masks_hide_nothing_are_read():
     rows = [np.ma.array([1.0, 3.0], mask=False), np.ma.array([2.0, 0.0])]
     assert_close(wl.nngp(wl.Network(wl.Dense()), rows), [[5, 1], [1, 2]], 1e-15)
