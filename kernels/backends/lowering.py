@@ -44,9 +44,14 @@ class Formula:
     def __hash__(self) -> int:
         return hash(self.result)  # SymPy remembers that, and the lines may be hundreds
 
-    @functools.cached_property
+    @property
     def expressions(self) -> sp.Tuple:
-        return sp.Tuple(*(value for _, value in self.lines), self.result)
+        return _expressions(self)
+
+
+@functools.cache  # not a cached_property, whose lock in Python 3.11 a forked child can find held
+def _expressions(formula: Formula) -> sp.Tuple:
+    return sp.Tuple(*(value for _, value in formula.lines), formula.result)
 
 
 def can_lower(form: sp.Expr) -> bool:
