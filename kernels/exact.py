@@ -1,6 +1,7 @@
 """The exact kernels: whole, or as the source of tiles."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,14 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels import devices, gram, machine, memory, workload
 from widelimit.kernels.cluster import Scheduler
-from widelimit.kernels.errors import one_of
+from widelimit.kernels.errors import AccuracyWarning, one_of
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inference import forecast
 from widelimit.kernels.inference.covariance import Covariance, Rows
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.tiles import Resources, Tiles
 from widelimit.kernels.inputs import Array, real_type
-from widelimit.kernels.job import Inputs
+from widelimit.kernels.job import Inputs, Job
 from widelimit.kernels.network import Network, require_numbers
 from widelimit.kernels.plan import Plan
 from widelimit.kernels.progress import Report
@@ -123,6 +124,19 @@ class Exact(Covariance):
         power = 2 if Plan(graph, self.dtype, tangent=self.tangent).crosses_pixels else 1
         layers = sum(math.prod(node.shape) ** power for node in graph.nodes)
         return float(layers + math.prod(shape) / 32)
+
+    def working_bytes(self, rows: Rows) -> int:
+        backend = devices.resolve(self.backend)
+        if backend == "cupy":
+            return 0
+        graph, sides = Graph(self.net, rows.x.shape[1:], crop=True), [_numbered(rows)]
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the job warns
+            plan = fitted_plan(
+                graph, sides, self.dtype, backend, tangent=self.tangent, progress=False
+            )
+        return memory.working_bytes(
+            Job(plan, backend), [len(rows.x)] * 2, gram.block_size(plan, np)
+        )
 
     def settings(self) -> dict[str, Any]:
         return {"kernel": "ntk" if self.tangent else "nngp"}

@@ -130,7 +130,7 @@ class Drawing:
 
     def threads(self, values_per_thread: int, values_kept: int) -> int:
         """As many as memory allows. The values are the caller's own, in float64."""
-        kept, per_thread = 8 * values_kept, 8 * values_per_thread + self._bytes_in_a_block()
+        kept, per_thread = 8 * values_kept, 8 * values_per_thread + self.bytes_in_a_block()
         threads = min(machine.cores(), self.block_count)
         if self.xp is np and kept + threads * per_thread <= machine.FEW_BYTES:
             return threads
@@ -144,7 +144,7 @@ class Drawing:
         fit = (machine.free_memory() - kept) // (2 * per_thread)
         return max(min(threads, fit), 1)
 
-    def _bytes_in_a_block(self) -> int:
+    def bytes_in_a_block(self) -> int:
         """Its normals, and the arrays of one batch of the forward pass."""
         network, count = self.network, len(self.x)
         draws, largest = min(block_size(network.normals), self.draws), network.largest_array

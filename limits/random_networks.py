@@ -51,6 +51,11 @@ class RandomNetworks(Covariance):
         network = FiniteNetwork(self.net, shape, self.width)
         return self.draws * (network.values + network.products / 16)
 
+    def working_bytes(self, rows: Rows) -> int:
+        job, count = self._drawing(rows), len(rows.x)
+        per_thread = job.bytes_in_a_block() + 16 * count * (job.network.features + count)
+        return min(machine.cores(), job.block_count) * per_thread
+
     def settings(self) -> dict[str, Any]:
         width = np.asarray(self.width, int).tolist()
         return {"kernel": "monte carlo", "width": width, "draws": self.draws, "seed": self.seed}

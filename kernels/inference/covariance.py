@@ -46,6 +46,10 @@ class Covariance(ABC):
         return 0
 
     @abstractmethod
+    def working_bytes(self, rows: Rows) -> int:
+        """The host's memory, beside the result, for a block of these inputs against as many."""
+
+    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What, beside the network, the inputs and the dtype, fixes the values."""
 

@@ -18,7 +18,6 @@ _WORK_A_SECOND = 7e8  # of one core, nominally
 _OPERATIONS_A_SECOND = 2.5e10
 _LONG = 30  # nominal core-seconds
 _SECONDS_IN_A_TRIAL = 0.5
-_WORKING_BYTES = 2**28  # two blocks of terms
 
 
 def is_long(matrices: Sequence[Tiles], operations: float = 0) -> bool:
@@ -38,6 +37,8 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
         # A trial must be a small part of the job, and its cost must lie in the pairs.
         worth_a_trial = nominal > _LONG and pairs > 1000 and not first.input_work
         seconds = pairs * _seconds_a_pair(first) if worth_a_trial else nominal / cores
+        if pairs and first.resources.scheduler is None:
+            memory += first.covariance.working_bytes(first.right.part(slice(0, first.size)))
     if first.resources.scheduler is not None and pairs:
         with cluster.connected(first.resources.scheduler) as client:
             threads = max(cluster.threads(client), 1)
@@ -49,8 +50,7 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
     else:
         seconds += operations / _OPERATIONS_A_SECOND / cores
     in_a_tile = min(first.size, first.shape[0]) * min(first.size, first.shape[1])
-    inputs = first.right.x.nbytes
-    memory += psutil.Process().memory_info().rss + 32 * in_a_tile + min(32 * inputs, _WORKING_BYTES)
+    memory += psutil.Process().memory_info().rss + 32 * in_a_tile
     disk = "no disk for tiles"
     if first.stored:
         size = sum(len(places) * t.stored.bytes_in_a_tile for t, places in missing if t.stored)

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import re
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
 
 import widelimit as wl
 from widelimit.kernels import exact, geometry, graph, machine, memory, stages
+from widelimit.kernels.inference import forecast, tiles
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
 
@@ -113,6 +116,14 @@ def test_a_job_shrinks_to_the_free_memory(monkeypatch):
         kernel = wl.nngp(cnn(), x, backend="numba", threads=4)
         assert peak() < free
     assert_close(kernel, expected, 1e-14)
+
+
+def test_the_forecast_counts_the_tables_of_a_long_signal(monkeypatch, capsys):
+    covariance, x = exact.Exact(pooled(3), "numba", np.dtype(float)), normal(1, 2000, 1)
+    used = types.SimpleNamespace(rss=0, vms=0, data=0)
+    monkeypatch.setattr(forecast.psutil.Process, "memory_info", lambda _: used)
+    forecast.announce([tiles.Tiles.of(covariance, x, None, tiles.Resources(threads=2))], 0)
+    assert re.search(r", [12]\d\d\.\d MB of memory", capsys.readouterr().err)
 
 
 class Enough(Exception):
