@@ -9,6 +9,8 @@ from types import TracebackType
 from rich import progress
 from rich.console import Console
 
+from widelimit.kernels.visible import visible
+
 _SECONDS_BETWEEN_LINES = 10
 
 Report = Callable[[float], None]  # is told each further share of some work that is done
@@ -21,7 +23,7 @@ class Progress:
         self, text: str, total: float, *, show: bool, delay: float = 2, report: Report | None = None
     ) -> None:
         self._report = report
-        self._text, self._total, self._done, self._ceiling = text, total, 0.0, total
+        self._text, self._total, self._done, self._ceiling = visible(text), total, 0.0, total
         self._due = time.monotonic() + delay if show else float("inf")
         self._bar: progress.Progress | None = None
         self._lock = threading.Lock()
@@ -37,7 +39,7 @@ class Progress:
     @contextlib.contextmanager
     def stage(self, text: str) -> Iterator[None]:
         """One unit of the total, which is complete at the end however far it has advanced."""
-        self._text, self._ceiling = text, self._done + 1
+        self._text, self._ceiling = visible(text), self._done + 1
         self.advance(0)
         yield
         self._done = self._ceiling

@@ -12,7 +12,7 @@ import sympy as sp
 from numpy.typing import ArrayLike
 
 from widelimit.kernels import devices, machine
-from widelimit.kernels.errors import InputError, fraction, variance, whole_number
+from widelimit.kernels.errors import InputError, fraction, shown, variance, whole_number
 from widelimit.kernels.inputs import Array, as_inputs
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
@@ -155,7 +155,9 @@ def _budget(budget: float) -> float:
     try:
         return variance("budget", budget)
     except InputError:
-        raise InputError(f"budget must be a finite number of seconds; got {budget!r}") from None
+        raise InputError(
+            f"budget must be a finite number of seconds; got {shown(budget)}"
+        ) from None
 
 
 def _matrix(claimed: Any, x: Array) -> Array:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from widelimit.cli.data.sources import file_of
 from widelimit.kernels.errors import InputError
+from widelimit.kernels.inference import drafts
 from widelimit.kernels.inputs import Array
 
 
@@ -47,9 +49,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def mapped(path: Path, shape: tuple[int, int], dtype: np.dtype) -> Iterator[Array]:
-    """A `.npy` file to fill in, for a matrix that is larger than memory."""
+def write_mapped(
+    path: Path, shape: tuple[int, int], dtype: np.dtype, fill: Callable[[Array], object]
+) -> None:
+    """A `.npy` file that `fill` fills in, for a matrix that is larger than memory."""
     with replacing(path) as file:
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -58,8 +61,20 @@ def mapped(path: Path, shape: tuple[int, int], dtype: np.dtype) -> Iterator[Arra
             file.write(bytes(shape[1] * dtype.itemsize))
         file.flush()
         matrix = np.memmap(file, dtype, "r+", start, shape)
-        yield matrix
-        matrix.flush()
+        try:
+            fill(matrix)
+            matrix.flush()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the matrix too
+            raise
+        finally:
+            del matrix  # Windows cannot rename or remove a file that is still mapped
+
+
+def create_once(path: Path, content: bytes) -> None:
+    """A file of a store, which jobs may share. What a killed attempt left is removed."""
+    with _explained(path):
+        drafts.create_once(path, content)
 
 
 def make_folder(path: Path) -> None:

@@ -62,8 +62,7 @@ def kernel(
     if tiled or forecast.is_long([tiles]):
         forecast.announce([tiles], tiles.nbytes * (not on_disk))
     if on_disk:
-        with files.mapped(output, tiles.shape, covariance.dtype) as matrix:
-            tiles.assemble(matrix)
+        files.write_mapped(output, tiles.shape, covariance.dtype, tiles.assemble)
     else:
         if tiled or width is not None:
             matrix = tiles.assemble()

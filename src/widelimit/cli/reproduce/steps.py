@@ -1,6 +1,7 @@
 """An experiment's finished steps, each in a file that is named by all it depends on."""
 
 import hashlib
+import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from widelimit.cli import files
 from widelimit.cli.data.dataset import reading
 from widelimit.kernels.errors import InputError
+from widelimit.kernels.inference import drafts
 from widelimit.verify.reproductions.experiment import Step
 
 FORMAT = 1
@@ -31,9 +33,10 @@ class Steps:
                     return dict(np.lib.npyio.NpzFile(file))  # the archive has checksums
             except InputError:
                 warnings.warn(f"the step {path} is damaged, so it is done again", stacklevel=1)
-        step = compute()
-        with files.replacing(path) as file:
-            np.savez_compressed(file, **step)  # type: ignore[arg-type]
+                drafts.remove([path])
+        step, archive = compute(), io.BytesIO()
+        np.savez_compressed(archive, **step)  # type: ignore[arg-type]
+        files.create_once(path, archive.getvalue())
         return step
 
 
