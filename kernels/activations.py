@@ -1,5 +1,6 @@
 """The catalogue of activations. A new activation is one entry."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,11 +10,9 @@ from typing import Any
 import numpy as np
 import sympy as sp
 from numpy.typing import NDArray
-from sympy.codegen.numpy_nodes import logaddexp
-from sympy.codegen.rewriting import expm1_opt, optimize
 from sympy.printing.numpy import SciPyPrinter
 
-from widelimit.kernels import devices
+from widelimit.kernels import devices, overflow
 
 x = sp.Symbol("x", real=True)
 k11, k22 = sp.symbols("k11 k22", positive=True)
@@ -105,21 +104,29 @@ class _Printer(SciPyPrinter):  # type: ignore[misc]
 
 @functools.lru_cache(1024)
 def on_arrays(function: sp.Expr) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """The function of x on NumPy's or CuPy's arrays. It may overflow, so callers check that."""
-    a = sp.Wild("a")
-    stable = function.replace(sp.log(1 + sp.exp(a)), logaddexp(0, a), exact=True)
-    stable = optimize(stable, [expm1_opt])
+    """The function of x on NumPy's or CuPy's arrays. It is infinite where its value overflows."""
+    stable = overflow.with_stable_idioms(function)
+    has_exponentials = stable.has(*overflow.EXPONENTIALS)
     # Exact constants may hold integers too large for NumPy.
     awkward = (p for p in stable.atoms(sp.Pow, sp.Function, sp.NumberSymbol) if p.is_number)
     stable = stable.xreplace({part: part.evalf(20) for part in awkward})
     stable = stable.xreplace({n: n.evalf(20) for n in stable.atoms(sp.Integer) if abs(n) > 2**53})
     code = compile(_Printer().doprint(stable), "<activation>", "eval")  # no user's text is printed
 
-    def apply(values: NDArray[Any]) -> Any:
-        xp, dtype = devices.of(values), np.result_type(values.dtype, np.float32)
+    def as_written(values: NDArray[Any], xp: Any) -> Any:
         names = {"x": values, "numpy": xp, "scipy": SimpleNamespace(special=devices.special(xp))}
+        result = xp.asarray(eval(code, names), values.dtype)
+        return result if result.shape == values.shape else xp.zeros_like(values) + result
+
+    def apply(values: NDArray[Any]) -> Any:
+        xp = devices.of(values)
+        values = xp.asarray(values, np.result_type(values.dtype, np.float32))
+        if has_exponentials and xp is np:  # a GPU does not report overflow
+            with contextlib.suppress(FloatingPointError), np.errstate(all="raise", under="ignore"):
+                return as_written(values, xp)
         with np.errstate(all="ignore"):
-            result = xp.asarray(eval(code, names), dtype)
-        return result if result.shape == values.shape else xp.zeros(values.shape, dtype) + result
+            if has_exponentials:
+                return xp.asarray(overflow.Evaluator(xp, devices.special(xp))(function, values))
+            return as_written(values, xp)
 
     return apply

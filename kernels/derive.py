@@ -7,9 +7,7 @@ from typing import Any
 
 import sympy as sp
 
-from widelimit.kernels import activations
-from widelimit.kernels.backends import arrays
-from widelimit.kernels.backends.lowering import Formula, lower
+from widelimit.kernels import activations, form_source
 from widelimit.kernels.errors import InputError, shown, variance
 from widelimit.kernels.expectations import closed_form, conditions, quadrature
 from widelimit.kernels.expectations.closed_form import Line
@@ -41,11 +39,14 @@ class Derivation:
         return activations.k11, activations.k12, activations.k22
 
     def quadrature(self, k11: float, k12: float, k22: float) -> quadrature.Integral:
-        """The expectation at one covariance, as `.value` and `.error`, without the closed form."""
+        """The expectation at one covariance, as `.value` and `.error`, without the closed form.
+
+        It warns if the error is above 1e-9 of sqrt(E phi(u)^2 E phi(v)^2).
+        """
         k11, k22 = variance("k11", k11), variance("k22", k22)
         if not abs(k12) <= math.sqrt(k11) * math.sqrt(k22) * (1 + 1e-12):
             raise InputError(f"k12 is {shown(k12)}, but its size can be at most sqrt(k11 k22)")
-        return quadrature.expectation(self.function, k11, k12, k22)
+        return quadrature.checked(self.function, k11, float(k12), k22)
 
     def _conditions(self) -> list[str]:
         words = {True: "yes", False: "no"}
@@ -86,23 +87,16 @@ class Derivation:
         return f"$${self.latex()}$$"
 
     def code(self) -> str:
-        """A Python module that defines `expectation(k11, k12, k22)` on NumPy arrays."""
+        """A Python module that defines `expectation(k11, k12, k22)` on NumPy arrays.
+
+        That warns outside the range of variances in which floats keep the form to 1e-9.
+        """
         if self.closed_form is None:
             raise InputError(
                 f"{self.function} has no closed form to print. `widelimit source` shows the series "
                 "that a model runs"
             )
-        formula = lower(self.closed_form)
-        terms = [f"    return [{', '.join(map(arrays.ARRAYS.code, formula.terms))}]"]
-        body = arrays.ARRAYS.body(Formula(formula.lines, formula.result), "return")
-        setup = ["k12 = xp.asarray(k12, float)", "left, right = one_sided(k11), one_sided(k22)"]
-        parts = [
-            "import numpy as xp\nfrom scipy import special",
-            *[arrays.SATURATE.rstrip()] * any("saturate" in line for line in body),
-            "\n".join(["def one_sided(k11):", *terms]),
-            "\n    ".join(["def expectation(k11, k12, k22):", *setup, *body]),
-        ]
-        return "\n\n\n".join(parts) + "\n"
+        return form_source.module(self.function, self.closed_form)
 
 
 def derive(expr: Any) -> Derivation:

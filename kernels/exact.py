@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, gram, machine, memory, workload
+from widelimit.kernels import devices, full_gpu, gram, machine, memory, workload
 from widelimit.kernels.cluster import Scheduler
 from widelimit.kernels.errors import AccuracyWarning, one_of
 from widelimit.kernels.graph import Graph
@@ -93,7 +93,8 @@ def _matrix(exact: "Exact", x1: ArrayLike, x2: ArrayLike | None, resources: Reso
     tiles = Tiles.of(exact, first, others[0] if others else None, resources)
     if resources.progress and forecast.is_long([tiles]):
         forecast.announce([tiles], tiles.nbytes)
-    kernel: Array = home.asarray(tiles.assemble())
+    with full_gpu.explained():
+        kernel: Array = home.asarray(tiles.assemble())
     return kernel
 
 

@@ -1,12 +1,14 @@
 """The Gram matrix, in blocks and tiles, so that working memory does not grow with the inputs."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.kernels import chaos, devices, machine, memory, workload
+from widelimit.kernels import chaos, devices, invariants, machine, maps, memory, workload
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.graph import Graph
@@ -23,6 +25,20 @@ LARGEST_BLOCK = 2048
 _SHORT_BLOCK, _MORE_ROOM = 256, 4
 
 
+def _wider_near_denormals(compute: Callable[..., Array]) -> Callable[..., Array]:
+    """A GPU flushes float32 denormals to 0, so a job that comes near them starts again, wider."""
+
+    @functools.wraps(compute)
+    def retried(*arguments: Any, **options: Any) -> Array:
+        try:
+            return compute(*arguments, **options)
+        except devices.NearDenormals:
+            return compute(*arguments, **options, wide=True)
+
+    return retried
+
+
+@_wider_near_denormals
 def between(
     net: Network,
     sides: list[Inputs],
@@ -33,6 +49,7 @@ def between(
     *,
     tangent: bool,
     progress: bool,
+    wide: bool = False,
 ) -> Array:
     """The kernel of one side with itself, or of two, as an array of the module `home`."""
     xp = devices.for_backend(backend)
@@ -43,7 +60,7 @@ def between(
     memory.require_result(arrays, real, home)
     graph = Graph(net, first.x.shape[1:], crop=True)
     workload.require_end(graph, pairs)
-    plan = fitted_plan(graph, sides, real, backend, tangent=tangent, progress=progress)
+    plan = fitted_plan(graph, sides, real, backend, tangent=tangent, progress=progress, wide=wide)
     # Under dropout, equal inputs get masks of their own.
     if plan.pinned and not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
         sides = chaos.with_duplicates_joined(sides)
@@ -54,6 +71,7 @@ def between(
     job = Job(plan, backend)
     block = memory.fit_kernel(job, arrays, block_size(plan, xp), home)
     kernel: Array = home.empty((height, width), real)
+    tolerance = maps.promise(real, tangent=tangent) * len(graph.nodes)  # the layers' errors add
 
     with Progress(
         "kernel", pairs * job.runner.route.part_count, show=progress, report=report
@@ -62,10 +80,19 @@ def between(
             left = job.prepare(first.part(rows), bar)
             for columns in slices(rows.start if symmetric else 0, width, block):
                 same, tile = symmetric and rows == columns, kernel[rows, columns]
-                job.fill(tile, left, left if same else job.prepare(second.part(columns), bar), bar)
+                right = left if same else job.prepare(second.part(columns), bar)
+                job.fill(tile, left, right, bar)
                 if symmetric:
                     _mirror(tile, kernel[columns, rows], job.matrix_tile, same=same)
+                if job.knows_variances:
+                    invariants.check_entries(tile, left.variances, right.variances, tolerance)
+                if job.knows_variances and same:
+                    invariants.check_diagonal(tile.diagonal(), left.variances, tolerance)
+                del right
             del left  # before the next is made
+    if symmetric and not job.knows_variances:
+        invariants.check_diagonal(kernel.diagonal(), None, tolerance)
+        invariants.check_entries(kernel, kernel.diagonal(), kernel.diagonal(), tolerance)
     return kernel
 
 
@@ -77,11 +104,16 @@ def block_size(plan: Plan, xp: Any) -> int:
     return min(wanted, LARGEST_BLOCK * math.isqrt(shares))
 
 
-def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool) -> Array:
+@_wider_near_denormals
+def diagonal(
+    net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool, wide: bool = False
+) -> Array:
     """The NNGP kernel of each input with itself, on the host."""
     graph = Graph(net, side.x.shape[1:], crop=True)
     workload.require_end(graph, len(side.x))
-    plan = fitted_plan(graph, [side], real, backend, tangent=False, progress=progress)
+    plan = fitted_plan(
+        graph, [side], real, backend, tangent=False, progress=progress, diagonal=True, wide=wide
+    )
     job, found = Job(plan, backend, diagonal=True), []
     memory.fit_diagonal(job, len(side.x))
     parts = [side.part(rows) for rows in slices(0, len(side.x), job.part_size)]

@@ -36,6 +36,7 @@ class Terms(NamedTuple):
 
     body: Array
     head: Array
+    variances: Array  # of the output; see Job.knows_variances
 
 
 def slices(start: int, stop: int, step: int) -> list[slice]:
@@ -81,21 +82,29 @@ class Job:
             with np.errstate(all="ignore"):
                 total = sum(machine.in_parallel(one_part, parts, self.threads))
             variances.k = self.xp.maximum(total, 0)
-        return variances, Terms(body, variances.head())
+        head = variances.head()
+        return variances, Terms(body, head, variances.output)
 
     def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
         plan, count = self.plan, len(inputs.x)
         terms = Terms(
             self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
             self.xp.empty((count, row_length(plan.head)), plan.dtype),
+            self.xp.empty(count),
         )
 
         def one_part(part: slice) -> None:
-            _, (terms.body[part], terms.head[part]) = self.variances(inputs.part(part))
+            for whole, found in zip(terms, self.variances(inputs.part(part))[1], strict=True):
+                whole[part] = found
 
         for _ in machine.in_parallel(one_part, slices(0, count, self.part_size), self.sharers):
             bar.advance(0)
         return terms
+
+    @property
+    def knows_variances(self) -> bool:
+        """Whether those in its terms are the kernel's diagonal, found with no pair of inputs."""
+        return not self.plan.tangent and (self.pooled or not self.plan.crosses_pixels)
 
     @property
     def sharers(self) -> int:
@@ -116,10 +125,12 @@ class Job:
                 else:
                     k = readout[:, rows, columns].astype(plan.dtype, order="C")
                 k = self.runner.head(k, left.head[rows], right.head[columns])[-1]
+                if k.dtype != plan.result_dtype:  # on the host, since a GPU would flush to 0
+                    k = xp.asarray(devices.on_host(k).astype(plan.result_dtype))
             if not xp.isfinite(k).all():
                 raise InputError(
-                    f"the kernel is too large for {plan.dtype}. Bring the inputs, variances and "
-                    "projection weights nearer to 1"
+                    f"the kernel is too large for {plan.result_dtype}. Bring the inputs, variances "
+                    "and projection weights nearer to 1"
                 )
             out[tile] = k if devices.of(out) is xp else devices.on_host(k)
             height, width = k.shape

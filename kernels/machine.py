@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import psutil
 
-from widelimit.kernels import blas, caps
+from widelimit.kernels import blas, caps, full_gpu
 from widelimit.kernels.errors import InputError, whole_number
 
 Task = TypeVar("Task")
@@ -36,8 +36,12 @@ def cores() -> int:
 
 @contextlib.contextmanager
 def using(threads: int | None) -> Iterator[None]:
-    """Within it, `cores()` is `threads` in the calling thread. None changes nothing."""
-    with _choosing(threads), blas.limited(1):  # BLAS's own threads would compete with ours
+    """Within it, `cores()` is `threads` in the calling thread. None changes nothing.
+
+    Every job runs within it, so this is also where a full GPU is explained.
+    """
+    # BLAS's own threads would compete with ours.
+    with _choosing(threads), blas.limited(1), full_gpu.explained():
         yield
 
 

@@ -49,7 +49,7 @@ def require_room(plan: Plan, xp: Any) -> None:
 
 def fit_kernel(job: Job, sides: Sequence[Array], block: int, home: Any) -> int:
     """The largest block, up to `block`, with which the job fits. It may lose threads too."""
-    result = _result_bytes(sides, job.plan.dtype) if home is job.xp else 0
+    result = _result_bytes(sides, job.plan.result_dtype) if home is job.xp else 0
     counts = [*map(len, sides)]
     return _fit(
         job, lambda size: result + working_bytes(job, counts, size), block, _described(sides)

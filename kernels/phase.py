@@ -11,6 +11,8 @@ import sympy as sp
 from widelimit.kernels import propagation
 from widelimit.kernels.derive import function_of
 from widelimit.kernels.errors import InputError, variance
+from widelimit.kernels.expectations import moments
+from widelimit.kernels.expectations.quadrature import Integral
 from widelimit.kernels.inputs import Array
 
 if TYPE_CHECKING:
@@ -25,10 +27,14 @@ _FINE = np.geomspace(1e-8, 1e6, 4201)
 def _moments(function: sp.Expr) -> tuple[Array, Array]:
     """E phi^2 and E phi'^2 on the fine grid of variances."""
     value, slope = (
-        _tabulated([measure(function, q) for q in _COARSE])
-        for measure in (propagation.mean_square, propagation.mean_square_slope)
+        _tabulated([_if_resolved(measure(function, q)) for q in _COARSE])
+        for measure in (moments.mean_square, propagation.mean_square_slope)
     )
     return value, slope
+
+
+def _if_resolved(found: Integral) -> float:
+    return found.value if found.error <= 1e-3 * found.value else np.inf
 
 
 def critical_line(function: sp.Expr) -> tuple[Array, Array, Array]:
@@ -92,7 +98,7 @@ def phase_diagram(
             return image.getvalue()
 
     function = function_of(activation)
-    slope = propagation.mean_square_slope(function, 1)
+    slope = propagation.mean_square_slope(function, 1).value
     if not 0 < slope < np.inf:
         raise InputError(f"{function} has no critical line: E[phi'(u)^2] is {slope:g}")
     widest = 3 / slope if max_weight_var is None else variance("max_weight_var", max_weight_var)

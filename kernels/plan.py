@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -13,7 +13,7 @@ from widelimit.kernels import maps, rules
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import lower, with_equal_weights
 from widelimit.kernels.errors import InputError
-from widelimit.kernels.expectations.conditions import has_tangent_kernel
+from widelimit.kernels.expectations.conditions import has_tangent_kernel, is_continuous
 from widelimit.kernels.expectations.pieces import derivative
 from widelimit.kernels.geometry import Window
 from widelimit.kernels.graph import Graph, Node
@@ -33,10 +33,12 @@ class Placed(NamedTuple):
 
 
 class Plan:
-    """With `tangent`, the NTK is carried beside the covariance. For `pinned`, see chaos.py.
+    """With `tangent`, the NTK is carried beside the covariance. For `pinned`, see chaos.py, and
+    for `jitter`, probe.py. Steps run in `dtype`, and the kernel is then stored in `result_dtype`.
 
     An activation's steps depend on the variances that reach it. Until `ranges` has those, it has
-    no steps, and the plan serves only to find them (see variances.py).
+    no steps, and the plan serves only to find them (see variances.py). A stored closed form waits
+    for them only if the plan is `wary`.
     """
 
     def __init__(
@@ -47,14 +49,20 @@ class Plan:
         tangent: bool = False,
         ranges: Mapping[Node, maps.Range] | None = None,
         pinned: bool = False,
+        wary: bool = False,
+        jitter: float = 0,
+        result_dtype: np.dtype | None = None,
     ) -> None:
         self.graph, self.dtype, self.tangent, self.ranges = graph, dtype, tangent, ranges or {}
-        self.pinned = pinned
-        self.errors: dict[Node, float] = {}  # of activations, relative to the diagonal
+        self.pinned, self.wary, self.jitter = pinned, wary, jitter
+        self.result_dtype = dtype if result_dtype is None else result_dtype
+        self.maps: dict[Node, list[maps.Map]] = {}  # of each activation, and then of its slope
         self.steps = {node: self._steps(node) for node in (*graph.body, *graph.head)}
         self.body, self.head = self._placed(graph.body), self._placed(graph.head)
         self.results = [KERNEL, TANGENT] if tangent else [KERNEL]
         self.registers = TANGENT + 1 + 2 * max(node.depth for node in graph.nodes)
+
+        self.magnified = _magnified(graph.nodes)
 
         # The most values that are added up before their sum is divided.
         self.longest_sum = max(math.prod(w.positions for w in n.windows) for n in graph.nodes)
@@ -71,12 +79,17 @@ class Plan:
         """Without pins, unless an input is run against itself to find its pooled variance."""
         if self.crosses_pixels:
             return self
-        return Plan(self.graph, self.dtype, tangent=self.tangent, ranges=self.ranges)
+        return self.changed(pinned=False)
+
+    def changed(self, **changes: Any) -> "Plan":
+        """The plan with other arguments."""
+        names = ("graph", "dtype", "tangent", "ranges", "pinned", "wary", "jitter", "result_dtype")
+        return Plan(**{name: getattr(self, name) for name in names} | changes)
 
     def awaits_range(self, node: Node) -> bool:
-        layer = node.layer
-        varies = isinstance(layer, nn.Activation) and maps.depends_on_range(layer.function)
-        return varies and node not in self.ranges
+        if not isinstance(node.layer, nn.Activation) or node in self.ranges:
+            return False
+        return self.wary or maps.depends_on_range(node.layer.function)
 
     def _placed(self, nodes: list[Node]) -> list[Placed]:
         placed, start = [], 0
@@ -89,8 +102,14 @@ class Plan:
 
     def _steps(self, node: Node) -> list[Step]:
         if isinstance(node.layer, nn.Activation):
-            pin = Step(lower(rules.PINNED), register(node), register(node))
-            return [pin] * self.pinned + self._activation(node, node.layer.function)
+            place, before = register(node), []
+            if self.jitter:
+                before.append(
+                    Step(lower(rules.JITTERED), place, place, None, {"jitter": self.jitter})
+                )
+            if self.pinned:
+                before.append(Step(lower(rules.PINNED), place, place))
+            return before + self._activation(node, node.layer.function)
         source, target = register(node.source or node), register(node)
         other = register(node.other) if node.other else None
         uniform = isinstance(node.layer, nn.Filtered) and node.layer.filter_var is None
@@ -113,19 +132,27 @@ class Plan:
         if self.awaits_range(node):
             return []
         kernel, variances = register(node), self.ranges.get(node)
-        value = maps.choose(function, variances, self.dtype)
-        self.errors[node] = value.error
+        value = self._map(node, function, variances, slack=1)
         if not self.tangent:
             return value.on(kernel, kernel)
         # By Price's theorem, the map's derivative in k12 is the map of phi'. Where a variance is
         # 0 the NTK is too, so the slope there does not matter.
         variances = variances and replace(variances, has_zero=False)
         slack = maps.TANGENT_SLACK[self.dtype.itemsize]
-        slope = maps.choose(derivative(function), variances, self.dtype, math.sqrt(slack))
-        self.errors[node] = max(value.error, slope.error / slack)
+        slope = self._map(node, derivative(function), variances, math.sqrt(slack))
         carry = Step(lower(k12 * rules.other), kernel + 1, kernel + 1, SLOPE)
         carried = [replace(step, tangent=True) for step in (*slope.on(kernel, SLOPE), carry)]
         return carried + value.on(kernel, kernel)
+
+    def _map(
+        self, node: Node, function: sp.Expr, variances: maps.Range | None, slack: float
+    ) -> maps.Map:
+        try:
+            chosen = maps.choose(function, variances, self.dtype, slack)
+        except InputError as error:
+            raise InputError(f"{node.label}: {error}") from None
+        self.maps.setdefault(node, []).append(chosen)
+        return chosen.doubted() if self.jitter else chosen
 
 
 def register(node: Node) -> int:
@@ -153,6 +180,15 @@ def planes_of(nodes: Sequence[Node], base: int = 0, pool: Sequence[Window] = ())
         last.layer.index if isinstance(last.layer, nn.Pixel) else nothing,
         pool or nothing,
     )
+
+
+def _magnified(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes before the last layer that tells the least variance from 0."""
+    for number, node in reversed(list(enumerate(nodes))):
+        jumps = isinstance(node.layer, nn.Activation) and not is_continuous(node.layer.function)
+        if jumps or isinstance(node.layer, nn.LayerNorm):
+            return set(nodes[:number])
+    return set()
 
 
 def _crosses_pixels(node: Node) -> bool:

@@ -5,9 +5,8 @@ q*, it multiplies small gaps between inputs by chi = weight_var E[phi'(u)^2]. Na
 Schoenholz et al. (2017).
 """
 
-import functools
 import math
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +14,16 @@ import numpy as np
 import scipy
 import sympy as sp
 
-from widelimit.kernels.activations import x
 from widelimit.kernels.derive import function_of
-from widelimit.kernels.errors import InputError, variance
-from widelimit.kernels.expectations import quadrature
+from widelimit.kernels.errors import AccuracyWarning, InputError, variance
+from widelimit.kernels.expectations import moments, quadrature
 from widelimit.kernels.expectations.conditions import has_tangent_kernel
 from widelimit.kernels.expectations.pieces import derivative
+from widelimit.kernels.expectations.quadrature import Integral
+from widelimit.kernels.variance_map import ROUNDING, SMALLEST, VarianceMap
 
-SMALLEST, LARGEST = 1e-12, 1e8  # variances beyond these count as 0 and as infinite
+ACCURACY = 1e-6
 _CRITICAL = 1e-6  # chi this near 1 is 1: a depth scale of a million layers
-_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class FixedPoint:
     """Where depth takes the variance and the correlation, and how fast.
 
     A deviation from q* or from c* falls by a factor e over its depth scale. If `variance` is 0 or
-    infinite, the rest are their limits as the variance goes there.
+    infinite, the rest are taken at 1e-30 or 1e30, or where the activation overflows.
     """
 
     phase: str  # "ordered", "critical" or "chaotic", by chi
@@ -47,7 +46,8 @@ class FixedPoint:
 class CriticalPoint:
     """The variances at which `variance` is a fixed point and chi is 1.
 
-    It is `stable` unless depth drives nearby variances away from it, as for SiLU and GELU.
+    It is `stable` unless depth drives nearby variances away from it, on either side, as for SiLU
+    and GELU.
     """
 
     weight_var: float
@@ -56,14 +56,11 @@ class CriticalPoint:
     stable: bool
 
 
-def mean_square(function: sp.Expr, q: float) -> float:
-    """V(q), or infinity where it cannot be resolved."""
-    value, error = quadrature.expectation(function, q, q, q)
-    return value if error <= 1e-6 * value else math.inf
-
-
-def mean_square_slope(function: sp.Expr, q: float) -> float:
-    return mean_square(derivative(function), q) if has_tangent_kernel(function) else math.inf
+def mean_square_slope(function: sp.Expr, q: float) -> Integral:
+    """E[phi'(u)^2], which is infinite for a function that jumps."""
+    if not has_tangent_kernel(function):
+        return Integral(math.inf, 0)
+    return moments.mean_square(derivative(function), q)
 
 
 def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoint:
@@ -74,19 +71,21 @@ def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoin
     (1.7562037, 0.1841397)
     """
     function, q = function_of(activation), variance("fixed_variance", fixed_variance)
-    slope = mean_square_slope(function, max(q, SMALLEST))
+    slope = _checked(mean_square_slope(function, q or SMALLEST), function, q)
     if not 0 < slope < math.inf:
         raise InputError(
             f"{function} has no critical point: E[phi'(u)^2] is {slope:g} at q* = {q:g}"
         )
-    bias_var = q - mean_square(function, q) / slope
-    if bias_var < -10 * _ROUNDING * q:
+    value, error = square = moments.mean_square(function, q)
+    bias_var = q - _checked(square, function, q) / slope
+    noise = 10 * ROUNDING * q + (error / slope if value < math.inf else 0)
+    if bias_var < -noise:
         raise InputError(
             f"{function} has no critical point at q* = {q:g}: it would take a bias variance of "
             f"{bias_var:.3g}. Try a larger fixed_variance"
         )
-    stable = abs(_variance_slope(function, max(q, SMALLEST))) / slope <= 1 + _CRITICAL
-    return CriticalPoint(1 / slope, bias_var if bias_var > 10 * _ROUNDING * q else 0.0, q, stable)
+    stable = VarianceMap(function, 1 / slope, bias_var).attracts(q)
+    return CriticalPoint(1 / slope, bias_var if bias_var > noise else 0.0, q, stable)
 
 
 def fixed_point(
@@ -100,69 +99,62 @@ def fixed_point(
     """
     function = function_of(activation)
     weight_var, bias_var = variance("weight_var", weight_var), variance("bias_var", bias_var)
-    start = min(max(variance("initial_variance", initial_variance), SMALLEST), LARGEST)
-
-    def next_variance(q: float) -> float:
-        return bias_var + (weight_var and weight_var * mean_square(function, q))
-
-    q, settled = _settle(next_variance, start)
-    chi = weight_var and weight_var * mean_square_slope(function, q)
-    # Where the variance vanishes or explodes, a correlation is taken relative to the new one.
-    growth = 1 if settled == q else next_variance(q) / q or 1
+    layer = VarianceMap(function, weight_var, bias_var)
+    q, settled, error = layer.settle(variance("initial_variance", initial_variance))
+    if error > ACCURACY:
+        _warn(f"the fixed point of {function} is so shallow that q* = {q:.3g}", error)
+    chi = weight_var and weight_var * _checked(mean_square_slope(function, q), function, q)
     phase = "critical" if abs(chi - 1) <= _CRITICAL else "ordered" if chi < 1 else "chaotic"
-
-    def excess(c: float) -> float:
-        covariance = bias_var + weight_var * quadrature.expectation(function, q, c * q, q).value
-        return covariance / (q * growth) - c
-
-    correlation, slope = 1.0, chi / growth
+    # Where the variance vanishes or explodes, a correlation is taken relative to the new one.
+    after = q if settled == q else layer.next(q).value or q
+    correlation, slope = 1.0, chi * (q / after)
     if slope > 1 + _CRITICAL:
-        # The map is convex and steeper than 1 at 1, so it crosses once below.
-        below = next((1 - gap for gap in np.geomspace(0.5, 1e-9, 30) if excess(1 - gap) < 0), None)
-        if below is not None:
-            correlation = (
-                scipy.optimize.brentq(excess, 0, below, xtol=1e-14)
-                if excess(0) > _ROUNDING
-                else 0.0
-            )
-            step = min(1e-4, (1 - correlation) / 10)
-            slope = 1 + (excess(correlation + step) - excess(correlation - step)) / (2 * step)
-    scales = _depth_scale(weight_var * _variance_slope(function, q)), _depth_scale(slope)
+        correlation, slope = _chaotic_correlation(layer, q, after) or (correlation, slope)
+    scales = _depth_scale(layer.slope(q)), _depth_scale(slope)
     return FixedPoint(phase, settled, correlation, chi, *scales)
 
 
-def _variance_slope(function: sp.Expr, q: float) -> float:
-    """V'(q) = E[phi(u)^2 (u^2/q - 1)] / (2 q), which holds across kinks too."""
-    return (mean_square(function * x, q) / q - mean_square(function, q)) / (2 * q)
+def _chaotic_correlation(layer: VarianceMap, q: float, after: float) -> tuple[float, float] | None:
+    """c* and the map's slope there. It is convex and steeper than 1 at 1, so crosses once below."""
+    function, errors = layer.function, [0.0]
+
+    def excess(c: float) -> float:
+        value, error = moments.expectation(function, q, c * q, q)
+        errors.append(layer.weight_var * error / after)
+        return (layer.bias_var + layer.weight_var * value) / after - c
+
+    below = next((1 - gap for gap in np.geomspace(0.5, 1e-9, 15) if excess(1 - gap) < 0), None)
+    if below is None:
+        return None
+    c = scipy.optimize.brentq(excess, 0, below, xtol=1e-14) if excess(0) > ROUNDING else 0.0
+    error = errors[-1]
+    step = (1 - c) / 5000
+    slope = 1 + (excess(c + step) - excess(c - step)) / (2 * step)
+    if slope > 0.9 and has_tangent_kernel(function):  # by Price's theorem, with no cancellation
+        slopes = quadrature.expectation(derivative(function), q, c * q, q).value
+        slope = layer.weight_var * (q / after) * slopes
+    if error > ACCURACY * abs(1 - slope):
+        _warn(f"{function} varies too fast at variance {q:.3g}, so c*", error / abs(1 - slope))
+    return c, slope
 
 
-def _settle(step: Callable[[float], float], start: float) -> tuple[float, float]:
-    """The first fixed point in the direction of travel: where to evaluate it, and its value."""
+def _checked(found: Integral, function: sp.Expr, q: float) -> float:
+    value, error = found
+    if error > ACCURACY * value:
+        _warn(f"{function} is too rough at variance {q:.3g}, so its mean square", error / value)
+    return value
 
-    @functools.cache
-    def drift(q: float) -> float:
-        return float(step(q) / q - 1)
 
-    if abs(drift(start)) <= _ROUNDING:
-        return start, start
-    q, rising = start, drift(start) > 0
-    while SMALLEST <= (after := q * 2 ** (0.5 if rising else -0.5)) <= LARGEST:
-        if math.isinf(drift(after)):
-            break
-        if (drift(after) > 0) != rising and abs(drift(after)) > _ROUNDING:
-            root = (
-                scipy.optimize.brentq(drift, q, after, xtol=1e-300)
-                if drift(q) * drift(after) < 0
-                else q
-            )
-            return root, root
-        q = after
-    return q, math.inf if rising else 0.0
+def _warn(what: str, error: float) -> None:
+    warnings.warn(
+        f"{what} may be off by {min(error, 1):.0e}, where {ACCURACY:.0e} is promised. Try other "
+        "variances, or a smoother activation",
+        AccuracyWarning,
+        stacklevel=4,
+    )
 
 
 def _depth_scale(factor: float) -> float:
     """The layers over which a deviation falls by e; infinite if it does not fall."""
     size = abs(factor)
-    return (
-        math.inf if not size < 1 - _CRITICAL else -1 / math.log(size) if size > _ROUNDING else 0.0
-    )
+    return math.inf if not size < 1 - _CRITICAL else -1 / math.log(size) if size > ROUNDING else 0.0

@@ -1,11 +1,11 @@
-"""Fit the plan to the inputs, by finding the variances that reach each activation."""
+"""Fit the plan to the inputs: to the variances that reach each activation, and to the promise."""
 
 import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from widelimit.kernels import chaos, devices, machine, maps, memory
+from widelimit.kernels import conditioning, devices, machine, maps, memory, probe
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.graph import Graph, Node
@@ -14,7 +14,9 @@ from widelimit.kernels.plan import Plan
 from widelimit.kernels.progress import Progress
 from widelimit.kernels.variances import Variances
 
-_PROBED = 4
+_DOUBLE = np.dtype(np.float64)
+_PINNED_FROM = {8: 1e-12, 4: 1e-5}  # a bound on rounding, by bytes in a float
+_STORED_GAIN = 100  # up to which a stored closed form needs no examination
 
 
 def fitted_plan(
@@ -25,11 +27,55 @@ def fitted_plan(
     *,
     tangent: bool,
     progress: bool,
+    diagonal: bool = False,
+    wide: bool = False,
 ) -> Plan:
-    ranges: dict[Node, maps.Range] = {}
-    plan = Plan(graph, dtype, tangent=tangent)
+    """A plan that keeps the promised accuracy, in float64 if that takes it, or else a warning.
+
+    With `diagonal`, only each input against itself is wanted. With `wide`, it runs in float64.
+    """
+    plan = Plan(graph, _DOUBLE if wide else dtype, tangent=tangent, result_dtype=dtype)
+    memory.require_room(plan, devices.for_backend(backend))
+    if not any(isinstance(node.layer, nn.Activation) for node in graph.nodes):
+        return plan
+    plan, ranges = _with_ranges(plan, sides, backend, progress)
+    if plan.dtype != _DOUBLE and not _is_within_promise(plan, ranges):
+        plan = plan.changed(dtype=_DOUBLE)
+    bound = conditioning.bound(plan, ranges, plan.dtype)
+    doubtful = not _is_within_promise(plan, ranges)
+    if doubtful or bound.reaches_steep or bound.kernel > _PINNED_FROM[plan.dtype.itemsize]:
+        plan = plan.changed(pinned=True)
+    memory.require_room(plan, devices.for_backend(backend))
+    if doubtful:
+        _warn_if_off(plan, probe.worst_entry(plan, sides, backend, diagonal=diagonal))
+    return plan
+
+
+def _with_ranges(
+    plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool
+) -> tuple[Plan, dict[Node, maps.Range]]:
+    """The plan with every step in place, and the ranges of all maps that depend on the scale."""
+    plan = _surveyed(plan, sides, backend, progress)
+    stored = {
+        node: node.layer.function
+        for node in plan.graph.nodes
+        if isinstance(node.layer, nn.Activation)
+        and node not in plan.ranges
+        and not conditioning.is_scale_free(node.layer.function)
+    }
+    if not stored:
+        return plan, dict(plan.ranges)
+    if not plan.tangent:  # only the map itself is stored
+        peaks = _at_the_largest(plan, sides, backend, in_head=bool(stored.keys() & plan.graph.head))
+        gains = (conditioning.slope(stored[node], peaks[node]).gain for node in stored)
+        if max(gains) <= _STORED_GAIN:
+            return plan, peaks | dict(plan.ranges)
+    plan = _surveyed(plan.changed(wary=True, ranges={}), sides, backend, progress)
+    return plan, dict(plan.ranges)
+
+
+def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool) -> Plan:
     xp = devices.for_backend(backend)
-    memory.require_room(plan, xp)
 
     def in_body(inputs: Inputs) -> Variances:
         variances = Variances(plan, *inputs, xp)
@@ -38,62 +84,80 @@ def fitted_plan(
 
     def survey(measure: Callable[[Inputs], Variances], size: int, threads: int) -> Plan:
         parts = [side.part(rows) for side in sides for rows in slices(0, len(side.x), size)]
-        found = dict(ranges)
+        found = dict(plan.ranges)
         with Progress("variances", len(parts), show=progress) as bar:
             for variances in machine.in_parallel(measure, parts, threads):
                 for node, seen in variances.ranges.items():
                     found[node] = found.get(node, seen) | seen
                 bar.advance(1)
-        ranges.update(found)
-        return Plan(graph, dtype, tangent=tangent, ranges=found)
+        if plan.dtype != _DOUBLE and _is_too_steep(plan, found):  # spares fitting them twice
+            return plan.changed(ranges=found, dtype=_DOUBLE)
+        return plan.changed(ranges=found)
 
-    if any(map(plan.awaits_range, graph.body)):
+    if any(map(plan.awaits_range, plan.graph.body)):
         plan = survey(in_body, max(inputs_in_a_pass(plan, xp) // 4, 1), devices.threads(xp))
         memory.require_room(plan, xp)
-    if any(map(plan.awaits_range, graph.head)):  # after pooling, these need the finished body
+    if any(map(plan.awaits_range, plan.graph.head)):  # after pooling, these need the finished body
         job = Job(plan, backend)
         plan = survey(
             lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers
         )
-    _warn_of_errors(plan)
-    if _is_chaotic(plan, sides, backend):
-        return Plan(graph, dtype, tangent=tangent, ranges=ranges, pinned=True)
     return plan
 
 
-def _is_chaotic(plan: Plan, sides: Sequence[Inputs], backend: str) -> bool:
-    """Judged on a few inputs, since a layer or two make variances alike."""
-    functions = {
-        node: node.layer.function
-        for node in plan.graph.nodes
-        if isinstance(node.layer, nn.Activation)
-    }
-    if len(functions) < 2 or not any(map(chaos.can_amplify, functions.values())):
+def _at_the_largest(
+    plan: Plan, sides: Sequence[Inputs], backend: str, *, in_head: bool
+) -> dict[Node, maps.Range]:
+    """The variances of each side's largest input, where erf is steepest."""
+    found: dict[Node, maps.Range] = {}
+    for side in sides:
+        largest = probe.extreme_inputs(side.x)[0]
+        inputs = side.part(slice(largest, largest + 1))
+        if plan.crosses_pixels and in_head:
+            variances, _ = Job(plan, backend).variances(inputs)
+        else:
+            variances = Variances(plan, *inputs, devices.for_backend(backend))
+            variances.body()
+            variances.head()
+        for node, peak in variances.peaks.items():
+            seen = maps.Range.of(np.array([float(peak)]))
+            found[node] = found.get(node, seen) | seen
+    return found
+
+
+def _is_too_steep(plan: Plan, ranges: dict[Node, maps.Range]) -> bool:
+    bound = conditioning.bound(plan, ranges, plan.dtype)
+    return max(bound.kernel, bound.tangent) > maps.promise(plan.dtype, tangent=plan.tangent)
+
+
+def _is_within_promise(plan: Plan, ranges: dict[Node, maps.Range]) -> bool:
+    """Whether it is so for any inputs with those variances."""
+    chosen = [each for pair in plan.maps.values() for each in pair]
+    summed = sum(each.error for each in chosen)
+    if plan.dtype != _DOUBLE and summed > maps.promise(plan.dtype, tangent=plan.tangent):
         return False
-    xp, side = devices.for_backend(backend), max(sides, key=lambda side: len(side.x))
-    count = min(_PROBED, inputs_in_a_pass(plan, xp))
-    sample = side.part(slice(None, None, -(-len(side.x) // count)))
-    if plan.crosses_pixels and functions.keys() & plan.graph.head:
-        variances, _ = Job(plan, backend).variances(sample)
-    else:
-        variances = Variances(plan, *sample, xp)
-        variances.body()
-        variances.head()
-    return chaos.is_chaotic(
-        chaos.gain(function, float(variances.means[node].max()))
-        for node, function in functions.items()
+    return not any(each.guarded for each in chosen) and not _is_too_steep(plan, ranges)
+
+
+def _warn_if_off(plan: Plan, found: probe.Finding) -> None:
+    promise = maps.promise(plan.result_dtype, tangent=plan.tangent)
+    if found.error <= promise:
+        return
+    size = (
+        f"entry [{found.row}, {found.column}] of the kernel, and others like it, may be off by "
+        f"{min(found.error, 2):.0e} of the diagonal, where {promise:.0e} is promised"
     )
-
-
-def _warn_of_errors(plan: Plan) -> None:
-    node = max(plan.errors, key=plan.errors.__getitem__, default=None)
-    slack = maps.TANGENT_SLACK[plan.dtype.itemsize] if plan.tangent else 1
-    promise = slack * maps.PROMISE[plan.dtype.itemsize]
-    if node and not (error := slack * plan.errors[node]) <= promise:
-        warnings.warn(
-            f"{node.label}: its Gaussian expectation may be off by {error:.0e} of the diagonal, "
-            f"where {promise:.0e} is usual, at {plan.ranges.get(node)}. Variances nearer to 1, or "
-            "a smoother activation, do better",
-            AccuracyWarning,
-            stacklevel=5,
+    errors = {n: each.error for n, pair in plan.maps.items() for each in pair if each.guarded}
+    if errors:
+        node = max(errors, key=errors.__getitem__)
+        cause = (
+            f"{node.label}: its Gaussian expectation loses digits at {plan.ranges[node]}, so "
+            f"{size}. Variances nearer to 1, or a smoother activation, do better"
         )
+    else:
+        cause = (
+            f"the network is so steep that it magnifies rounding between nearly equal inputs, so "
+            f"{size}. Merge such inputs, or use fewer layers, smaller variances or a smoother "
+            "activation"
+        )
+    warnings.warn(cause, AccuracyWarning, stacklevel=6)

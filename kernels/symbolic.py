@@ -194,7 +194,7 @@ def _by_quadrature(function: sp.Expr, name: str) -> Any:
     def evalf(call: sp.Expr, precision: int) -> sp.Expr | None:
         numbers = all(argument.is_number for argument in call.args)
         return (
-            sp.Float(quadrature.expectation(function, *map(float, call.args)).value)
+            sp.Float(quadrature.checked(function, *map(float, call.args)).value)
             if numbers
             else None
         )

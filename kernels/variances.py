@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from widelimit.kernels import devices, invariants, maps, rules
 from widelimit.kernels import layers as nn
-from widelimit.kernels import maps, rules
 from widelimit.kernels.backends import arrays
 from widelimit.kernels.backends.numpy import pixel_numbers, windows
 from widelimit.kernels.errors import InputError
-from widelimit.kernels.expectations import hermite
+from widelimit.kernels.expectations import moments
 from widelimit.kernels.graph import Node
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.plan import Plan, register, row_length
@@ -65,7 +65,7 @@ class Variances:
         self._last = plan.graph.input
         self._held: dict[int | None, Any] = {}
         self.ranges: dict[Node, maps.Range] = {}
-        self.means: dict[Node, Array] = {}  # over pixels, of the variances at each activation
+        self.peaks: dict[Node, Array] = {}  # the largest variance that reaches each activation
         self.k: Array = np.empty(0)
 
     def body(self) -> Any:
@@ -84,7 +84,7 @@ class Variances:
         """A row of terms for each input, given its variance `k` after the readout."""
         self._held = {KERNEL: self.k}
         rows = self._run(self._plan.graph.head, row_length(self._plan.head))
-        self._check_floor(self._last, abs(self._held[KERNEL]), 1)
+        self._check_floor(self._last, abs(self._held[KERNEL]), 1, self._plan.result_dtype)
         if self._xp is not np and self._vanished.any():
             self._repeat_on_host()
         return rows
@@ -131,13 +131,14 @@ class Variances:
         if isinstance(node.layer, nn.Activation | nn.LayerNorm):
             k = xp.maximum(xp.take(held[register(node)].reshape(len(self._x), -1), own, axis=1), 0)
             variances[:, own_pixels] = k
-            self.means[node] = k.sum(axis=1) / max(len(own), 1)
+            self.peaks[node] = variances.max()
             if isinstance(node.layer, nn.Activation) and plan.awaits_range(node):
                 self.ranges[node] = seen = maps.Range.of(k)
                 function, place = node.layer.function, register(node)
                 if one_pixel:
-                    squares = hermite.mean_squares(function, variances)
-                    held[place] = xp.take(squares, left, axis=1) * in_use
+                    with np.errstate(all="ignore"):
+                        squares = moments.norm_table(function, variances)[0] ** 2
+                    held[place] = xp.where(in_use, xp.take(squares, left, axis=1), 0)
                     return []
                 steps = maps.choose(function, seen, np.dtype(float), maps.ROUGH).on(place, place)
 
@@ -158,6 +159,8 @@ class Variances:
                         step, window, held.get(step.other), on_left, on_right
                     )
         k = held[register(node)]
+        if in_order and node in plan.magnified:  # far from where it fires, a map gives 0
+            self._underflowed |= bool(((k == 0) & (variances > 0)).any())
         held[register(node)] = xp.where(in_use, xp.take(k, left, axis=1) if in_order else k, 0)
         return tables
 
@@ -195,21 +198,24 @@ class Variances:
         headroom = max(4, self._plan.longest_sum, self._x.shape[-1] if node.source is None else 0)
         if not peaks.max() <= float(limits.max) / headroom:
             raise self._out_of_range(node, "a variance is too large")
+        if isinstance(node.layer, nn.Activation):
+            invariants.check_bound(node.label, node.layer.function, peaks)
         if isinstance(node.layer, nn.Affine):
             scale = node.layer.weight_var
             if scale and not float(limits.tiny) <= scale <= float(limits.max):
                 raise self._out_of_range(node, f"weight_var {scale:g} is out of range")
             # What the layers before lost to underflow comes out of this one multiplied.
-            self._check_floor(node, peaks, max(scale, 1))
+            self._check_floor(node, peaks, max(scale, 1), self._plan.dtype)
 
-    def _check_floor(self, node: Node, peaks: Array, gain: float) -> None:
+    def _check_floor(self, node: Node, peaks: Array, gain: float, dtype: np.dtype) -> None:
         self._vanished |= (peaks <= 0) & ~self._blank
         not_truly_zero = (peaks > 0) | (~self._blank & self._underflowed)
-        if (not_truly_zero & (peaks < float(np.finfo(self._plan.dtype).tiny) * gain)).any():
+        if (not_truly_zero & (peaks < float(np.finfo(dtype).tiny) * gain)).any():
             raise self._out_of_range(node, "a variance is too small")
+        devices.require_no_flushing(self._xp, self._plan.dtype, peaks, gain)
 
     def _out_of_range(self, node: Node, what: str) -> InputError:
-        dtype = self._plan.dtype
+        dtype = self._plan.result_dtype
         return InputError(
             f"{node.label}: {what} for {dtype}. Bring the inputs and variances nearer to 1"
             + ", or use float64" * (dtype != np.float64)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, machine
+from widelimit.kernels import devices, full_gpu, machine
 from widelimit.kernels.errors import InputError, one_of, shown, whole_number
 from widelimit.kernels.inputs import Array, as_inputs, real_type
 from widelimit.kernels.layers import Dropout
@@ -56,6 +56,7 @@ def drawn_and_run(
 class Drawing:
     """The checked arguments of `sample`, `monte_carlo` or `RandomNetworks`."""
 
+    @full_gpu.explained()
     def __init__(
         self,
         net: Network,

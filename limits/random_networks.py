@@ -1,18 +1,18 @@
 """The Monte Carlo kernel (Eq. 21) between any two sets of inputs, for tiles and posteriors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import machine
+from widelimit.kernels import devices, machine
 from widelimit.kernels.errors import whole_number
 from widelimit.kernels.inference.covariance import Covariance, Rows
 from widelimit.kernels.inputs import Array, real_type
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress, Report
-from widelimit.limits.drawing import Drawing, batches
+from widelimit.limits.drawing import Drawing, Summary, batches
 from widelimit.limits.finite import FiniteNetwork, Width
 from widelimit.limits.weights import Block
 
@@ -76,7 +76,7 @@ class RandomNetworks(Covariance):
 
         with Progress("", self.draws / self.parts, show=False, report=report) as bar:
             blocks = jobs[0].every_block(part, self.parts)
-            found = machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads)
+            found = _in_parallel(one_block, blocks, threads, jobs[0].xp)
             for draws, products in found:
                 total += products
                 bar.advance(draws)
@@ -96,7 +96,7 @@ class RandomNetworks(Covariance):
 
         blocks, threads = job.every_block(), job.threads(2**23, len(total))
         with Progress("variances", job.block_count, show=progress) as bar:
-            for found in machine.in_parallel(np.errstate(all="ignore")(one_block), blocks, threads):
+            for found in _in_parallel(one_block, blocks, threads, job.xp):
                 total += found
                 bar.advance(1)
         return total / self.draws + job.network.bias_var
@@ -104,6 +104,13 @@ class RandomNetworks(Covariance):
     def _drawing(self, rows: Rows) -> Drawing:
         drawn = self.width, 1, self.draws, self.seed
         return Drawing(self.net, rows.x, *drawn, False, self.backend, self.dtype)
+
+
+def _in_parallel(
+    work: Callable[[Block], Summary], blocks: Iterable[Block], threads: int, xp: Any
+) -> Iterator[Summary]:
+    quietly = np.errstate(all="ignore")(work)
+    return machine.in_parallel(devices.for_other_threads(xp, quietly), blocks, threads)
 
 
 def _features(jobs: list[Drawing], sides: list[Rows], block: Block) -> Iterator[list[Array]]:

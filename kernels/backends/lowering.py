@@ -131,5 +131,6 @@ def split_sum(formula: Formula) -> tuple[sp.Sum | None, Formula]:
 def constants(formula: Formula) -> tuple[str, ...]:
     """The names of the constants that the formula uses. `filter_var`, a list, comes last."""
     sizes = rules.channels, rules.pixels, rules.filter_size
-    named = (rules.bias_var, rules.weight_var, *sizes, rules.rate, orientation, rules.filter_var)
+    others = rules.rate, rules.jitter, orientation
+    named = (rules.bias_var, rules.weight_var, *sizes, *others, rules.filter_var)
     return tuple(str(symbol) for symbol in named if formula.expressions.has(symbol))

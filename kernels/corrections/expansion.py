@@ -11,20 +11,27 @@ are the blocks (x, x), (x, y) and (y, y).
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import scipy
+import sympy as sp
 
-from widelimit.kernels.activations import on_arrays
-from widelimit.kernels.corrections import derivatives
+from widelimit.kernels.corrections import derivatives, nodes
 from widelimit.kernels.corrections.chain import Affine, Hidden
+from widelimit.kernels.errors import AccuracyWarning, InputError, shown
+from widelimit.kernels.expectations import faithful, mesh
 from widelimit.kernels.inputs import Array
 
+OVERFLOW = "the 1/n theory overflows. Bring the inputs and variances nearer to 1"
 COMPRESSED = 192  # up to this many entries, as many probes stand for all the rest
 VALUES_IN_A_BATCH = 2**21
 _LEFT, _RIGHT = [0, 0, 2], [0, 2, 2]  # the blocks that hold each block's two variances
 _SOBOL_BITS = 30
+_SOBOL_ERROR = 0.1  # the most that random points would have, for one pixel's fourth moment
+_EIGHTH = mesh.ROUGH._replace(power=8)
+_SMALLEST = 1e-140  # a variance whose square is still a float
 
 
 class Expansion:
@@ -50,9 +57,9 @@ class Expansion:
             if isinstance(link, Affine):
                 kernel = _times(link.whole.matrix, kernel) + link.whole.offset[:, None, None]
             else:
-                before, kernel = kernel, self._activate(link, kernel)
+                before, kernel = _in_range(kernel), _in_range(self._activate(link, kernel))
                 sources.append((number, link, before, kernel[link.entries]))
-        self.kernel = kernel[0]
+        self.kernel = _in_range(kernel)[0]
         for (number, link, before, mean), share in zip(sources, shares, strict=True):
             for probes in self._probes(link, before, mean):
                 output = self._carry(probes * math.sqrt(share), links[number + 1 :])
@@ -92,9 +99,13 @@ class Expansion:
         """phi(u) as (pixels, 2 inputs, pairs, nodes), and the nodes' weights."""
         pixels, pairs = link.pixels, covariance.shape[2]
         if pixels == 1:
-            *both, weights = derivatives.bivariate_rule(link.function, covariance[0].T)
-            yield np.stack(both)[None], weights
+            swapped = (covariance[0, 2] > covariance[0, 0])[:, None]
+            for part in nodes.in_parts(link.function, covariance[0].T):
+                *both, weights = (a.reshape(pairs, -1) for a in np.broadcast_arrays(*part[2:]))
+                yield np.where(swapped, both[::-1], both)[None], weights
             return
+        sd = math.sqrt(abs(covariance[:, ::2].max()))  # of the unit that varies most
+        _warn_of_heavy_tails(link.function, sd, self._points)
         xx, xy, yy = covariance.transpose(1, 2, 0).reshape(3, pairs, pixels, pixels)
         # Sobol's first axes are its best, so they get the largest eigenvalues.
         root = _root(np.block([[xx, xy], [xy.swapaxes(1, 2), yy]]))
@@ -103,7 +114,8 @@ class Expansion:
         batch = min(1 << max(room.bit_length() - 1, 0), self._points)
         for _ in range(self._points // batch):
             normals = scipy.special.ndtri(sobol.random(batch) + 0.5 ** (_SOBOL_BITS + 1))
-            units = on_arrays(link.function)(root @ normals.T).reshape(pairs, 2, pixels, batch)
+            units = faithful.values(link.function, root @ normals.T, sd)
+            units = units.reshape(pairs, 2, pixels, batch)
             yield units.transpose(2, 1, 0, 3), np.array(1 / self._points)
 
     def _carry(self, probes: Array, links: Sequence[Hidden | Affine]) -> Array:
@@ -130,6 +142,29 @@ class Expansion:
                 parts = _triples(link, bias, link.entries, link.reads)
                 bias = self._curvature[link] + _dot(self._derivatives[link][0], parts)
         return np.zeros_like(self.variance) if bias is None else np.asarray(bias[0])
+
+
+def _in_range(kernel: Array) -> Array:
+    peaks = np.abs(kernel[:, ::2]).max(axis=0)
+    if not np.isfinite(peaks).all():
+        raise InputError(OVERFLOW)
+    if ((peaks > 0) & (peaks < _SMALLEST)).any():
+        raise InputError("the 1/n theory underflows. Bring the inputs and variances nearer to 1")
+    return kernel
+
+
+def _warn_of_heavy_tails(function: sp.Expr, sd: float, points: int) -> None:
+    """The Sobol rule sees phi^4 only as far into the tails as its points reach."""
+    fourth, eighth = (mesh.fitted(function, sd, each).norm for each in (mesh.FOURTH, _EIGHTH))
+    needed = (np.float64(eighth) / fourth) ** 8 / _SOBOL_ERROR**2 if fourth else 0
+    if not needed <= points:
+        warnings.warn(
+            f"the activation {shown(str(function))} has tails that {points:,} Sobol points may "
+            f"miss, so the 1/n terms may be off by over {_SOBOL_ERROR:.0%}. Give points="
+            f"2**{np.ceil(np.log2(needed)):.0f}, or bring the variances nearer to 1",
+            AccuracyWarning,
+            stacklevel=2,
+        )
 
 
 def _triples(link: Hidden, values: Array, wanted: Array, held: Array) -> list[Array]:

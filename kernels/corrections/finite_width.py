@@ -12,9 +12,14 @@ from scipy import special
 from widelimit.kernels import devices, machine
 from widelimit.kernels import layers as nn
 from widelimit.kernels.backends import arrays
-from widelimit.kernels.corrections import derivatives, pixel_pairs
+from widelimit.kernels.corrections import derivatives, nodes, pixel_pairs
 from widelimit.kernels.corrections.chain import SMALLER, Affine, Hidden, chain, checked_graph
-from widelimit.kernels.corrections.expansion import COMPRESSED, VALUES_IN_A_BATCH, Expansion
+from widelimit.kernels.corrections.expansion import (
+    COMPRESSED,
+    OVERFLOW,
+    VALUES_IN_A_BATCH,
+    Expansion,
+)
 from widelimit.kernels.errors import InputError, by, fraction, shown, whole_number
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs
@@ -128,9 +133,8 @@ def finite_width(
     chunks = [slice(start, start + at_once) for start in range(0, pairs, at_once)]
     sums, visits = np.zeros((3, count, count)), np.zeros((count, count))
     with machine.using(threads), Progress("1/n theory", len(chunks), show=progress) as bar:
-        for link in hidden:  # SymPy's and mpmath's state is not for threads to share
-            derivatives.derivatives(link.function, np.array([[1, 0.5, 1]]))
-            derivatives.value(link.function, np.array([[1, 0.5, 1]]))
+        for link in hidden:  # once, and not in every thread
+            derivatives.prepare(link.function)
 
         def expand(chunk: slice) -> Expansion:
             sides = (
@@ -149,7 +153,7 @@ def finite_width(
                 np.add.at(total, at, part)
             bar.advance(1)
     if not np.isfinite(sums).all():
-        raise InputError("the 1/n theory overflows. Bring the inputs and variances nearer to 1")
+        raise InputError(OVERFLOW)
     return FiniteWidth(*((sums + sums.swapaxes(1, 2)) / (visits + visits.T)))
 
 
@@ -165,7 +169,7 @@ def _blocks(first: Array, second: Array) -> Array:
 def _shares(relative_widths: Sequence[float] | None, layers: int) -> list[float]:
     given = [1.0] * layers if relative_widths is None else relative_widths
     listed = isinstance(given, Sequence | np.ndarray) and len(given) == layers
-    if not (listed and all(isinstance(r, numbers.Real) and 0 < float(r) < math.inf for r in given)):
+    if not (listed and all(isinstance(r, numbers.Real) and 1e-300 < r < 1e300 for r in given)):
         raise InputError(
             f"relative_widths must be a positive number for each of the {layers} hidden layers; "
             f"got {shown(relative_widths)}"
@@ -196,11 +200,11 @@ def _operations(links: Sequence[Hidden | Affine], points: int) -> float:
         if isinstance(link, Affine):
             to_the_output += 3 * link.linear.nnz
             continue
-        size, nodes = 3 * len(link.entries), points if link.pixels > 1 else derivatives.NODES
+        size, count = 3 * len(link.entries), points if link.pixels > 1 else nodes.USUAL
         closed = derivatives.usable_form(link.function) is not None
         total += 3 * link.pixels**2 * (40 if closed else 2000)
-        total += size * (120 if closed else 50 * derivatives.NODES)
-        total += nodes * (link.pixels**2 / 5 + 50 * link.pixels + 8 * size) + 2 * link.pixels**3
-        total += (nodes if size > COMPRESSED else size) * to_the_output
+        total += size * (120 if closed else 50 * nodes.USUAL)
+        total += count * (link.pixels**2 / 5 + 50 * link.pixels + 8 * size) + 2 * link.pixels**3
+        total += (count if size > COMPRESSED else size) * to_the_output
         to_the_output += 12 * size + 1e4 / (size or 1)
     return total

@@ -45,16 +45,36 @@ def decompose(function: sp.Expr) -> dict[Atom, sp.Expr]:
         if edge != 0 and split.branches[number] != split.branches[number + 1]:
             raise NoClosedFormError(f"its pieces meet at x = {float(edge):.6g}, not only at 0")
     left, right = sides[0], sides[-1]
+    try:
+        atoms = _atoms(left, right)
+    except NoClosedFormError:
+        raise NoClosedFormError(f"no rule covers {_obstacle(function)}") from None
+    if len(atoms) > MOST_ATOMS:
+        raise NoClosedFormError(f"it has {len(atoms)} terms, and the rules take {MOST_ATOMS}")
+    return atoms
+
+
+def _atoms(left: sp.Expr, right: sp.Expr) -> dict[Atom, sp.Expr]:
+    """Of the function that is `left` below 0 and `right` above."""
     total: dict[Atom, sp.Expr] = defaultdict(lambda: sp.S.Zero)
     for part, signed in (((right + left) / 2, False), ((right - left) / 2, True)):
         part = part.rewrite(sp.sin, sp.cos, sp.sinh, sp.cosh, sp.exp).rewrite(sp.erfc, sp.erf)
         for term in filter(None, sp.Add.make_args(part.expand(log=False))):
             coefficient, atom = _atom(term, signed)
             total[atom] += coefficient
-    atoms = {atom: c.expand() for atom, c in total.items() if c.expand() != 0}
-    if len(atoms) > MOST_ATOMS:
-        raise NoClosedFormError(f"it has {len(atoms)} terms, and the rules take {MOST_ATOMS}")
-    return atoms
+    return {atom: c.expand() for atom, c in total.items() if c.expand() != 0}
+
+
+def _obstacle(function: sp.Expr) -> sp.Expr:
+    """The smallest part of the expression, as it was written, that is no sum of atoms."""
+    for part in function.args:
+        if isinstance(part, sp.Expr) and part.has(x):
+            branches = pieces(part).branches
+            try:
+                _atoms(branches[0], branches[-1])
+            except NoClosedFormError:
+                return _obstacle(part)
+    return function
 
 
 def _atom(term: sp.Expr, signed: bool) -> tuple[sp.Expr, Atom]:
@@ -70,9 +90,9 @@ def _atom(term: sp.Expr, signed: bool) -> tuple[sp.Expr, Atom]:
             coefficient *= sp.sign(slope)
             blurs.append(1 / (2 * slope**2))
         elif factor != 1:
-            raise NoClosedFormError(f"no rule covers the factor {factor}")
+            raise NoClosedFormError
     constant, rate, square = (exponent.expand().coeff(x, order) for order in range(3))
     if len(blurs) > 1 or not square.is_nonpositive:
-        raise NoClosedFormError(f"no rule covers the product {rest * sp.sign(x) ** signed}")
+        raise NoClosedFormError
     coefficient = sp.expand_complex(coefficient * sp.exp(constant))
     return coefficient, Atom(power, rate, -square, *blurs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import sympy as sp
 
 from widelimit.kernels.activations import ACTIVATIONS, k11, k12, k22, x
-from widelimit.kernels.expectations import polar, quadrature, stein
+from widelimit.kernels.expectations import mesh, polar, precise, quadrature, stein
 from widelimit.kernels.expectations.atoms import Atom, NoClosedFormError, decompose
 from widelimit.kernels.expectations.terms import Terms, as_expression, combined
 from widelimit.kernels.expressions import parse
@@ -17,6 +17,7 @@ from widelimit.kernels.time_limit import OutOfTime, time_limit
 
 SECONDS = 8
 AGREEMENT = 1e-11  # with quadrature, relative to the diagonal
+_FEW_CUTS = 100  # more would make the check slow
 _CHECKED_AT = ((0.7, 0.6, 1.9), (2.3, -0.35, 0.4), (0.9, 0.98, 1.1))  # k11, correlation, k22
 
 u, v = sp.symbols("u v", real=True)
@@ -107,16 +108,15 @@ def _against_quadrature(function: sp.Expr, form: sp.Expr) -> float:
     """The largest difference. Variances shrink until quadrature can resolve the function."""
     differences = []
     for first, correlation, second in _CHECKED_AT:
-        for shrink in (16.0**-power for power in range(12)):
+        for shrink in (16.0**-power for power in range(60)):
             a, b = first * shrink, second * shrink
-            diagonal = [quadrature.expectation(function, k, k, k) for k in (a, b)]
-            if all(error <= AGREEMENT / 10 * value < math.inf for value, error in diagonal):
+            meshes = [mesh.fitted(function, math.sqrt(k)) for k in (a, b)]
+            if all(m.error <= AGREEMENT / 10 and len(m.cuts) <= _FEW_CUTS for m in meshes):
                 break
         point = a, correlation * math.sqrt(a * b), b
-        exact = form.xreplace(dict(zip((k11, k12, k22), map(sp.Rational, point), strict=True)))
-        scale = math.sqrt(diagonal[0].value) * math.sqrt(diagonal[1].value) or 1
+        exact = float(precise.value(form, dict(zip((k11, k12, k22), point, strict=True))))
         found = quadrature.expectation(function, *point).value
-        differences.append(abs(complex(exact.evalf(20)) - found) / scale)
+        differences.append(abs(exact - found) / (quadrature.diagonal(function, a, b) or 1))
     if not all(difference <= AGREEMENT for difference in differences):
         raise NoClosedFormError("the rules gave one, but quadrature could not confirm it")
     return max(*differences, 1e-16)

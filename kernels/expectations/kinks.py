@@ -38,11 +38,23 @@ class Kink:
         powers = [weight / math.factorial(k) for k, weight in enumerate(self.weights)]
         return np.where(beyond > 0, np.polynomial.polynomial.polyval(beyond, powers), 0)
 
+    def is_felt(self, sd: Array) -> Array:
+        """Elsewhere it is left out."""
+        return self.distance < _OUT_OF_REACH * sd
+
+    def magnitude(self, sd: Array) -> Array:
+        """How large the terms of its closed form are, which cancel to leave the expectation."""
+        found = np.zeros_like(sd)
+        for k, weight in enumerate(self.weights):
+            spread = (math.prod(range(1, 2 * k, 2)) / 2) ** (0.5 / k) if k else 0  # of z_+^k
+            found += abs(weight) * (self.distance + spread * sd) ** k / math.factorial(k)
+        return np.where(self.is_felt(sd), found, 0)
+
     def terms(self, variances: Array) -> Array:
         """In units of the standard deviation: the distance, and then the weights."""
         xp = devices.of(variances)
         sd = xp.sqrt(variances)
-        felt = self.distance < _OUT_OF_REACH * sd
+        felt = self.is_felt(sd)
         distance = self.distance / xp.where(felt, sd, 1) * felt
         terms: Array = xp.stack([distance, *(w * sd**k * felt for k, w in enumerate(self.weights))])
         return terms
@@ -76,6 +88,8 @@ def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
     for number, edge in enumerate(split.edges if len(split.edges) <= _MOST_KINKS else ()):
         facing, weights = -1 if edge < 0 else 1, []
         for k in range(order + 1):
+            if k > 1 and split.is_too_long(number, k):
+                break
             with within(SECONDS, "differentiate the activation"):
                 jump = split.jump(number, k)
             if jump is None:

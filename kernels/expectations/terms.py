@@ -12,6 +12,8 @@ import sympy as sp
 from widelimit.kernels.activations import k11, k12, k22
 from widelimit.kernels.expectations.atoms import NoClosedFormError
 
+_HIGHEST_DEGREE = 32
+
 # Each transcendental product, with its rational coefficient.
 Terms: TypeAlias = dict[sp.Expr, sp.Expr]
 
@@ -44,10 +46,19 @@ def as_expression(terms: Terms) -> sp.Expr:
         for product, coefficient in terms.items()
         for part in _by_euler(product)
     )
-    total = sp.Add(*(sp.factor(sp.cancel(c.expand())) * product for product, c in real.items()))
+    total = sp.Add(*(_factored(c.expand()) * product for product, c in real.items()))
     if total.has(sp.I):
         raise NoClosedFormError("its expectation needs erf of a complex number")
     return total
+
+
+def _factored(coefficient: sp.Expr) -> sp.Expr:
+    """SymPy would hold exp(p / q) as a polynomial of degree p, and no time limit could stop it."""
+    powers = (each for each in coefficient.atoms(sp.exp) if each.is_number)
+    high = (each for each in powers if abs(each.exp.as_coeff_Mul()[0].p) > _HIGHEST_DEGREE)
+    names = {each: sp.Dummy(positive=True) for each in high}
+    factored = sp.factor(sp.cancel(coefficient.xreplace(names)))
+    return factored.xreplace({name: each for each, name in names.items()})
 
 
 def _by_euler(product: sp.Expr) -> list[sp.Expr]:

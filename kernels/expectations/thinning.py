@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from widelimit.kernels.expectations.uncertainty import SQUARINGS
 from widelimit.kernels.inputs import Array
 
 GROUP = 8  # consecutive terms that lie equally far apart
@@ -21,17 +22,18 @@ _TOO_SHORT = 24
 class Rule(NamedTuple):
     indices: Array
     weights: Array
-    error: float = 0
+    error: float = 0  # as a share of what was allowed
 
 
 def whole(count: int) -> Rule:
     return Rule(np.arange(count), np.ones(count))
 
 
-def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float) -> Rule:
+def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: float) -> Rule:
     """A rule for the sum over m < count of sign table[m, a] table[m, b] y^m, over all `tables`.
 
-    It must hold for every two columns a and b, and for y from 0 to 1.
+    It must hold for every two columns a and b, and for y from 0 to 1, to within `aim`. Near
+    y = 1, where a series that was cut short is off anyway, `near` more is allowed.
     """
     if count <= _TOO_SHORT:
         return whole(count)
@@ -41,7 +43,8 @@ def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float) -> Rule
         a, b = np.triu_indices(tables[0][1][:, columns].shape[1])
         products = sum(sign * t[:, columns][:, a] * t[:, columns][:, b] for sign, t in tables)
         y = np.append(1 - np.geomspace(0.03 / count, 1, powers), 1)
-        return np.transpose(products), y ** np.arange(length)[:, None]
+        allowed = aim + near * y ** (2 ** (SQUARINGS - 1))
+        return np.transpose(products), y ** np.arange(length)[:, None] * (aim / allowed)
 
     fit, check = samples(slice(0, None, 2), 30), samples(slice(1, None, 2), 43)
     for density in _DENSITIES:
@@ -64,7 +67,7 @@ def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float) -> Rule
             error <= aim
             and np.abs(design * weights).sum(axis=1).max() < 4 * np.abs(fit[0]).sum(axis=1).max()
         ):
-            return Rule(known, weights, error)
+            return Rule(known, weights, error / aim)
     return whole(count)
 
 

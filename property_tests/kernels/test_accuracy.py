@@ -115,7 +115,7 @@ def test_the_chaotic_tangent_kernel_grows_by_chi(backend):
 @settings(max_examples=settings().max_examples // 2)
 @given(networks_with_inputs(extras=EXTRAS))
 def test_pinning_changes_nothing_in_shallow_networks(problem):
-    with mock.patch.object(survey, "_is_chaotic", return_value=True):
+    with mock.patch.dict(survey._PINNED_FROM, {8: 0}):
         pinned = wl.nngp(*problem, backend="numba")
     assert_close(pinned, wl.nngp(*problem, backend="numpy"), 1e-9)
 

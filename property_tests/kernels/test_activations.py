@@ -99,14 +99,16 @@ def test_hard_tanh_against_its_formula_on_the_diagonal():
 
 def test_an_error_that_is_too_large_is_warned_of_and_covers_the_truth():
     with pytest.warns(wl.AccuracyWarning, match=r"layer 1\.2 \(activation") as caught:
-        kernel = wl.nngp(fcn("sqrt(abs(x))"), [[1.0]], backend="numpy")
+        kernel = wl.nngp(fcn("sqrt(abs(x))"), [[1.0], [-1.0]], backend="numpy")
     estimate = float(re.search(r"off by (\S+)", str(caught[0].message))[1])
-    assert 1e-9 < abs(kernel.item() / math.sqrt(2 / math.pi) - 1) < 2 * estimate
+    errors = abs(kernel[0] / math.sqrt(2 / math.pi) - 1)
+    assert errors[0] < 1e-12
+    assert 1e-9 < errors[1] < 2 * estimate
 
 
-def test_a_variance_beyond_both_routes_is_never_silently_wrong():
-    with pytest.warns(wl.AccuracyWarning):
-        wl.nngp(fcn("gaussian"), [[1e100]], backend="numpy")
+def test_a_variance_beyond_both_routes_still_has_the_right_diagonal():
+    kernel = wl.nngp(fcn("gaussian"), [[1e100]], backend="numpy")
+    assert kernel.item() == pytest.approx(0.5e-100, rel=1e-12, abs=0)
 
 
 @pytest.mark.parametrize(("name", "power", "factor"), [("sin", 1, 1), ("1 - cos(x)", 2, 0.75)])

@@ -1,0 +1,62 @@
+"""Functions of the variance, as Chebyshev series in its logarithm, one octave at a time."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from widelimit.kernels import devices
+from widelimit.kernels.inputs import Array
+
+POINTS = chebyshev.chebpts1(24)
+_TO_CHEBYSHEV = np.linalg.inv(chebyshev.chebvander(POINTS, len(POINTS) - 1))
+
+
+def points(octave: int) -> Array:
+    """The variances, from 2^octave to twice that, at which a function is sampled."""
+    return np.ldexp(2 ** ((1 + POINTS) / 2), octave)
+
+
+def series(samples: Array) -> Array:
+    """The coefficients, along the last axis."""
+    return np.asarray(samples @ _TO_CHEBYSHEV.T)
+
+
+def error(samples: Array) -> Array:
+    """How far the series may be from the function between the samples."""
+    return np.asarray(2 * np.abs(samples @ _TO_CHEBYSHEV[-2:].T).max(axis=-1))
+
+
+def interpolate(
+    shapes: Callable[[int], Array], norms: Callable[[int], Array], variances: Array, zero: Array
+) -> Any:
+    """Functions at any variances, with shape (functions, *variances.shape). `zero` has them at 0.
+
+    In an octave each is its series in `shapes`, times a factor whose samples are `norms`. That
+    factor may change by many decades there, so it is interpolated in its logarithm.
+    """
+    xp, flat = devices.of(variances), variances.ravel()
+    order = xp.argsort(flat)
+    fraction, exponent = xp.frexp(flat[order])
+    start = int((flat == 0).sum())
+    basis = xp.ones((len(POINTS), len(flat) - start))
+    basis[1] = 2 * xp.log2(fraction[start:]) + 1
+    twice = 2 * basis[1]
+    for degree in range(2, len(basis)):
+        basis[degree] = twice * basis[degree - 1] - basis[degree - 2]
+    changes = xp.flatnonzero(exponent[start + 1 :] != exponent[start:-1]) + 1
+    table = xp.empty((len(zero), len(flat)))
+    table[:, :start] = xp.asarray(zero[:, None])
+    for low, high in itertools.pairwise([0, *changes.tolist(), len(flat) - start]):
+        if low == high:
+            continue
+        octave, part = int(exponent[start + low]) - 1, basis[:, low:high]
+        sampled = norms(octave)
+        if middle := float(sampled[len(POINTS) // 2]):
+            part *= xp.exp(xp.asarray(series(np.log(sampled / middle))) @ part)
+        table[:, start + low : start + high] = xp.asarray(middle * shapes(octave)) @ part
+    back = xp.empty_like(order)
+    back[order] = xp.arange(len(order))
+    return table.take(back, axis=1).reshape(-1, *variances.shape)
