@@ -1,5 +1,6 @@
 """The rewrites that make the compiled back ends fast cost no accuracy."""
 
+import functools
 import threading
 from unittest import mock
 
@@ -13,7 +14,6 @@ import widelimit as wl
 from widelimit.kernels import stages, survey
 from widelimit.kernels.backends import elementary, numba
 from widelimit.kernels.backends.lowering import Formula
-from widelimit.verify.decide import relative_difference
 from widelimit.verify.strategies import EXTRAS, networks_with_inputs
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
@@ -29,16 +29,18 @@ def near_copies(*shape):
     return np.array([first + size * change for size in (0, *10.0 ** -np.arange(10), 0)])
 
 
-def in_high_precision(activation, x, depth):
-    """The dense recursion, written out here so that it shares nothing with the lowering."""
+def activated(activation, p, c, q):
+    """A dense layer and the map, written out here so that they share nothing with the lowering."""
     weight_var, bias_var = map(mpmath.mpf, VARIANCES[activation])
+    p, c, q = (weight_var * k + bias_var for k in (p, c, q))
+    if activation == "erf":
+        return 2 / mpmath.pi * mpmath.asin(2 * c / mpmath.sqrt((1 + 2 * p) * (1 + 2 * q)))
+    angle = mpmath.acos(min(c / mpmath.sqrt(p * q), 1))
+    return (mpmath.sqrt(p * q) * mpmath.sin(angle) + (mpmath.pi - angle) * c) / (2 * mpmath.pi)
 
-    def step(p, c, q):
-        p, c, q = (weight_var * k + bias_var for k in (p, c, q))
-        if activation == "erf":
-            return 2 / mpmath.pi * mpmath.asin(2 * c / mpmath.sqrt((1 + 2 * p) * (1 + 2 * q)))
-        angle = mpmath.acos(min(c / mpmath.sqrt(p * q), 1))
-        return (mpmath.sqrt(p * q) * mpmath.sin(angle) + (mpmath.pi - angle) * c) / (2 * mpmath.pi)
+
+def in_high_precision(activation, x, depth):
+    step = functools.partial(activated, activation)
 
     def entry(a, b):
         p, c, q = (mpmath.fdot(u, v) / len(a) for u, v in ((a, a), (a, b), (b, b)))
@@ -48,6 +50,26 @@ def in_high_precision(activation, x, depth):
 
     with mpmath.workdps(50):
         return np.array([entry(x[0], other) for other in x])
+
+
+@functools.cache
+def stripes_in_high_precision(activation, depth):
+    """Signals of period 4, and for each its covariance with the first, between any two pixels."""
+    x, step = near_copies(4)[::2], np.frompyfunc(functools.partial(activated, activation), 3, 1)
+
+    def filtered(k):
+        return sum(np.roll(k, shift, range(k.ndim)) for shift in (-1, 0, 1)) / 3
+
+    def entry(a, b):
+        p, c, q = a * a, np.outer(a, b), b * b
+        for _ in range(depth):
+            p, c, q = map(filtered, (p, c, q))
+            p, c, q = step(p, p, p), step(p[:, None], c, q), step(q, q, q)
+        return c
+
+    with mpmath.workdps(30):
+        exact = np.frompyfunc(mpmath.mpf, 1, 1)(x)
+        return x, np.array([entry(exact[0], other) for other in exact], float)
 
 
 @dtypes
@@ -61,13 +83,16 @@ def test_dense_networks_at_depth_100(backend, activation, dtype):
 
 @dtypes
 @pytest.mark.parametrize("activation", VARIANCES)
-@pytest.mark.parametrize(("readout", "side"), [(wl.Flatten(), 12), (wl.GlobalAvgPool(), 3)])
+@pytest.mark.parametrize(("readout", "side"), [(wl.Flatten(), 12), (wl.GlobalAvgPool(), 4)])
 def test_cnns_at_depth_100(backend, activation, readout, side, dtype):
-    (weight_var, bias_var), x = VARIANCES[activation], near_copies(side, side, 1)[::2]
+    """With circular padding, an image of stripes is the signal that runs across them."""
+    weight_var, bias_var = VARIANCES[activation]
+    signals, covariances = stripes_in_high_precision(activation, 100)
+    x = np.tile(signals[:, None, :, None], (1, side, side // 4, 1))
     keys = {"weight_var": weight_var, "bias_var": bias_var, "padding": "circular"}
-    net = cnn(activation, readout, 100, **keys)
-    found = wl.nngp(net, x, backend=backend, dtype=dtype)
-    assert relative_difference(wl.nngp(net, x, backend="numpy"), found) < PROMISED[dtype]
+    found = wl.nngp(cnn(activation, readout, 100, **keys), x, backend=backend, dtype=dtype)
+    pairs = np.eye(4) / 4 if isinstance(readout, wl.Flatten) else np.full((4, 4), 1 / 16)
+    assert_close(found[0], (covariances * pairs).sum(axis=(1, 2)), PROMISED[dtype])
 
 
 @dtypes
