@@ -16,6 +16,7 @@ mp = mpmath.MPContext()
 mp.dps = 120
 
 _POINTS = chebyshev.chebpts1(16)
+_ENDS = np.array([-1, 1]) * (1 - 2.0**-46)  # a jump may hide between an end and the next point
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_POINTS, len(_POINTS) - 1))
 _NODES, _WEIGHTS = legendre.leggauss(18)
 _REACH, _MOST_PIECES, _TOLERANCE = 60, 600, 1e-13
@@ -117,7 +118,7 @@ class Amplitude:
 
     def _sampled(self, low, high):
         """Roughly the mass, what the series may miss in the root of that, and the values."""
-        z = [mp.mpf(low) + (mp.mpf(high) - low) * (1 + point) / 2 for point in _POINTS.tolist()]
+        z = [mp.mpf(low) + (mp.mpf(high) - low) * (1 + point) / 2 for point in (*_POINTS, *_ENDS)]
         try:
             values = [mp.mpf(self._phi(self._sd * each)) * mp.exp(-(each**2) / 4) for each in z]
         except (ZeroDivisionError, TypeError):
@@ -126,9 +127,12 @@ class Amplitude:
         if not mp.isfinite(peak):
             raise TooHardError
         scaled = np.array([float(value / peak) for value in values])
-        tail = np.abs(_TO_SERIES[-3:] @ scaled).max()
-        width = high - low
-        return peak**2 * np.mean(scaled**2) * width, peak * tail * min(width, 1) ** 0.5, values
+        series, width = _TO_SERIES @ scaled[:-2], high - low
+        missed = np.abs(
+            [*series[-3:], *(chebyshev.chebval(_ENDS, series) - scaled[-2:]) / 10]
+        ).max()
+        mass = peak**2 * np.mean(scaled[:-2] ** 2) * width
+        return mass, peak * missed * min(width, 1) ** 0.5, values[:-2]
 
     def __call__(self, z):
         piece = np.clip(np.searchsorted(self.ends, z) - 1, 0, len(self.ends) - 2)
