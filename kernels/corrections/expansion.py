@@ -31,6 +31,7 @@ _LEFT, _RIGHT = [0, 0, 2], [0, 2, 2]  # the blocks that hold each block's two va
 _SOBOL_BITS = 30
 _SOBOL_ERROR = 0.1  # the most that random points would have, for one pixel's fourth moment
 _EIGHTH = mesh.ROUGH._replace(power=8)
+_DISPARITY, _LEAST_OCTAVE = 16, -2000  # octaves
 _SMALLEST = 1e-140  # a variance whose square is still a float
 
 
@@ -190,5 +191,11 @@ def _root(matrices: Array) -> Array:
     """R with R R^T = the matrix, which may be singular, and with its largest columns first."""
     if not np.isfinite(matrices).all():
         return np.full_like(matrices, np.nan)
-    values, vectors = np.linalg.eigh(matrices)
-    return np.asarray(vectors * np.sqrt(np.maximum(values, 0))[:, None])[..., ::-1]
+    # Eigenvalues are found only to within rounding of the largest, so far smaller rows are raised.
+    octaves = np.frexp(np.diagonal(matrices, axis1=1, axis2=2))[1]
+    octaves[np.diagonal(matrices, axis1=1, axis2=2) <= 0] = _LEAST_OCTAVE
+    below = (octaves.max(axis=1, keepdims=True) - octaves) // _DISPARITY * _DISPARITY
+    raised = np.where(octaves == _LEAST_OCTAVE, 0, below // 2)[..., None]
+    values, vectors = np.linalg.eigh(np.ldexp(matrices, raised + raised.swapaxes(1, 2)))
+    root = np.ldexp(vectors * np.sqrt(np.maximum(values, 0))[:, None], -raised)
+    return np.asarray(root)[..., ::-1]

@@ -188,6 +188,13 @@ def test_the_variance_at_finite_width(text, x, right):
     assert found.item() == pytest.approx(right, rel=1e-6, abs=0)
 
 
+def test_an_input_keeps_its_variance_beside_a_far_larger_one():
+    found = wl.finite_width(fcn("x**2", 2), [[1, 0], [-1e6, 1e5]])
+    alone = wl.finite_width(fcn("x**2", 2), [[1, 0]])
+    assert found.variance[0, 0] == pytest.approx(alone.variance.item(), rel=1e-6)
+    assert found.bias[0, 0] == pytest.approx(alone.bias.item(), rel=1e-6)
+
+
 @pytest.mark.parametrize("scale", [1e60, 1e-60, 1e20])
 def test_the_bias_of_a_scale_free_network_has_no_scale(scale):
     net, x = fcn("abs", 4), np.array([[1, 0], [0.3, 1]])
