@@ -25,7 +25,7 @@ from widelimit.kernels.maps import Range
 from widelimit.kernels.plan import Plan
 from widelimit.kernels.time_limit import within
 
-_OCTAVES = 4  # that are examined in a range
+_OCTAVES = 3  # that are examined in a range, beside its peak
 
 
 class Slope(NamedTuple):
@@ -56,6 +56,9 @@ def bound(plan: Plan, ranges: Mapping[Node, Range], dtype: np.dtype) -> Bound:
         if not isinstance(node.layer, nn.Activation):
             continue
         function, seen = node.layer.function, ranges.get(node, Range(frozenset()))
+        if node in ranges and isinstance(before := node.source and node.source.layer, nn.Affine):
+            # The bias's share of the variance is exact.
+            error = max(error * (1 - before.bias_var / (seen.peak or 1)), eps)
         noises = [chosen.noise for chosen in plan.maps.get(node, ())]
         own = slope(function, seen)
         steep = own.steepness > 0
@@ -69,11 +72,12 @@ def bound(plan: Plan, ranges: Mapping[Node, Range], dtype: np.dtype) -> Bound:
     return Bound(error, error + summed + steepest if plan.tangent else 0, reaches_steep)
 
 
-@functools.lru_cache(1024)
 def slope(function: sp.Expr, variances: Range) -> Slope:
     """The largest in the range."""
-    halves = range(variances.low // 2, variances.high // 2 + 2)  # even octaves, for layers to share
-    slopes = [_slope_at(function, 2.0**half) for half in spread_over(halves, _OCTAVES)]
+    # Standard deviations are rounded, so that layers share them.
+    powers: list[float] = [*spread_over(range(variances.low // 2, variances.high // 2), _OCTAVES)]
+    powers.append(math.ceil(8 * math.log2(variances.peak or 1)) / 16)
+    slopes = [_slope_at(function, 2.0**power) for power in powers]
     return Slope(*map(max, zip(*slopes, strict=True)))
 
 

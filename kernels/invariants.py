@@ -11,7 +11,7 @@ from widelimit.kernels.expectations.intervals import largest_size
 from widelimit.kernels.inputs import Array
 
 _BOUND_SLACK = 1e-4
-_MOST_ENTRIES = 2**18  # that are checked, in evenly spread rows
+_MOST_ENTRIES = 2**16  # of a block that is checked whole; of a larger one, evenly spread rows are
 
 
 def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
@@ -23,22 +23,33 @@ def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
 
 def check_diagonal(diagonal: Array, variances: Array | None, tolerance: float) -> None:
     """It is not negative, and equals each input's own variance where that is known."""
-    diagonal = devices.on_host(diagonal).astype(float)
-    if variances is not None:
-        variances = devices.on_host(variances)
-        for row in np.flatnonzero(abs(diagonal - variances) > tolerance * variances)[:1]:
-            _warn(f"its diagonal has {diagonal[row]:.12g} for a variance of {variances[row]:.12g}")
-    elif diagonal.min() < 0:
-        _warn(f"its diagonal has the negative entry {diagonal.min():.6g}")
+    if variances is None:
+        if (least := float(diagonal.min())) < 0:
+            _warn(f"its diagonal has the negative entry {least:.6g}")
+        return
+    diagonal = _beside(diagonal, variances)
+    excess = abs(diagonal - variances) - tolerance * variances
+    if excess.max() > 0:
+        found, own = (float(each[int(excess.argmax())]) for each in (diagonal, variances))
+        _warn(f"its diagonal has {found:.12g} for a variance of {own:.12g}")
 
 
 def check_entries(block: Array, rows: Array, columns: Array, tolerance: float) -> None:
     """Cauchy-Schwarz, given the diagonal at the block's rows and at its columns."""
-    step = 1 + block.size // _MOST_ENTRIES * 8
-    left, right = (np.sqrt(abs(devices.on_host(side))) for side in (rows[::step], columns))
-    sizes, bounds = abs(devices.on_host(block[::step])), np.outer(left * (1 + tolerance), right)
-    for i, j in np.argwhere(sizes > bounds)[:1]:
-        _warn(f"an entry has size {sizes[i, j]:.12g}, and its variances allow {bounds[i, j]:.12g}")
+    step = 1 + block.size // _MOST_ENTRIES
+    left, right = (abs(_beside(side, block)) ** 0.5 for side in (rows[::step], columns))
+    sizes, bounds = abs(block[::step]).ravel(), (left[:, None] * right).ravel()
+    excess = sizes - bounds * (1 + tolerance)
+    if excess.max() > 0:
+        size, bound = (float(each[int(excess.argmax())]) for each in (sizes, bounds))
+        _warn(f"an entry has size {size:.12g}, and its variances allow {bound:.12g}")
+
+
+def _beside(array: Array, other: Array) -> Array:
+    """On the same device."""
+    xp = devices.of(other)
+    moved: Array = devices.on_host(array) if xp is np else xp.asarray(array)
+    return moved
 
 
 def _warn(fault: str) -> None:

@@ -46,13 +46,16 @@ class Range:
 
     octaves: frozenset[int]
     has_zero: bool = False
+    peak: float = 1  # the largest
 
     @classmethod
     def of(cls, variances: Array) -> "Range":
-        positive = devices.on_host(variances[variances > 0])
-        exponents = np.frexp(positive)[1] + _LEAST_OCTAVE - 1
-        octaves = np.flatnonzero(np.bincount(exponents)) - _LEAST_OCTAVE
-        return cls(frozenset(octaves.tolist()), positive.size < variances.size)
+        xp, positive = devices.of(variances), variances[variances > 0]
+        if not positive.size:
+            return cls(frozenset(), has_zero=True, peak=0)
+        counts = xp.bincount(xp.frexp(positive)[1] + (_LEAST_OCTAVE - 1))
+        octaves = frozenset((xp.flatnonzero(counts) - _LEAST_OCTAVE).tolist())
+        return cls(octaves, positive.size < variances.size, float(positive.max()))
 
     @property
     def low(self) -> int:
@@ -73,7 +76,11 @@ class Range:
         return f"variances from {2.0**self.low:.2g} to {2.0**self.high * 2:.2g}"
 
     def __or__(self, other: "Range") -> "Range":
-        return Range(self.octaves | other.octaves, self.has_zero or other.has_zero)
+        return Range(
+            self.octaves | other.octaves,
+            self.has_zero or other.has_zero,
+            max(self.peak, other.peak),
+        )
 
 
 @dataclass(frozen=True)

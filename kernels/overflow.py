@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import sympy as sp
 from sympy.codegen.cfunctions import expm1
 from sympy.codegen.numpy_nodes import logaddexp
-from sympy.codegen.rewriting import expm1_opt, optimize
 
 EXPONENTIALS = (sp.exp, expm1, sp.sinh, sp.cosh)
 _SPELLINGS = {"atan": "arctan", "asinh": "arcsinh", "Max": "maximum", "Min": "minimum"}
@@ -35,9 +34,18 @@ def with_stable_idioms(function: sp.Expr) -> sp.Expr:
     if not function.has(sp.exp):
         return function
     a = sp.Wild("a")
-    return optimize(
-        function.replace(sp.log(1 + sp.exp(a)), logaddexp(0, a), exact=True), [expm1_opt]
-    )
+    stable = function.replace(sp.log(1 + sp.exp(a)), logaddexp(0, a), exact=True)
+    return stable.replace(lambda part: part.is_Add, _with_expm1)
+
+
+def _with_expm1(total: sp.Add) -> sp.Expr:
+    """SymPy's own rewriting factors the sum, which can take minutes."""
+    constant, rest = total.as_coeff_Add()
+    for term in sp.Add.make_args(rest):
+        factor, growth = term.as_coeff_Mul()
+        if isinstance(growth, sp.exp) and factor == -constant:
+            return rest - term + factor * expm1(growth.exp)
+    return total
 
 
 class _Scaled(NamedTuple):

@@ -20,6 +20,7 @@ _DIGITS, _MOST_DIGITS = 40, 1500
 _AGREEMENT = 1e-25
 _HUGE = 1e60  # exp(exp(1e12)) would not fit in memory, and sin of it would need as many digits
 _LEVEL_OFF = ("exp", "sinh", "cosh", "tanh", "erf", "erfc")
+_ODD = ("sin", "sinh", "tanh", "atan", "asinh")
 _FOLDED: dict[type, Any] = {
     sp.Add: operator.add,
     sp.Mul: operator.mul,
@@ -111,6 +112,8 @@ def _called(name: str, first: Any, *others: Any) -> Any:
         return others[0] if first == 0 else (1 + mp.sign(first)) / 2
     if name == "Abs":
         return abs(first)
+    if name in _ODD and first != 0 and mp.mag(first) < -mp.prec:
+        return first  # for exp(-1e9), mpmath would work with a billion digits
     if name in _LEVEL_OFF and abs(first) > _HUGE:
         first = mp.sign(first) * mp.inf
     if name in ("sin", "cos") and abs(first) > _HUGE:

@@ -62,7 +62,7 @@ def test_the_choice_does_not_depend_on_the_targets_scale(by):
 
 
 LINE = np.linspace(-2, 2, 60)[:, None]
-DEEP = fcn("erf", depth=12, weight_var=4, bias_var=0.1)
+DEEP = fcn("erf", depth=12, weight_var=3, bias_var=0.1)
 CAUSES = {"float32", "repeated inputs", "Monte Carlo", "hardly tells"}
 
 
