@@ -160,4 +160,4 @@ def _warn_if_off(plan: Plan, found: probe.Finding) -> None:
             f"{size}. Merge such inputs, or use fewer layers, smaller variances or a smoother "
             "activation"
         )
-    warnings.warn(cause, AccuracyWarning, stacklevel=6)
+    warnings.warn(cause, AccuracyWarning, stacklevel=7)

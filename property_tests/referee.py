@@ -172,6 +172,54 @@ def correlation(first, second, c):
     return first(z) * damping * smoothed @ weights
 
 
+def _arc(p, c, q):
+    return mp.acos(max(min(c / mp.sqrt(p * q), 1), -1))
+
+
+def _gelu(p, c, q):
+    rest = (1 + p) * (1 + q) - c * c
+    last = (c * c + p * q * rest) / ((1 + p) * (1 + q) * mp.sqrt(rest))
+    return c / 4 + (c * mp.atan(c / mp.sqrt(rest)) + last) / (2 * mp.pi)
+
+
+def _relu(p, c, q):
+    angle = _arc(p, c, q)
+    return (mp.sqrt(p * q) * mp.sin(angle) + (mp.pi - angle) * c) / (2 * mp.pi)
+
+
+# E[phi(u) phi(v)] at the variances p and q and the covariance c.
+MAPS = {
+    "relu": _relu,
+    "abs": lambda p, c, q: 2 * _relu(p, c, q) + 2 * _relu(p, -c, q),
+    "gelu": _gelu,
+    "erf": lambda p, c, q: 2 / mp.pi * mp.asin(2 * c / mp.sqrt((1 + 2 * p) * (1 + 2 * q))),
+    "sin": lambda p, c, q: mp.exp(-(p + q) / 2) * mp.sinh(c),
+    "sign": lambda p, c, q: 1 - 2 / mp.pi * _arc(p, c, q),
+}
+
+
+def deep_kernel(name, x, depth, weight_var, bias_var, *, tangent=False):
+    """Of that many dense layers and activations, and a last plain dense layer, on two inputs."""
+    step = MAPS[name]
+
+    def slope(p, c, q):
+        """Price's theorem, from inside the range of c."""
+        change = mp.sqrt(p * q) * mp.mpf("1e-60") * (1 if c > 0 else -1)
+        return (step(p, c, q) - step(p, c - change, q)) / change
+
+    def triples(k):
+        return [(k[0], k[0], k[0]), tuple(k), (k[2], k[2], k[2])]
+
+    k = np.array([mp.fdot(x[i], x[j]) / x.shape[1] for i, j in ((0, 0), (0, 1), (1, 1))])
+    ntk = 0 * k
+    for _ in range(depth):
+        k = weight_var * k + bias_var
+        if tangent:
+            ntk = (k + weight_var * ntk) * [slope(*each) for each in triples(k)]
+        k = np.array([step(*each) for each in triples(k)])
+    return (k + ntk)[[[0, 1], [1, 2]]]
+
+
 def kernel(phi, x, places):
     """The matrix of E[phi(u) phi(v)] for two input vectors, as mpmath numbers."""
     k = mp.matrix(x.tolist()) * mp.matrix(x.tolist()).T / x.shape[1]

@@ -84,12 +84,11 @@ def unless_excused():
             reject()
 
 
-def assert_within(found, true, scale, promise, floor=1e-280):
-    """Below `floor` a variance may be taken as 0."""
-    errors = [abs(a - b) for a, b in zip(np.ravel(found).tolist(), np.ravel(true), strict=True)]
-    bounds = [promise * each + math.sqrt(floor) * min(each, 1e-100) for each in np.ravel(scale)]
-    bounds = [max(each, floor) for each in bounds]
-    assert all(map(referee.mp.mpf.__le__, errors, bounds)), (found, np.array(true, float))
+def assert_within(found, true, scale, promise):
+    if min(np.diag(scale)) < 1e-280:  # such a variance may be taken as 0
+        raise referee.TooHardError
+    errors = (abs(found.astype(float) - true) / scale).astype(float)
+    assert errors.max() <= promise, (found, true.astype(float))
 
 
 def diagonal_scale(kernel):
@@ -103,8 +102,6 @@ def hold_kernel(text, x, function, dtype, backend="numpy"):
     true = referee.kernel(phi, x, places)
     if function is wl.ntk:
         true += x @ x.T / 2 * referee.kernel(referee.slope_of(phi), x, places)
-    if min(np.diag(true)) < 1e-280:
-        raise referee.TooHardError
     assert_within(found, true, diagonal_scale(true), PROMISES[function, dtype])
 
 
@@ -123,6 +120,23 @@ def test_kernels(text, x, kind):
 def test_compiled_kernels(text, x, kind):
     with unless_excused():
         hold_kernel(text, x, *kind, backend="numba")
+
+
+@given(
+    st.sampled_from(list(referee.MAPS)),
+    st.integers(2, 40),
+    st.floats(0.3, 9),
+    st.just(0) | st.floats(1e-3, 3),
+    pairs(),
+    st.sampled_from(list(PROMISES)),
+)
+def test_deep_kernels(name, depth, weight_var, bias_var, x, kind):
+    """The errors of the layers add."""
+    (function, dtype), net = kind, fcn(name, depth, weight_var=weight_var, bias_var=bias_var)
+    with unless_excused():
+        found = function(net, x, dtype=dtype, backend="numpy", progress=False)
+        true = referee.deep_kernel(name, x, depth, weight_var, bias_var, tangent=function is wl.ntk)
+        assert_within(found, true, diagonal_scale(true), depth * PROMISES[kind])
 
 
 @few

@@ -114,27 +114,12 @@ def test_a_softplus_module_has_the_value_of_a_sample():
     assert found == pytest.approx(wl.sample(net, [[100.0]], width=16, draws=1, seed=0).item(), 1e-5)
 
 
-def gelu_recursion(x, depth, weight_var):
-    """In mpmath, by the closed form of Tsuchida et al. (2021)."""
-    mp = referee.mp
-
-    def step(p, c, q):
-        p, c, q = weight_var * p, weight_var * c, weight_var * q
-        rest = (1 + p) * (1 + q) - c * c
-        last = (c * c + p * q * rest) / ((1 + p) * (1 + q) * mp.sqrt(rest))
-        return c / 4 + (c * mp.atan(c / mp.sqrt(rest)) + last) / (2 * mp.pi)
-
-    p, c, q = (mp.fdot(x[i], x[j]) / x.shape[1] for i, j in ((0, 0), (0, 1), (1, 1)))
-    for _ in range(depth):
-        p, c, q = step(p, p, p), step(p, c, q), step(q, q, q)
-    return np.array([[p, c], [c, q]], float)
-
-
 @pytest.mark.parametrize(("depth", "weight_var"), [(20, 1), (60, 4)])
 def test_deep_gelu(backend, depth, weight_var):
     x = RAW_PIXELS / 255
     found = wl.nngp(fcn("gelu", depth, weight_var=weight_var), x, backend=backend)
-    np.testing.assert_allclose(found, gelu_recursion(x, depth, weight_var), rtol=1e-9)
+    right = referee.deep_kernel("gelu", x, depth, weight_var, 0)
+    np.testing.assert_allclose(found, right.astype(float), rtol=1e-9)
 
 
 @pytest.mark.parametrize("text", [RELU6, "sin", "sin(30*x)", "gelu", "erf"])
