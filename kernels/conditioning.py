@@ -94,8 +94,9 @@ def _slope_at(function: sp.Expr, sd: float) -> Slope:
     if not 0 < norm < math.inf:
         return Slope(1, 0)
     with within(SECONDS, "differentiate the activation"):
-        ratio = sd * mesh.fitted(derivative(function), sd, mesh.ROUGH).norm / norm
+        differentiated = derivative(function)
         jumps = [split.jump(number, 0) or 0 for number in range(len(split.edges))]
+    ratio = sd * mesh.fitted(differentiated, sd, mesh.ROUGH).norm / norm
     with np.errstate(all="ignore"):
         # A jump J at h standard deviations adds J^2 density(h) sqrt(d / pi).
         felt = np.array(jumps) * np.exp(-((np.array(split.edges, float) / sd) ** 2) / 4) / norm

@@ -47,7 +47,7 @@ def fitted_plan(
         plan = plan.changed(pinned=True)
     memory.require_room(plan, devices.for_backend(backend))
     if doubtful:
-        _warn_if_off(plan, probe.worst_entry(plan, sides, backend, diagonal=diagonal))
+        _warn_if_off(plan, sides, probe.worst_entry(plan, sides, backend, diagonal=diagonal))
     return plan
 
 
@@ -139,13 +139,16 @@ def _is_within_promise(plan: Plan, ranges: dict[Node, maps.Range]) -> bool:
     return not any(each.guarded for each in chosen) and not _is_too_steep(plan, ranges)
 
 
-def _warn_if_off(plan: Plan, found: probe.Finding) -> None:
+def _warn_if_off(plan: Plan, sides: Sequence[Inputs], found: probe.Finding) -> None:
     promise = maps.promise(plan.result_dtype, tangent=plan.tangent)
     if found.error <= promise:
         return
+    # A tile's inputs are numbered on from those before it.
+    is_tile = max(side.numbers[0] for side in sides) > 0
+    place = "" if is_tile else f", such as [{found.row}, {found.column}],"
     size = (
-        f"entry [{found.row}, {found.column}] of the kernel, and others like it, may be off by "
-        f"{min(found.error, 2):.0e} of the diagonal, where {promise:.0e} is promised"
+        f"some entries{place} may be off by {min(found.error, 2):.0e} of the diagonal, where "
+        f"{promise:.0e} is promised"
     )
     errors = {n: each.error for n, pair in plan.maps.items() for each in pair if each.guarded}
     if errors:

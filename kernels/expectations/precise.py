@@ -18,6 +18,7 @@ lock = fork_safe_lock()
 
 _DIGITS, _MOST_DIGITS = 40, 1500
 _AGREEMENT = 1e-25
+_NOTHING = 1e-300
 _HUGE = 1e60  # exp(exp(1e12)) would not fit in memory, and sin of it would need as many digits
 _LEVEL_OFF = ("exp", "sinh", "cosh", "tanh", "erf", "erfc")
 _ODD = ("sin", "sinh", "tanh", "atan", "asinh")
@@ -58,8 +59,10 @@ def value(expr: sp.Expr, point: Mapping[sp.Symbol, Any]) -> Any:
             coarse, found = found, _with_digits(expr, point, digits)
             if found != 0 and abs(found - coarse) <= _AGREEMENT * abs(found):
                 break
-            if digits > 8 * _DIGITS and not (found != 0 and mp.isfinite(found)):
+            if digits >= 8 * _DIGITS and not mp.isfinite(found):
                 break
+            if digits >= 8 * _DIGITS and abs(found) < _NOTHING:
+                return mp.zero  # it may be 0 in disguise, which no precision would show
         return found
 
 
