@@ -26,6 +26,7 @@ from widelimit.kernels.plan import Plan
 from widelimit.kernels.time_limit import within
 
 _OCTAVES = 3  # that are examined in a range, beside its peak
+_IN_FLOATS = mesh.ROUGH._replace(faithful=False)  # noise in a derivative only overstates the gain
 
 
 class Slope(NamedTuple):
@@ -96,7 +97,7 @@ def _slope_at(function: sp.Expr, sd: float) -> Slope:
     with within(SECONDS, "differentiate the activation"):
         differentiated = derivative(function)
         jumps = [split.jump(number, 0) or 0 for number in range(len(split.edges))]
-    ratio = sd * mesh.fitted(differentiated, sd, mesh.ROUGH).norm / norm
+    ratio = sd * mesh.fitted(differentiated, sd, _IN_FLOATS).norm / norm
     with np.errstate(all="ignore"):
         # A jump J at h standard deviations adds J^2 density(h) sqrt(d / pi).
         felt = np.array(jumps) * np.exp(-((np.array(split.edges, float) / sd) ** 2) / 4) / norm

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
+from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.expectations import faithful, landmarks, panels
 from widelimit.kernels.inputs import Array
 
@@ -22,6 +23,7 @@ class Resolution(NamedTuple):
     negligible: float  # the share of the mass that may be left out
     width: float  # of the widest panel, in standard deviations
     most: int  # panels
+    faithful: bool = True  # whether values that cancel in floats are mended
 
 
 FINE = Resolution(power=2, tolerance=1e-14, negligible=1e-26, width=2, most=2**14)
@@ -47,6 +49,8 @@ def fitted(function: sp.Expr, sd: float, resolution: Resolution = FINE) -> Mesh:
     def amplitude(points: Array) -> Array:
         """Its power is the integrand, which is itself out of range far sooner."""
         damping = np.exp(-((points / sd) ** 2) / (2 * power))
+        if not resolution.faithful:
+            return panels.weighted(on_arrays(function)(points), damping)
         return panels.weighted(faithful.values(function, points, sd), damping)
 
     features = landmarks.cuts(function, sd)
