@@ -16,7 +16,7 @@ from sympy.codegen.numpy_nodes import logaddexp
 
 EXPONENTIALS = (sp.exp, expm1, sp.sinh, sp.cosh)
 _SPELLINGS = {"atan": "arctan", "asinh": "arcsinh", "Max": "maximum", "Min": "minimum"}
-_CONDITIONS: dict[type, Callable[[Any, Any], Any]] = {
+CONDITIONS: dict[type, Callable[[Any, Any], Any]] = {
     sp.And: operator.and_,
     sp.Or: operator.or_,
     sp.Lt: operator.lt,
@@ -153,4 +153,4 @@ class Evaluator:
         if condition in (sp.true, sp.false):
             return self._xp.full_like(x, float(bool(condition))) > 0
         side = self._plain if condition.is_Relational else self._holds
-        return functools.reduce(_CONDITIONS[condition.func], (side(a, x) for a in condition.args))
+        return functools.reduce(CONDITIONS[condition.func], (side(a, x) for a in condition.args))

@@ -23,6 +23,7 @@ _MOST = 10**8  # nodes for one covariance
 _AT_ONCE = 2**19
 _MESHES = 4  # in each octave of the variance
 _FARTHEST = 37  # standard deviations, where the weights underflow
+_VANISHING = 1e-50  # the norm of a unit that fires only further out than that
 _BENDS = np.array([-3.0, 3.0])
 
 
@@ -104,12 +105,14 @@ def _meshes(function: sp.Expr, sds: Array) -> tuple[Array, float]:
     fitted = [mesh.fitted(function, sd, mesh.FOURTH) for sd in rounded.tolist()]
     cuts = np.zeros((len(fitted), max(len(each.cuts) for each in fitted)))
     for row, sd, each in zip(cuts, rounded.tolist(), fitted, strict=True):
+        if each.reach > _FARTHEST and each.norm < _VANISHING:
+            continue
         if each.reach > _FARTHEST:
-            raise _unresolved(function, sd, "overflows or vanishes")
+            raise _unresolved(function, sd, "overflows")
         if each.error > ACCURACY:
             raise _unresolved(function, sd, "varies too fast, or has no fourth moment,")
         row[: len(each.cuts)] = each.cuts
-    return cuts, max(each.reach for each in fitted)
+    return cuts, min(max(each.reach for each in fitted), _FARTHEST)
 
 
 def _unresolved(function: sp.Expr, sd: float, fault: str) -> InputError:

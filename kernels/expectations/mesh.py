@@ -61,17 +61,16 @@ def fitted(function: sp.Expr, sd: float, resolution: Resolution = FINE) -> Mesh:
     ends, peaks = ends[kept.start : kept.stop + 1], peaks[kept]
     peak = peaks.max(initial=0)
     cut_short = max(-ends[0], ends[-1]) < 9 * sd or min(-ends[0], ends[-1]) == 0
-    if cut_short or (max(peaks[0], peaks[-1]) > max(1e-16 ** (1 / power) * peak, VANISHING)):
+    harmless = max(1e-16 ** (1 / power) * peak, VANISHING ** (2 / power))  # at either end
+    if cut_short or max(peaks[0], peaks[-1]) > harmless:
         return Mesh(features, FARTHEST, math.inf, math.inf, 1)
     if peak == 0:
         return Mesh(features, 12, 0, 0, 1)
 
     def integrands(points: Array) -> Array:
         scaled = np.nan_to_num(amplitude(points) / peak, posinf=0, neginf=0)
-        square = scaled**2
-        return np.stack(
-            [scaled, square, square ** (power // 2) * (points / sd) ** 2, square ** (power // 2)]
-        )
+        mass = np.square(scaled) ** (power // 2)
+        return np.stack([scaled, np.square(scaled), mass * (points / sd) ** 2, mass])
 
     found = panels.refined(integrands, ends, resolution.tolerance, resolution.most)
     second_moment, mass = found.integrals[-2:].sum(axis=1)

@@ -11,6 +11,7 @@ import sympy as sp
 
 from widelimit.kernels.activations import x
 from widelimit.kernels.locks import fork_safe_lock
+from widelimit.kernels.overflow import CONDITIONS
 
 # A context of our own, which one thread at a time may use, since its functions set its precision.
 mp = mpmath.MPContext()
@@ -27,14 +28,7 @@ _FOLDED: dict[type, Any] = {
     sp.Mul: operator.mul,
     sp.Max: max,
     sp.Min: min,
-    sp.And: operator.and_,
-    sp.Or: operator.or_,
-    sp.Lt: operator.lt,
-    sp.Le: operator.le,
-    sp.Gt: operator.gt,
-    sp.Ge: operator.ge,
-    sp.Eq: operator.eq,
-    sp.Ne: operator.ne,
+    **CONDITIONS,
 }
 
 

@@ -83,6 +83,14 @@ def test_other_warnings(call, message):
         call()
 
 
+def test_pixels_that_never_fire_are_no_obstacle_at_finite_width():
+    net = wl.Network(wl.Conv([1]), wl.Activation("Max(x - 1, 0)"), wl.Flatten(), wl.Dense())
+    pixels = np.append(1 / np.arange(25, 60, 2), 3)[None, :, None]
+    alone = wl.finite_width(fcn("Max(x - 1, 0)"), [[3]]).variance / pixels.size**2
+    with pytest.warns(wl.AccuracyWarning, match="Gaussian expectation"):
+        assert wl.finite_width(net, pixels).variance == pytest.approx(alone, rel=0.01)
+
+
 def test_printed_code_warns_where_its_form_cancels():
     module = {}
     exec(wl.derive("1 - cos(x)").code(), module)
