@@ -14,7 +14,6 @@ import numpy as np
 import sympy as sp
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.activations import x
 from widelimit.kernels.backends.lowering import SATURATION
 from widelimit.kernels.expectations import mesh
 from widelimit.kernels.expectations.conditions import SECONDS
@@ -80,13 +79,6 @@ def slope(function: sp.Expr, variances: Range) -> Slope:
     powers.append(math.ceil(8 * math.log2(variances.peak or 1)) / 16)
     slopes = [_slope_at(function, 2.0**power) for power in powers]
     return Slope(*map(max, zip(*slopes, strict=True)))
-
-
-@functools.lru_cache(256)
-def is_scale_free(function: sp.Expr) -> bool:
-    """As ReLU is, and its map with it."""
-    split = pieces(function)
-    return not any(split.edges) and all((branch / x).is_number for branch in split.branches)
 
 
 @functools.lru_cache(4096)

@@ -14,6 +14,7 @@ from widelimit.kernels.backends.lowering import Formula, can_lower, left, lower,
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.expectations import faithful, series
 from widelimit.kernels.expectations.closed_form import closed_form, stored
+from widelimit.kernels.expectations.pieces import is_scale_free
 from widelimit.kernels.expectations.uncertainty import Uncertainty
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.locks import fork_safe_lock
@@ -129,8 +130,8 @@ def promise(dtype: np.dtype, *, tangent: bool) -> float:
 
 @functools.lru_cache(256)
 def depends_on_range(function: sp.Expr) -> bool:
-    """Stored forms are written to hold wherever the map itself is well conditioned."""
-    return stored(function) is None
+    """A stored form holds wherever the map is well conditioned, and a scale-free one everywhere."""
+    return stored(function) is None and not is_scale_free(function)
 
 
 def choose(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: float = 1) -> Map:

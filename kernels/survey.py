@@ -8,6 +8,7 @@ import numpy as np
 from widelimit.kernels import conditioning, devices, machine, maps, memory, probe
 from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import AccuracyWarning
+from widelimit.kernels.expectations.pieces import is_scale_free
 from widelimit.kernels.graph import Graph, Node
 from widelimit.kernels.job import Inputs, Job, inputs_in_a_pass, slices
 from widelimit.kernels.plan import Plan
@@ -61,7 +62,7 @@ def _with_ranges(
         for node in plan.graph.nodes
         if isinstance(node.layer, nn.Activation)
         and node not in plan.ranges
-        and not conditioning.is_scale_free(node.layer.function)
+        and not is_scale_free(node.layer.function)
     }
     if not stored:
         return plan, dict(plan.ranges)

@@ -22,6 +22,8 @@ from widelimit.kernels.plan import Plan, register, row_length
 from widelimit.kernels.planes import Level
 from widelimit.kernels.steps import KERNEL, Step, Table
 
+_ROUGHLY = 1e-8  # relative; enough to find the range of the variances further on
+
 
 class _Slots(NamedTuple):
     """The pixels in the slots of one level of the plane at offset 0."""
@@ -137,7 +139,7 @@ class Variances:
                 function, place = node.layer.function, register(node)
                 if one_pixel:
                     with np.errstate(all="ignore"):
-                        squares = moments.norm_table(function, variances)[0] ** 2
+                        squares = moments.norm_table(function, variances, _ROUGHLY)[0] ** 2
                     held[place] = xp.where(in_use, xp.take(squares, left, axis=1), 0)
                     return []
                 steps = maps.choose(function, seen, np.dtype(float), maps.ROUGH).on(place, place)

@@ -19,12 +19,12 @@ from widelimit.kernels import maps
 from widelimit.kernels.activations import k11, k12, k22
 from widelimit.kernels.backends import arrays
 from widelimit.kernels.backends.lowering import can_lower
-from widelimit.kernels.conditioning import is_scale_free
 from widelimit.kernels.corrections import nodes
 from widelimit.kernels.errors import AccuracyWarning, shown
 from widelimit.kernels.expectations import moments, panels
 from widelimit.kernels.expectations.closed_form import closed_form
 from widelimit.kernels.expectations.conditions import is_continuous
+from widelimit.kernels.expectations.pieces import is_scale_free
 from widelimit.kernels.expectations.uncertainty import SQUARINGS
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.steps import KERNEL
@@ -54,7 +54,7 @@ def value(function: sp.Expr, covariances: Array) -> Array:
     if not np.isfinite(covariances).all():
         return np.full(len(covariances), np.nan)
     variances = None
-    if maps.depends_on_range(function) or not is_scale_free(function):
+    if not is_scale_free(function):
         variances = maps.Range.of(np.maximum(covariances[:, ::2], 0))
     chosen = maps.choose(function, variances, covariances.dtype)
     if chosen.guarded:
@@ -83,8 +83,10 @@ def derivatives(function: sp.Expr, covariances: Array) -> tuple[Array, Array]:
 
 def _run(chosen: maps.Map, covariances: Array) -> Array:
     first, between, second = covariances.T
-    sides = np.maximum(covariances[:, ::2], 0).T
-    numbers = 0, np.where((first == between) & (between == second), 0, 1)  # equal for one unit
+    sides = np.stack([np.maximum(first, 0), np.maximum(second, 0)])
+    numbers: list[Any] = [0, 1]  # equal for a unit with itself, which only a guard asks
+    if chosen.guarded:
+        numbers[1] = np.where((first == between) & (between == second), 0, 1)
     tables: dict[Any, Array] = {}
     held: dict[int | None, Any] = {KERNEL: between}
     for step in chosen.on(KERNEL, KERNEL):

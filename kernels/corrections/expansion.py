@@ -105,7 +105,7 @@ class Expansion:
                 *both, weights = (a.reshape(pairs, -1) for a in np.broadcast_arrays(*part[2:]))
                 yield np.where(swapped, both[::-1], both)[None], weights
             return
-        sd = math.sqrt(abs(covariance[:, ::2].max()))  # of the unit that varies most
+        sd = math.sqrt(abs(covariance[:: pixels + 1, ::2].max()))  # of the unit that varies most
         _warn_of_heavy_tails(link.function, sd, self._points)
         xx, xy, yy = covariance.transpose(1, 2, 0).reshape(3, pairs, pixels, pixels)
         # Sobol's first axes are its best, so they get the largest eigenvalues.
@@ -146,7 +146,7 @@ class Expansion:
 
 
 def _in_range(kernel: Array) -> Array:
-    peaks = np.abs(kernel[:, ::2]).max(axis=0)
+    peaks = kernel[:: math.isqrt(len(kernel)) + 1, ::2].max(axis=0)  # of each input's variances
     if not np.isfinite(peaks).all():
         raise InputError(OVERFLOW)
     if ((peaks > 0) & (peaks < _SMALLEST)).any():
@@ -196,6 +196,10 @@ def _root(matrices: Array) -> Array:
     octaves[np.diagonal(matrices, axis1=1, axis2=2) <= 0] = _LEAST_OCTAVE
     below = (octaves.max(axis=1, keepdims=True) - octaves) // _DISPARITY * _DISPARITY
     raised = np.where(octaves == _LEAST_OCTAVE, 0, below // 2)[..., None]
-    values, vectors = np.linalg.eigh(np.ldexp(matrices, raised + raised.swapaxes(1, 2)))
-    root = np.ldexp(vectors * np.sqrt(np.maximum(values, 0))[:, None], -raised)
+    factors = 2.0**raised
+    if raised.any():
+        matrices = matrices * factors * factors.swapaxes(1, 2)
+    values, vectors = np.linalg.eigh(matrices)
+    root = vectors * np.sqrt(np.maximum(values, 0))[:, None]
+    root /= factors
     return np.asarray(root)[..., ::-1]

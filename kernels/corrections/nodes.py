@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.conditioning import is_scale_free
 from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.expectations import faithful, mesh, panels
-from widelimit.kernels.expectations.pieces import pieces
+from widelimit.kernels.expectations.pieces import is_scale_free, pieces
 from widelimit.kernels.inputs import Array
 
 USUAL = 25_000  # about as many nodes as a rule has

@@ -86,11 +86,10 @@ def norms(function: sp.Expr, octave: int) -> Norms:
     return Norms(values, error + 2 * float(octaves.error(np.log(values / values.max()))))
 
 
-def norm_table(function: sp.Expr, variances: Array) -> Any:
+def norm_table(function: sp.Expr, variances: Array, tolerance: float = 0) -> Any:
     """sqrt(E phi^2), with a first axis of length 1."""
-    one = np.eye(1, len(octaves.POINTS))
-    blank = np.nan_to_num([abs(faithful.at_zero(function))], posinf=0)
-    return octaves.interpolate(lambda _: one, lambda n: norms(function, n).values, variances, blank)
+    blank = float(np.nan_to_num(abs(faithful.at_zero(function)), posinf=0))
+    return octaves.factor(lambda n: norms(function, n).values, variances, blank, tolerance)[None]
 
 
 def _by_quadrature(function: sp.Expr, octave: int) -> tuple[Array, float]:

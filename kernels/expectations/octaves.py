@@ -29,13 +29,42 @@ def error(samples: Array) -> Array:
     return np.asarray(2 * np.abs(samples @ _TO_CHEBYSHEV[-2:].T).max(axis=-1))
 
 
+def factor(norms: Callable[[int], Array], variances: Array, zero: float, tolerance: float) -> Any:
+    """A positive function at any variances, from its samples `norms` and its value at 0.
+
+    It may change by many decades in an octave, so it is interpolated in its logarithm, to within
+    `tolerance`.
+    """
+    xp, positive = devices.of(variances), variances > 0
+    fraction, exponent = xp.frexp(xp.where(positive, variances, variances.max() or 1))
+    lowest = int(exponent.min())
+    place = (exponent - lowest).ravel()
+    counts = xp.bincount(place)
+    middles, logarithms = np.zeros(len(counts)), np.zeros((len(POINTS), len(counts)))
+    for number in xp.flatnonzero(counts).tolist() if positive.any() else ():
+        middles[number], logarithms[:, number] = _in_logarithms(norms(lowest + number - 1))
+    degree = np.flatnonzero(np.abs(logarithms).max(axis=1) > tolerance).max(initial=0)
+    first, *others = xp.asarray(logarithms[: degree + 1])
+    at = 2 * xp.log2(fraction.ravel()) + 1
+    later = total = xp.zeros_like(at)
+    for coefficients in reversed(others):  # Clenshaw's recurrence
+        later, total = total, coefficients.take(place) + 2 * at * total - later
+    found = xp.asarray(middles).take(place) * xp.exp(first.take(place) + at * total - later)
+    return xp.where(positive, found.reshape(variances.shape), zero)
+
+
+def _in_logarithms(samples: Array) -> tuple[float, Array]:
+    """The middle sample, and the series of the logarithm of the others over it."""
+    middle = float(samples[len(POINTS) // 2])
+    return middle, series(np.log(samples / middle)) if middle else np.zeros_like(samples)
+
+
 def interpolate(
     shapes: Callable[[int], Array], norms: Callable[[int], Array], variances: Array, zero: Array
 ) -> Any:
     """Functions at any variances, with shape (functions, *variances.shape). `zero` has them at 0.
 
-    In an octave each is its series in `shapes`, times a factor whose samples are `norms`. That
-    factor may change by many decades there, so it is interpolated in its logarithm.
+    In an octave each is its series in `shapes`, times the `factor` whose samples are `norms`.
     """
     xp, flat = devices.of(variances), variances.ravel()
     order = xp.argsort(flat)
@@ -53,9 +82,8 @@ def interpolate(
         if low == high:
             continue
         octave, part = int(exponent[start + low]) - 1, basis[:, low:high]
-        sampled = norms(octave)
-        if middle := float(sampled[len(POINTS) // 2]):
-            part *= xp.exp(xp.asarray(series(np.log(sampled / middle))) @ part)
+        middle, logarithm = _in_logarithms(norms(octave))
+        part *= xp.exp(xp.asarray(logarithm) @ part)
         table[:, start + low : start + high] = xp.asarray(middle * shapes(octave)) @ part
     back = xp.empty_like(order)
     back[order] = xp.arange(len(order))

@@ -77,6 +77,13 @@ def zeros(expr: sp.Expr, touching: bool = True) -> tuple[sp.Expr, ...]:
 
 
 @functools.lru_cache(256)
+def is_scale_free(function: sp.Expr) -> bool:
+    """As ReLU is, and its map with it."""
+    split = pieces(function)
+    return not any(split.edges) and all((branch / x).is_number for branch in split.branches)
+
+
+@functools.lru_cache(256)
 def derivative(function: sp.Expr) -> sp.Expr:
     """The derivative, away from the edges."""
     split = pieces(function)
