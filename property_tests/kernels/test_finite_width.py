@@ -8,7 +8,10 @@ from widelimit.verify.strategies import networks_with_inputs
 
 from helpers import assert_close, cnn, fcn, normal, z_limit
 
+few_points = pytest.mark.filterwarnings("ignore:.*Sobol points may miss")
 
+
+@few_points
 @given(
     networks_with_inputs(extras=["avg_pool"], axes=[0, 1, 2], activations=["relu", "erf", "sin"])
 )
@@ -53,11 +56,13 @@ def test_derivatives_under_the_integral_are_the_closed_forms(activation, monkeyp
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid"])
+@few_points
 def test_an_activation_with_no_closed_form(activation):
     net, x = cnn(activation), normal(2, 2, 2, 1) * [[[[1]]], [[[0]]]]
     assert_close(wl.finite_width(net, x, points=64).kernel, wl.nngp(net, x, backend="numpy"), 1e-8)
 
 
+@few_points
 def test_compressing_the_probes_changes_nothing(monkeypatch):
     net, x = cnn("erf", wl.GlobalAvgPool()), normal(2, 2, 2, 2)
     compressed = wl.finite_width(net, x, points=256)
