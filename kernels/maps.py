@@ -26,6 +26,7 @@ PROMISE = {8: 1e-9, 4: 1e-4}
 TANGENT_SLACK = {8: 100, 4: 1}  # the slope is rougher than the function, so its series is slower
 _ROUNDING = {8: 1e-11, 4: 1e-5}  # that a closed form may have
 _LEAST_OCTAVE, _NARROW_GAP = 1074, 4
+_LARGE_OCTAVE = 6
 _GUARDED_FROM = 0.5  # of the promise
 ROUGH = 1e6  # a slack that is enough to find the range of the variances further on
 
@@ -152,13 +153,16 @@ def _choose(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: 
 
 def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: float) -> Map:
     form, candidates = closed_form(function), []
+    tolerable = _GUARDED_FROM * slack * PROMISE[dtype.itemsize]
     if form is not None and can_lower(form):
         if variances is None:
             return Map(function, (Step(lower(form), KERNEL, TANGENT),))
         for spelling in rounding.spellings(form):
             candidates.append(_closed(function, spelling, variances, dtype))
+            error = _errors(candidates[-1])
             # What is lost near correlation +-1 alone, at large variance, a series would lose too.
-            if _rank(candidates[-1])[0] <= slack * _ROUNDING[dtype.itemsize]:
+            unbeaten = variances.high > _LARGE_OCTAVE or error.near.min() <= tolerable
+            if unbeaten and error.anywhere.max() <= slack * _ROUNDING[dtype.itemsize]:
                 return candidates[-1]
     variances = variances or Range(frozenset(range(-4, 4)), has_zero=True)
     aim, eps = slack * AIM[dtype.itemsize], float(np.finfo(dtype).eps)
@@ -170,7 +174,8 @@ def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: fl
     except InputError:
         if not candidates:
             raise
-    return min(candidates, key=_rank)
+    # An error at any correlation is worse than one near +-1.
+    return min(candidates, key=lambda c: (max(_errors(c).anywhere.max(), tolerable), c.error))
 
 
 def _closed(function: sp.Expr, form: sp.Expr, variances: Range, dtype: np.dtype) -> Map:
@@ -184,7 +189,6 @@ def _closed(function: sp.Expr, form: sp.Expr, variances: Range, dtype: np.dtype)
     return Map(function, tuple(steps), uncertainty)
 
 
-def _rank(candidate: Map) -> tuple[float, float]:
-    """An error at any correlation is worse than one near +-1."""
+def _errors(candidate: Map) -> Uncertainty:
     assert candidate.uncertainty is not None
-    return float(candidate.uncertainty.anywhere.max()), candidate.error
+    return candidate.uncertainty

@@ -88,6 +88,7 @@ def test_the_time_limit_stops_sympy_on_any_thread(monkeypatch):
     assert "time limit" in repr(results[0])
 
 
+@pytest.mark.filterwarnings("error")
 def test_steps_as_text_latex_and_code():
     derivation = wl.derive("gelu(x) + relu(x)")
     for rule in ("Linearity", "Gaussian moments", "Stein", "Price", "Polar", "quadrature"):

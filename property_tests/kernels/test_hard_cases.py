@@ -65,6 +65,7 @@ def test_one_input(backend, text, x, dtype, right):
         ("x - tanh(x)", [[1e-6, 0], [1e-6, 1e-6]]),
         ("1 if abs(250*(x - 0.705)) < 1 else 0", [[1, 1], [1, 0.9]]),
         ("Max(x, tanh(x))", [[1, 1], [2, -0.9]]),
+        ("gelu(x) + relu(x)", [[1, 0.3], [1.7, 0.51]]),
         (RELU6, RAW_PIXELS),
         ("gelu(x)", RAW_PIXELS),
     ],

@@ -95,7 +95,7 @@ def test_printed_code_warns_where_its_form_cancels():
     module = {}
     exec(wl.derive("1 - cos(x)").code(), module)
     assert module["expectation"](1, 1, 1) == pytest.approx(1.5 - 2 / math.e**0.5 + 0.5 / math.e**2)
-    with pytest.warns(UserWarning, match="may lose digits"):
+    with pytest.warns(wl.AccuracyWarning, match="may lose digits"):
         module["expectation"](1e-6, 1e-6, 1e-6)
 
 
