@@ -140,7 +140,7 @@ ONE_INPUT = Claim(
 
 def _relu_variances(lab: Lab) -> Findings:
     lab, network = lab.on(inputs(3, 2, count=2)), cnn(_DEPTH)
-    theory = finite_width(network, lab.x, points=2**8, progress=False)
+    theory = finite_width(network, lab.x, points=2**12, progress=False)
 
     def ratios(draws: Draws) -> Array:
         kernels = control_variates.denoised(draws.kernels, draws.surprises)
