@@ -11,11 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit.kernels import devices
+from widelimit.kernels import layers as nn
+from widelimit.kernels.graph import Graph
 from widelimit.kernels.job import Inputs
 
 
-def with_duplicates_joined(sides: Sequence[Inputs]) -> list[Inputs]:
+def with_duplicates_joined(graph: Graph, sides: Sequence[Inputs]) -> list[Inputs]:
     """The inputs, numbered so that equal ones count as one."""
+    if any(isinstance(node.layer, nn.Dropout) for node in graph.nodes):
+        return list(sides)  # equal inputs get masks of their own
     numbers: dict[bytes, int] = {}
 
     def number(row: object) -> int:

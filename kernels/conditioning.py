@@ -45,9 +45,9 @@ class Bound(NamedTuple):
     reaches_steep: bool  # whether a map that is infinitely steep gets more than saturation hides
 
 
-def bound(plan: Plan, ranges: Mapping[Node, Range], dtype: np.dtype) -> Bound:
-    """For the plan's steps in that dtype. A map with no range is the same at every scale."""
-    eps = float(np.finfo(dtype).eps)
+def bound(plan: Plan, ranges: Mapping[Node, Range]) -> Bound:
+    """For the plan's steps, in its dtype. A map with no range is the same at every scale."""
+    eps = float(np.finfo(plan.dtype).eps)
     error = eps * (1 + math.sqrt(plan.graph.input_shape[-1]) / 16)  # of the inner product
     summed, steepest, reaches_steep = 0.0, 0.0, False
     for node in plan.graph.nodes:

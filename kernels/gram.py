@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels import chaos, devices, invariants, machine, maps, memory, workload
-from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.graph import Graph
 from widelimit.kernels.inputs import Array, as_inputs, pieces
@@ -61,9 +60,8 @@ def between(
     graph = Graph(net, first.x.shape[1:], crop=True)
     workload.require_end(graph, pairs)
     plan = fitted_plan(graph, sides, real, backend, tangent=tangent, progress=progress, wide=wide)
-    # Under dropout, equal inputs get masks of their own.
-    if plan.pinned and not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
-        sides = chaos.with_duplicates_joined(sides)
+    if plan.pinned:
+        sides = chaos.with_duplicates_joined(graph, sides)
         first, second = sides[0], sides[-1]
     # Most tiles of a large kernel have nothing to pin, and pins nearly double their time.
     if plan.pinned and not np.isin(first.numbers, second.numbers).any():

@@ -11,7 +11,7 @@ import sympy as sp
 from widelimit.kernels import devices, rules
 from widelimit.kernels.activations import k12
 from widelimit.kernels.backends.lowering import Formula, left, lower, right
-from widelimit.kernels.expectations import moments
+from widelimit.kernels.expectations import moments, series
 from widelimit.kernels.expectations.uncertainty import SQUARINGS, Uncertainty
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.steps import CHAIN, CORRELATION, TANGENT, Step
@@ -48,10 +48,7 @@ def doubt(function: sp.Expr, uncertainty: Uncertainty, *, in_full: bool) -> tupl
 
 @functools.cache
 def _error() -> Formula:
-    lines, power = [], rules.other
-    for number in range(SQUARINGS):
-        lines.append((sp.Symbol(f"power{number}"), power**2))
-        power = lines[-1][0]
+    lines, power = series.squared(SQUARINGS)
     error, most = sp.symbols("error most", real=True)
     lines.append((error, left[1] * right[1] + power * left[2] * right[2]))
     # More than a guarded map can be off, so that no other rounding undoes the move.

@@ -25,8 +25,9 @@ AIM = {8: 2e-11, 4: 1e-6}
 PROMISE = {8: 1e-9, 4: 1e-4}
 TANGENT_SLACK = {8: 100, 4: 1}  # the slope is rougher than the function, so its series is slower
 _ROUNDING = {8: 1e-11, 4: 1e-5}  # that a closed form may have
-_LEAST_OCTAVE, _NARROW_GAP = 1074, 4
-_LARGE_OCTAVE = 6
+_LEAST_OCTAVE = 1074  # the smallest float is 2 to minus this
+_NARROW_GAP = 4  # octaves
+_LARGE_OCTAVE = 6  # above it, a series is no better than a closed form near correlation +-1
 _GUARDED_FROM = 0.5  # of the promise
 ROUGH = 1e6  # a slack that is enough to find the range of the variances further on
 
@@ -146,14 +147,19 @@ def _choose(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: 
     if variances and variances.has_zero and not math.isfinite(faithful.at_zero(function)):
         raise InputError("it has no finite value at 0, and an input is blank there. Add a bias")
     found = _best(function, variances, dtype, slack)
-    if found.error <= _GUARDED_FROM * slack * PROMISE[dtype.itemsize]:
+    if found.error <= _tolerable(dtype, slack):
         return found
     return replace(found, steps=found.steps + guards.steps(function), guarded=True)
 
 
+def _tolerable(dtype: np.dtype, slack: float) -> float:
+    """The error up to which a map needs no guard."""
+    return _GUARDED_FROM * slack * PROMISE[dtype.itemsize]
+
+
 def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: float) -> Map:
     form, candidates = closed_form(function), []
-    tolerable = _GUARDED_FROM * slack * PROMISE[dtype.itemsize]
+    tolerable = _tolerable(dtype, slack)
     if form is not None and can_lower(form):
         if variances is None:
             return Map(function, (Step(lower(form), KERNEL, TANGENT),))

@@ -37,10 +37,10 @@ class Finding(NamedTuple):
 
 def worst_entry(plan: Plan, sides: Sequence[Inputs], backend: str, *, diagonal: bool) -> Finding:
     """Of the kernel between the first side and the last, or of its diagonal alone."""
-    if not any(isinstance(node.layer, nn.Dropout) for node in plan.graph.nodes):
-        sides = chaos.with_duplicates_joined(sides)
+    sides = chaos.with_duplicates_joined(plan.graph, sides)
     first, last = sides[0], sides[-1]
-    rows, columns = (extreme_inputs(side.x) for side in (first, last))
+    rows = extreme_inputs(first.x)
+    columns = list(rows) if last is first else extreme_inputs(last.x)
     jitter = _JITTER
     if not diagonal:
         for angle, row, column in _closest(plan, first, last, devices.for_backend(backend)):

@@ -76,9 +76,9 @@ def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoin
         raise InputError(
             f"{function} has no critical point: E[phi'(u)^2] is {slope:g} at q* = {q:g}"
         )
-    value, error = square = moments.mean_square(function, q)
+    square = moments.mean_square(function, q)
     bias_var = q - _checked(square, function, q) / slope
-    noise = 10 * ROUNDING * q + (error / slope if value < math.inf else 0)
+    noise = 10 * ROUNDING * q + (square.error / slope if square.value < math.inf else 0)
     if bias_var < -noise:
         raise InputError(
             f"{function} has no critical point at q* = {q:g}: it would take a bias variance of "
@@ -116,18 +116,17 @@ def fixed_point(
 
 def _chaotic_correlation(layer: VarianceMap, q: float, after: float) -> tuple[float, float] | None:
     """c* and the map's slope there. It is convex and steeper than 1 at 1, so crosses once below."""
-    function, errors = layer.function, [0.0]
+    function = layer.function
 
     def excess(c: float) -> float:
-        value, error = moments.expectation(function, q, c * q, q)
-        errors.append(layer.weight_var * error / after)
+        value = moments.expectation(function, q, c * q, q).value
         return (layer.bias_var + layer.weight_var * value) / after - c
 
     below = next((1 - gap for gap in np.geomspace(0.5, 1e-9, 15) if excess(1 - gap) < 0), None)
     if below is None:
         return None
     c = scipy.optimize.brentq(excess, 0, below, xtol=1e-14) if excess(0) > ROUNDING else 0.0
-    error = errors[-1]
+    error = layer.weight_var * moments.expectation(function, q, c * q, q).error / after
     step = (1 - c) / 5000
     slope = 1 + (excess(c + step) - excess(c - step)) / (2 * step)
     if slope > 0.9 and has_tangent_kernel(function):  # by Price's theorem, with no cancellation

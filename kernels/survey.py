@@ -40,10 +40,11 @@ def fitted_plan(
     if not any(isinstance(node.layer, nn.Activation) for node in graph.nodes):
         return plan
     plan, ranges = _with_ranges(plan, sides, backend, progress)
-    if plan.dtype != _DOUBLE and not _is_within_promise(plan, ranges):
+    bound = conditioning.bound(plan, ranges)
+    if plan.dtype != _DOUBLE and not _is_within_promise(plan, bound):
         plan = plan.changed(dtype=_DOUBLE)
-    bound = conditioning.bound(plan, ranges, plan.dtype)
-    doubtful = not _is_within_promise(plan, ranges)
+        bound = conditioning.bound(plan, ranges)
+    doubtful = not _is_within_promise(plan, bound)
     if doubtful or bound.reaches_steep or bound.kernel > _PINNED_FROM[plan.dtype.itemsize]:
         plan = plan.changed(pinned=True)
     memory.require_room(plan, devices.for_backend(backend))
@@ -91,8 +92,8 @@ def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool)
                 for node, seen in variances.ranges.items():
                     found[node] = found.get(node, seen) | seen
                 bar.advance(1)
-        if plan.dtype != _DOUBLE and _is_too_steep(plan, found):  # spares fitting them twice
-            return plan.changed(ranges=found, dtype=_DOUBLE)
+        if plan.dtype != _DOUBLE and _is_too_steep(plan, conditioning.bound(plan, found)):
+            return plan.changed(ranges=found, dtype=_DOUBLE)  # spares fitting the maps twice
         return plan.changed(ranges=found)
 
     if any(map(plan.awaits_range, plan.graph.body)):
@@ -126,18 +127,17 @@ def _at_the_largest(
     return found
 
 
-def _is_too_steep(plan: Plan, ranges: dict[Node, maps.Range]) -> bool:
-    bound = conditioning.bound(plan, ranges, plan.dtype)
+def _is_too_steep(plan: Plan, bound: conditioning.Bound) -> bool:
     return max(bound.kernel, bound.tangent) > maps.promise(plan.dtype, tangent=plan.tangent)
 
 
-def _is_within_promise(plan: Plan, ranges: dict[Node, maps.Range]) -> bool:
-    """Whether it is so for any inputs with those variances."""
+def _is_within_promise(plan: Plan, bound: conditioning.Bound) -> bool:
+    """Whether it is so for any inputs with the variances that it was fitted to."""
     chosen = [each for pair in plan.maps.values() for each in pair]
     summed = sum(each.error for each in chosen)
     if plan.dtype != _DOUBLE and summed > maps.promise(plan.dtype, tangent=plan.tangent):
         return False
-    return not any(each.guarded for each in chosen) and not _is_too_steep(plan, ranges)
+    return not any(each.guarded for each in chosen) and not _is_too_steep(plan, bound)
 
 
 def _warn_if_off(plan: Plan, sides: Sequence[Inputs], found: probe.Finding) -> None:

@@ -91,12 +91,18 @@ def _chain(
         yield Step(formula, source, target, CORRELATION, constants, series, rows)
 
 
-@functools.cache
-def _group(size: int, squarings: int, *, first: bool) -> Formula:
+def squared(times: int) -> tuple[list[tuple[sp.Symbol, sp.Expr]], sp.Expr]:
+    """Lines that square the correlation, `other`, so many times, and the name of the result."""
     lines, power = [], rules.other
-    for number in range(squarings):
+    for number in range(times):
         lines.append((sp.Symbol(f"power{number}"), power**2))
         power = lines[-1][0]
+    return lines, power
+
+
+@functools.cache
+def _group(size: int, squarings: int, *, first: bool) -> Formula:
+    lines, power = squared(squarings)
     total = sp.S.Zero if first else k12
     for n in reversed(range(size)):
         lines.append(
