@@ -23,12 +23,14 @@ LAWS: dict[str, Callable[[Array], Array]] = {
     "Rademacher": np.sign,
     "uniform": lambda normals: 3**0.5 * erf(normals / 2**0.5),
 }
+_STEP = 2.0**-26  # of a forward difference: the root of float64's rounding
 
 
 class Draws(NamedTuple):
     kernels: Array  # K_n: (draws, inputs, inputs)
     outputs: Array  # (draws, inputs, outputs)
     surprises: Array  # (draws, matrices, size, size), from each hidden layer's statistics
+    tangents: Array  # unbiased for the finite NTK: (draws, inputs, inputs), or (draws, 0, 0)
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Ensemble:
 
     With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
     With `law`, all weights and biases after the first layer follow that one of LAWS.
+    With `tangent`, each draw also has a random direction in its weights, for `Draws.tangents`.
     """
 
     network: FiniteNetwork
@@ -46,15 +49,16 @@ class Ensemble:
     xp: Any = np  # where they run; what is kept is on the host
     law: str | None = None
     statistics: Statistics = control_variates.surprises
+    tangent: bool = False
     _drawn: Draws | None = None
 
     @property
     def cost(self) -> float:
         """Roughly the seconds that one core takes over a draw. A formula, so that plans repeat."""
         network = self.network
-        return 15e-9 * network.normals + len(self.x) * (
-            2e-9 * network.values + 0.1e-9 * network.products
-        )
+        each_input = 2e-9 * network.values + 0.1e-9 * network.products
+        passes = 2 if self.tangent else 1
+        return passes * (15e-9 * network.normals + len(self.x) * each_input)
 
     def missing(self, count: int) -> int:
         return max(count - (len(self._drawn.kernels) if self._drawn else 0), 0)
@@ -89,6 +93,9 @@ class Ensemble:
             readout /= np.sqrt(
                 generator.chisquare(self.tail_index, readout.shape) / self.tail_index
             )
+        if self.tangent:
+            direction = generator.standard_normal(normals.shape) * network.is_weight
+            return np.hstack([normals, direction])
         return normals
 
     def _run(self, normals: Array) -> list[Draws]:
@@ -96,8 +103,23 @@ class Ensemble:
 
     def _batch(self, normals: Array) -> Draws:
         surprises: list[Array] = []
+        normals, direction = normals[:, : self.network.normals], normals[:, self.network.normals :]
         features, outputs = self.network.forward(
             self.x, normals, lambda *layer: surprises.extend(self.statistics(*layer))
         )
         kernels = conditional_kernels(self.network, features)
-        return Draws(*map(devices.on_host, (kernels, outputs, self.xp.stack(surprises, axis=1))))
+        tangents = kernels[:, :0, :0]
+        if self.tangent:
+            tangents = kernels + self._response(normals, direction, features)
+        fields = kernels, outputs, self.xp.stack(surprises, axis=1), tangents
+        return Draws(*map(devices.on_host, fields))
+
+    def _response(self, normals: Array, direction: Array, features: Array) -> Array:
+        """What the hidden layers add to the NTK, with the final layer's weights integrated out.
+
+        The NTK is the covariance of the output's response to a standard normal change of all the
+        weights. That of the final layer gives K_n, and that of the others these products.
+        """
+        moved = self.network.forward(self.x, normals + _STEP * direction).features
+        slopes = (moved - features) / _STEP
+        return slopes @ slopes.swapaxes(1, 2)

@@ -34,7 +34,7 @@ class UndecidableError(Exception):
 class Rung:
     """A set of networks. Those that differ in network, widths, stream or tails are independent.
 
-    `tail_index`, `law` and `statistics` are an Ensemble's.
+    `tail_index`, `law`, `statistics` and `tangent` are an Ensemble's.
     """
 
     network: Network
@@ -46,6 +46,7 @@ class Rung:
     index: int | None = None  # the n of a + b/n, if it is not the largest width
     channels: int | None = None  # of the output
     in_span: bool = False  # whatever the size; see FiniteNetwork
+    tangent: bool = False
 
     @classmethod
     def of(cls, network: Network, width: int) -> "Rung":
@@ -130,7 +131,7 @@ class Bench:
             # Pilots and controls need only the right law, which the span gives at less cost.
             auxiliary = rung.stream.startswith(("pilot", "control"))
             large = network.normals > self.effort.explicit_weights / (4 if auxiliary else 1)
-            if (large or rung.in_span) and not rung.law:
+            if (large or rung.in_span) and not (rung.law or rung.tangent):
                 network = FiniteNetwork(*arguments, span=len(self.x))
             size = 8 * machine.cores() * (network.normals + 4 * len(self.x) * network.largest_array)
             try:
@@ -142,7 +143,7 @@ class Bench:
             )
             xp = runs_on(self.backend)
             self._ensembles[rung] = Ensemble(
-                network, self.x, seed, rung.tail_index, xp, rung.law, rung.statistics
+                network, self.x, seed, rung.tail_index, xp, rung.law, rung.statistics, rung.tangent
             )
         return self._ensembles[rung]
 

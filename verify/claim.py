@@ -64,15 +64,27 @@ class Check:
     plot: Plot | None = field(default=None, compare=False, repr=False)
 
 
+class Change(NamedTuple):
+    """A way in which the examined model or data differ from those that were given."""
+
+    what: str  # such as "circular padding in place of zeros"
+    effect: str  # as measured on the model and data as they were given
+
+
 @dataclass
 class Findings:
     """`controls` are checks run on something known to be false, which they must refute."""
 
     evidence: list[Check] = field(default_factory=list)
     controls: list[Check] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
 
     def __add__(self, other: "Findings") -> "Findings":
-        return Findings(self.evidence + other.evidence, self.controls + other.controls)
+        return Findings(
+            self.evidence + other.evidence,
+            self.controls + other.controls,
+            self.changes + other.changes,
+        )
 
 
 class Erratum(NamedTuple):
@@ -94,8 +106,20 @@ class Claim:
     formula: str
     methods: tuple[Method, ...]
     examine: Callable[["Lab"], Findings]
+    calls: tuple[str, ...] = ()  # the public functions whose results it judges, such as "nngp"
+    section: str = ""  # of its paper, or its topic; the report groups by it
+    in_words: Callable[[Findings], str] | None = None  # what was measured, for the report's opening
     objection: Callable[["Subject"], str | None] | None = None
     erratum: Erratum | None = None  # why the statement is false as printed
     expected: Verdict = Verdict.CONFIRMED
     order: float = math.inf  # within its section; then by file
     file: str | None = None  # a user's, for a claim of their own
+
+    @property
+    def is_headline(self) -> bool:
+        return self.objection is not None
+
+    @property
+    def is_identity(self) -> bool:
+        """Mathematics alone: it runs no kernel and no network, so no bug in them can fail it."""
+        return not self.calls and "statistical" not in self.methods

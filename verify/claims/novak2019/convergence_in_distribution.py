@@ -27,7 +27,7 @@ def examine(lab: Lab) -> Findings:
 
     def sampled_covariance(draws: Sequence[Draws]) -> rates.Fit:
         # The other checks of covariance and rate read K_n. This one ties K_n to real outputs.
-        kernels, outputs, _ = draws[0]
+        kernels, outputs = draws[0].kernels, draws[0].outputs
         excess = outputs @ outputs.swapaxes(1, 2) / outputs.shape[2] - kernels
         return rates.combine(np.ones(1), [rates.mean(experiments.relative(excess, limit))])
 
