@@ -8,6 +8,7 @@ from typing import Any
 
 from widelimit.verify import decide
 from widelimit.verify.claim import Check
+from widelimit.verify.report import summary
 from widelimit.verify.run import Outcome, Report
 
 FORMAT = 1
@@ -22,6 +23,7 @@ def to_json(report: Report) -> str:
         "versions": versions(),
         "false_refutation_rate": decide.FALSE_REFUTATION_RATE,
         "networks": {subject.name: subject.network.to_dict() for subject in report.subjects},
+        "counts": {kind: n._asdict() for kind, n in summary.counts(report.outcomes).items()},
         "claims": list(map(_claim, report.outcomes)),
         "skipped": [{"id": name, "reason": reason} for name, reason in report.skipped.items()],
     }
@@ -43,12 +45,16 @@ def _claim(outcome: Outcome) -> dict[str, Any]:
     return {
         "id": claim.id,
         "source": claim.source,
+        "section": claim.section,
         "statement": claim.statement,
         "methods": claim.methods,
+        "calls": claim.calls,
+        "identity": claim.is_identity,
         "verdict": outcome.verdict,
         "expected": claim.expected,
         "erratum": claim.erratum and claim.erratum._asdict(),
         "crash": outcome.crash,
+        "changes": [change._asdict() for change in findings.changes],
         "evidence": [_check(check, verdict=check.verdict) for check in findings.evidence],
         "controls": [_check(check, caught=decide.caught(check)) for check in findings.controls],
         "seconds": round(outcome.seconds, 3),
