@@ -1,5 +1,6 @@
 """Derive and verify the Gaussian-process limits of wide neural networks."""
 
+from widelimit._version import __version__ as __version__
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
 from widelimit.kernels.derive import Derivation, derive
 from widelimit.kernels.errors import AccuracyWarning, InputError

@@ -6,6 +6,7 @@ import platform
 from importlib import metadata
 from typing import Any
 
+from widelimit._version import __version__
 from widelimit.verify import decide
 from widelimit.verify.claim import Check
 from widelimit.verify.report import summary
@@ -31,11 +32,11 @@ def to_json(report: Report) -> str:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in ("widelimit", "numpy", "scipy", "sympy", "numba"):
+    found = {"python": platform.python_version(), "widelimit": __version__}
+    for name in ("numpy", "scipy", "sympy", "numba"):
         try:
             found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:  # run from a checkout, through PYTHONPATH
+        except metadata.PackageNotFoundError:
             found[name] = "not installed"
     return found
 

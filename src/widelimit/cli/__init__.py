@@ -1,9 +1,11 @@
 """The `widelimit` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from widelimit._version import __version__
 from widelimit.cli import streams
 from widelimit.cli.check import check, width
 from widelimit.cli.derive import derive, phase
@@ -25,6 +27,22 @@ for command in (verify, claims, check, width, kernel, predict, source):
 app.add_typer(reproduce, name="reproduce")
 for takes_expression in (derive, phase):  # which may start with a minus sign
     app.command(context_settings={"ignore_unknown_options": True})(takes_expression)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"widelimit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def main() -> None:

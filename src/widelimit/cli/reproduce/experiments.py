@@ -5,13 +5,13 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
 
+from widelimit._version import __version__
 from widelimit.cli import files
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
@@ -72,9 +72,9 @@ class _Command(NamedTuple):
         backend: str = "numpy",
         tiles: bool = False,
     ) -> None:
-        start, version = time.monotonic(), metadata.version("widelimit")
+        start = time.monotonic()
         hashes = [fingerprint(array) for array in data]
-        steps = Steps(self.store, repr((self.name, version, self.seed, size, hashes)))
+        steps = Steps(self.store, repr((self.name, __version__, self.seed, size, hashes)))
         run = Run(self.seed, backend, steps.remembered, steps.folder / "tiles" if tiles else None)
         with machine.algebra(threads):
             outcome = reproduce(run)
@@ -83,7 +83,7 @@ class _Command(NamedTuple):
         content = {
             "format": FORMAT,
             "experiment": self.name,
-            "version": version,
+            "version": __version__,
             "seed": self.seed,
             "size": size,
             "data": hashes,
