@@ -8,6 +8,7 @@ import sympy as sp
 from widelimit.kernels.activations import k11, k12, k22
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.claims.novak2019.the_two_maps import psd_2, steepest
 from widelimit.verify.lab import Lab
 
@@ -49,6 +50,8 @@ def _corrected(_: Lab) -> Findings:
 
 AS_PRINTED = Claim(
     id="equation-111-as-printed",
+    section=sections.PROOFS,
+    order=235,
     source="Novak et al. 2019, Eq. 111",
     statement="On PSD_2(R), the Cholesky factor A is a Lipschitz function of the covariance.",
     formula=r"\Vert A_2 - A \Vert_\infty \leq c\, \Vert \Sigma_2 - \Sigma \Vert_\infty",
@@ -64,6 +67,8 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="equation-111-corrected",
+    section=sections.PROOFS,
+    order=240,
     source="Novak et al. 2019, Eq. 100 and 111, corrected",
     statement="On PSD_2(R), the Cholesky factor A is Hoelder continuous with exponent 1/2.",
     formula=r"\Vert A_2 - A \Vert_\infty \leq c\, \Vert \Sigma_2 - \Sigma \Vert_\infty^{1/2}",

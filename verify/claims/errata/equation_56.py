@@ -9,6 +9,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import RELU, WEIGHT_VAR, dense, inputs
 
@@ -44,6 +45,8 @@ def _corrected(lab: Lab) -> Findings:
 
 AS_PRINTED = Claim(
     id="equation-56-as-printed",
+    section=sections.PROOFS,
+    order=205,
     source="Novak et al. 2019, Eq. 56",
     statement="A network whose hidden layers sum their n inputs, with no factor 1/sqrt(n), has a "
     "kernel that converges.",
@@ -59,10 +62,13 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="equation-56-corrected",
+    section=sections.PROOFS,
+    order=210,
     source="Novak et al. 2019, Eq. 56, corrected",
     statement="With the factor 1/sqrt(n) in its hidden layers, the network's kernel converges.",
     formula=r"z^l_{i,\alpha} = n^{-1/2} "
     r"\sum_{j, \beta} \sqrt{v_\beta}\, \omega^l_{ij,\beta}\, y^l_{j,\alpha+\beta} + b^l_i",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_corrected,
 )

@@ -10,6 +10,7 @@ from widelimit.kernels.network import Network
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import RELU, conv, inputs
 
@@ -33,6 +34,8 @@ def _examine(lab: Lab, *, corrected: bool) -> Findings:
 
 AS_PRINTED = Claim(
     id="equation-64-as-printed",
+    section=sections.PROOFS,
+    order=215,
     source="Novak et al. 2019, Eq. 64",
     statement="The variance of a projection of the outputs is a sum over single inputs.",
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_x a(x)^T \mathcal{A}(K)(x, x)\, a(x)",
@@ -46,6 +49,8 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="equation-64-corrected",
+    section=sections.PROOFS,
+    order=220,
     source="Novak et al. 2019, Eq. 64, corrected as in Eq. 68",
     statement="The variance of a projection of the outputs is a sum over pairs of inputs.",
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_{x, y} a(x)^T \mathcal{A}(K)(x, y)\, a(y)",

@@ -8,6 +8,7 @@ from widelimit.kernels.network import Network
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
 
@@ -26,6 +27,8 @@ def _examine(lab: Lab, *, corrected: bool) -> Findings:
 
 AS_PRINTED = Claim(
     id="figure-2-as-printed",
+    section=sections.MAIN_TEXT,
+    order=105,
     source="Novak et al. 2019, Figure 2",
     statement="Two valid 3x3 layers on 8x8 inputs give the sum over the last 4x4 pixels, divided "
     "by 6x6.",
@@ -37,6 +40,8 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="figure-2-corrected",
+    section=sections.MAIN_TEXT,
+    order=110,
     source="Novak et al. 2019, Figure 2, corrected",
     statement="Two valid 3x3 layers on 8x8 inputs give the mean over the last 4x4 pixels.",
     formula=r"K = \frac{\sigma_w^2}{4 \times 4} \sum_\alpha K^2_{\alpha\alpha} + \sigma_b^2",

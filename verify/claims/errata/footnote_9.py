@@ -7,6 +7,7 @@ import numpy as np
 from widelimit.kernels.corrections.covariance import covariance
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.setups import BIAS_VAR, RELU, conv
 
 _PIXELS, _DEPTH = 12, 2
@@ -22,6 +23,8 @@ def _smallest(bias_var: float, least: float) -> Check:
 
 AS_PRINTED = Claim(
     id="footnote-9-as-printed",
+    section=sections.PROOFS,
+    order=225,
     source="Novak et al. 2019, Appendix F.6, footnote 9",
     statement="The diagonal of the limiting covariance is never 0.",
     formula=r"[K^l_\infty]_{\alpha\alpha}(x, x) > 0",
@@ -36,6 +39,8 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="footnote-9-corrected",
+    section=sections.PROOFS,
+    order=230,
     source="Novak et al. 2019, footnote 9, corrected",
     statement="With a positive bias variance the diagonal is never 0. For ReLU it is at least "
     "half of that variance.",

@@ -9,6 +9,7 @@ import sympy as sp
 
 from widelimit.verify import decide, tails
 from widelimit.verify.claim import Check, Claim, Curves, Erratum, Findings, Series, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab
 
 # Eq. 117 gives E|X|^p <= (2 kappa p)^p <= p! (2 e kappa)^p, and Bernstein's inequality then this c.
@@ -48,6 +49,8 @@ def _as_printed(_: Lab) -> Findings:
 
 AS_PRINTED = Claim(
     id="lemma-f8-as-printed",
+    section=sections.PROOFS,
+    order=245,
     source="Novak et al. 2019, Lemma F.8, Eq. 115 and 118",
     statement="With a linear envelope, one layer's kernel has tails whose exponent grows as the "
     "smaller of n^2 epsilon^2 and n epsilon.",
@@ -64,6 +67,8 @@ AS_PRINTED = Claim(
 )
 CORRECTED = Claim(
     id="lemma-f8-corrected",
+    section=sections.PROOFS,
+    order=250,
     source="Novak et al. 2019, Lemma F.8, corrected",
     statement="With a linear envelope, one layer's kernel has tails whose exponent grows as the "
     "smaller of n epsilon^2 and n epsilon.",

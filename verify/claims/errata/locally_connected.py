@@ -12,6 +12,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import BIAS_VAR, ERF, RELU, WEIGHT_VAR, cnn, conv, inputs, relu_moment
 
@@ -73,6 +74,8 @@ def _zero_corrected(lab: Lab) -> Findings:
 
 ZERO_AS_PRINTED = Claim(
     id="lcn-cross-pixel-as-printed",
+    section=sections.MAIN_TEXT,
+    order=115,
     source="Novak et al. 2019, Section 5.1",
     statement="In an LCN, the covariance K between different pixels is 0.",
     formula=r"K^{\mathrm{LCN}}_{\alpha\beta} = 0 \quad (\alpha \neq \beta)",
@@ -87,6 +90,8 @@ ZERO_AS_PRINTED = Claim(
 )
 ZERO_CORRECTED = Claim(
     id="lcn-cross-pixel-corrected",
+    section=sections.MAIN_TEXT,
+    order=120,
     source="Novak et al. 2019, Section 5.1, corrected",
     statement="In an LCN, K between different pixels is the product of the activations' means.",
     formula=r"K^{\mathrm{LCN}}_{\alpha\beta}(x, y) = m_\alpha(x)\, m_\beta(y), \quad m "
@@ -122,10 +127,13 @@ def _pooled(lab: Lab, *, corrected: bool) -> Findings:
 
 POOLED_AS_PRINTED = Claim(
     id="pooled-lcn-as-printed",
+    section=sections.MAIN_TEXT,
+    order=125,
     source="Novak et al. 2019, Section 5.1 and Appendix G.1",
     statement="A pooled LCN's kernel is the flatten CNN's, rescaled by the number of pixels.",
     formula=r"K^{\mathrm{pool}}_{\mathrm{LCN}} = (K^{\mathrm{vec}} - \sigma_b^2)/d + \sigma_b^2",
     methods=("exact", "statistical"),
+    calls=("nngp",),
     examine=lambda lab: _pooled(lab, corrected=False),
     expected=Verdict.REFUTED,
     erratum=Erratum(
@@ -137,11 +145,14 @@ POOLED_AS_PRINTED = Claim(
 )
 POOLED_CORRECTED = Claim(
     id="pooled-lcn-corrected",
+    section=sections.MAIN_TEXT,
+    order=130,
     source="Novak et al. 2019, Section 5.1, corrected",
     statement="A pooled LCN's kernel is the rescaled flatten CNN's, plus the products of the "
     "activations' means at different pixels.",
     formula=r"K^{\mathrm{pool}}_{\mathrm{LCN}} = (K^{\mathrm{vec}} - \sigma_b^2)/d + \sigma_b^2 "
     r"+ \sigma_w^2 d^{-2} \sum_{\alpha \neq \beta} m_\alpha(x)\, m_\beta(y)",
     methods=("exact", "statistical"),
+    calls=("nngp",),
     examine=lambda lab: _pooled(lab, corrected=True),
 )

@@ -18,6 +18,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import ERF, RELU, cnn, fcn, inputs, inputs_with
 
@@ -98,12 +99,15 @@ def _bias(lab: Lab) -> Findings:
 
 BIAS = Claim(
     id="finite-width-bias",
+    section=sections.EXPANSION,
+    order=105,
     source="widelimit's finite_width; Novak et al. 2019, Section 4, leave it open",
     statement="One network's kernel is biased by B/n, where B follows from the second derivatives "
     "of the map C.",
     formula=r"B^{l+1} = J B^l + \frac{1}{2}\, \nabla^2 \mathcal{C} \cdot \mathrm{Cov}\, "
     r"\mathcal{A}(K^l_n)\, n",
     methods=("statistical",),
+    calls=("finite_width",),
     examine=_bias,
 )
 
@@ -137,10 +141,13 @@ def _variance(lab: Lab) -> Findings:
 
 VARIANCE = Claim(
     id="finite-width-variance",
+    section=sections.EXPANSION,
+    order=110,
     source="widelimit's finite_width; Novak et al. 2019, Section 4, give only the rate",
     statement="One network's kernel has the variance V/n, where V sums each layer's own noise W, "
     "carried to the output by the derivatives of the later layers.",
     formula=r"V^{l+1} = J V^l J^T + W^l",
     methods=("statistical",),
+    calls=("finite_width",),
     examine=_variance,
 )

@@ -14,6 +14,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.claims.finite_width.constants import variance_test
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import BIAS_VAR, ERF, WEIGHT_VAR, cnn, conv, fcn, inputs, inputs_with
@@ -36,11 +37,14 @@ def _one_layer(lab: Lab) -> Findings:
 
 ONE_LAYER = Claim(
     id="one-layer-is-exact",
+    section=sections.EXACT,
+    order=205,
     source="widelimit's finite_width",
     statement="With one hidden layer the kernel has no bias, and its variance is V/n, at every "
     "width down to 1.",
     formula=r"\mathrm{E}\, K_n = K, \quad n\, \mathrm{Cov}\, K_n = W",
     methods=("statistical",),
+    calls=("finite_width",),
     examine=_one_layer,
 )
 
@@ -79,12 +83,15 @@ def _deep_linear(lab: Lab) -> Findings:
 
 DEEP_LINEAR = Claim(
     id="deep-linear-is-exact",
+    section=sections.EXACT,
+    order=210,
     source="widelimit's finite_width",
     statement="A deep linear CNN's kernel has no bias, and its covariance obeys a closed "
     "recursion at every width.",
     formula=r"\mathrm{Cov}\, K^{l+1}_{ab,ce} = U_{ab,ce} + (T_{ac,be} + T_{ae,bc})/n, \quad U "
     r"= \mathrm{Cov}\, S,\ T = \mathrm{E}\, S \otimes S",
     methods=("exact", "statistical"),
+    calls=("finite_width",),
     examine=_deep_linear,
 )
 
@@ -129,11 +136,14 @@ def _one_input(lab: Lab) -> Findings:
 
 ONE_INPUT = Claim(
     id="one-input-moments",
+    section=sections.EXACT,
+    order=215,
     source="widelimit's finite_width",
     statement="On one input and with no biases, the kernel's second moment is (1 + 2/n)^L for a "
     "linear network and (1 + 5/n)^L for ReLU, which is dead with probability 1 - (1 - 2^-n)^L.",
     formula=r"\mathrm{E}\, K_n^2 / K^2 = (1 + 5/n)^L",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_one_input,
 )
 
@@ -159,10 +169,13 @@ def _relu_variances(lab: Lab) -> Findings:
 
 RELU_VARIANCES = Claim(
     id="relu-variances-are-unbiased",
+    section=sections.EXACT,
+    order=220,
     source="widelimit's finite_width",
     statement="ReLU's second moment is linear in the variance, so the kernel's diagonal has no "
     "bias at any width or depth.",
     formula=r"\mathrm{E}\, K_n(x, x) = K(x, x)",
     methods=("exact", "statistical"),
+    calls=("finite_width",),
     examine=_relu_variances,
 )

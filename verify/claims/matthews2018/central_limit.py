@@ -11,6 +11,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Check, Claim, Curves, Findings, Series
+from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.claims.novak2019.channels import over_pairs
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import fcn, inputs_with, relu_moment
@@ -53,6 +54,8 @@ def _classical(_: Lab) -> Findings:
 
 CLASSICAL = Claim(
     id="classical-clt",
+    section=sections.ONE_LAYER,
+    order=110,
     source="Matthews et al. 2018, the central limit theorem",
     statement="The distribution function of a standardised sum of independent copies tends to "
     "the Gaussian's.",
@@ -84,6 +87,8 @@ def _rademacher(_: Lab) -> Findings:
 
 RADEMACHER = Claim(
     id="rademacher-sums",
+    section=sections.ONE_LAYER,
+    order=115,
     source="Matthews et al. 2018, subtleties of convergence in distribution",
     statement="Sums of random signs tend to a Gaussian in distribution, yet always lie in a set A "
     "to which the Gaussian gives probability 0.",
@@ -135,6 +140,8 @@ def _exchangeable(lab: Lab) -> Findings:
 
 EXCHANGEABLE = Claim(
     id="exchangeable-clt",
+    section=sections.DEEP,
+    order=210,
     source="Matthews et al. 2018, after Blum et al. 1958",
     statement="The paths through a second hidden layer are dependent, but meet the three "
     "conditions of the exchangeable central limit theorem.",

@@ -13,6 +13,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import datasets
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Curves, Findings, Series
+from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import RELU
 
@@ -71,11 +72,14 @@ def _examine(lab: Lab) -> Findings:
 
 CLAIM = Claim(
     id="mmd-against-width",
+    section=sections.FINITE,
+    order=305,
     source="Matthews et al. 2018, empirical rate of convergence",
     statement="The maximum mean discrepancy between the network and its GP falls with width as "
     "the authors' stored results do, for each of their three width functions.",
     formula=r"\mathrm{MMD}^2 = \mathrm{E}\, k(f, f_2) - 2\, \mathrm{E}\, k(f, g) "
     r"+ \mathrm{E}\, k(g, g_2)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_examine,
 )

@@ -8,6 +8,7 @@ from widelimit.limits import gaussianity
 from widelimit.verify import experiments
 from widelimit.verify.bench import RUNGS, Rung
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import fcn, inputs, inputs_with
 
@@ -25,11 +26,14 @@ def _one_layer(lab: Lab) -> Findings:
 
 ONE_LAYER = Claim(
     id="one-hidden-layer",
+    section=sections.ONE_LAYER,
+    order=105,
     source="Matthews et al. 2018, after Neal 1994; Novak et al. 2019, Eq. 9",
     statement="With one hidden layer the outputs tend to a GP. Their covariance is the GP's at "
     "every width.",
     formula=r"C_{ij} = \mathrm{E}_w\, \phi(w^T x_i)\, \phi(w^T x_j)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_one_layer,
 )
 
@@ -49,12 +53,15 @@ def _width_functions(lab: Lab) -> Findings:
 
 WIDTH_FUNCTIONS = Claim(
     id="any-width-functions",
+    section=sections.DEEP,
+    order=205,
     source="Matthews et al. 2018, the main theorem",
     statement="A deep ReLU network tends to the GP of the covariance recursion for any increasing "
     "width functions, here n and n^(3/2) in either order.",
     formula=r"C^{(2)}_{ij} = \mathrm{E}_{\epsilon \sim \mathcal{N}(0, C^{(1)})}\, "
     r"\phi(\epsilon_i)\, \phi(\epsilon_j)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_width_functions,
 )
 
@@ -81,10 +88,13 @@ def _bottleneck(lab: Lab) -> Findings:
 
 BOTTLENECK = Claim(
     id="narrow-bottleneck",
+    section=sections.FINITE,
+    order=310,
     source="Matthews et al. 2018, deep Gaussian processes",
     statement="A layer that is kept narrow stops the central limit theorem: the limit is a "
     "mixture of Gaussians, however wide the other layers are.",
     formula=r"\mathrm{E}\, e^{i f} \to ((1 + (1 + 2/m)^{-1/2}) / 2)^m \neq e^{-1/2}",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_bottleneck,
 )

@@ -8,6 +8,7 @@ from scipy import special
 
 from widelimit.verify import decide, tails
 from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 
 a, b, c, d, k, r, x, t = sp.symbols("a b c d k r x t", positive=True)
@@ -37,6 +38,8 @@ def _function_class(_: Lab) -> Findings:
 
 FUNCTION_CLASS = Claim(
     id="exponentially-bounded-class",
+    section=sections.PROOFS,
+    order=635,
     source="Novak et al. 2019, Appendix F.7 and Eq. 97",
     statement="Exponentially bounded functions include the polynomials, and are closed under "
     "products and integrals.",
@@ -66,6 +69,8 @@ def _moment_bound(_: Lab) -> Findings:
 
 MOMENT_BOUND = Claim(
     id="moment-bound",
+    section=sections.PROOFS,
+    order=640,
     source="Novak et al. 2019, Eq. 98 and 99",
     statement="Every Gaussian moment of an exponentially bounded activation is finite, with an "
     "explicit bound.",
@@ -87,6 +92,8 @@ def _chebyshev(_: Lab) -> Findings:
 
 CHEBYSHEV = Claim(
     id="chebyshev-bound",
+    section=sections.PROOFS,
+    order=645,
     source="Novak et al. 2019, Eq. 112 to 114",
     statement="One layer's kernel is far from its expectation with a probability that falls at "
     "least as 1/n. The main theorem rests on this bound.",
@@ -118,6 +125,8 @@ def _moment_growth(_: Lab) -> Findings:
 
 MOMENT_GROWTH = Claim(
     id="moment-growth",
+    section=sections.PROOFS,
+    order=650,
     source="Novak et al. 2019, Claim F.9",
     statement="With a linear envelope, the p-norm of a product of two activations grows at most "
     "linearly in p.",
@@ -148,6 +157,8 @@ def _not_nested(_: Lab) -> Findings:
 
 NOT_NESTED = Claim(
     id="conditions-are-not-nested",
+    section=sections.LIMIT,
+    order=105,
     source="Novak et al. 2019, Section 1.1",
     statement="The paper's condition on the activation admits some that Matthews et al. exclude. "
     "The reverse is true as well, so neither condition contains the other.",

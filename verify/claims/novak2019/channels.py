@@ -11,6 +11,7 @@ from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, cnn, fcn, inputs
 
@@ -63,6 +64,8 @@ def _conditional(lab: Lab) -> Findings:
 
 CONDITIONAL = Claim(
     id="channels-are-conditionally-gaussian",
+    section=sections.LIMIT,
+    order=120,
     source="Novak et al. 2019, Eq. 8 and 68; Matthews et al. 2018, on exchangeability",
     statement="At any width, even 2, the next layer's channels are independent Gaussians once "
     "this layer's kernel is given.",
@@ -94,10 +97,13 @@ def _independent(lab: Lab) -> Findings:
 
 INDEPENDENT = Claim(
     id="channels-become-independent",
+    section=sections.LIMIT,
+    order=135,
     source="Novak et al. 2019, Eq. 12 and Theorem F.6; Matthews et al. 2018, a first intuition",
     statement="Output channels are uncorrelated, and the dependence that they have at finite "
     "width vanishes in the limit.",
     formula=r"[z^L_j]_j \to \mathcal{N}(0, \mathcal{A}(K^L_\infty) \otimes I_m)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_independent,
 )

@@ -10,6 +10,7 @@ from widelimit.kernels.inputs import Array
 from widelimit.kernels.propagation import FixedPoint, critical_point, fixed_point
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Curves, Findings, Series
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, fcn, inputs, inputs_with
 
@@ -58,11 +59,14 @@ def _fixed_point(lab: Lab) -> Findings:
 
 FIXED_POINT = Claim(
     id="deep-fixed-point",
+    section=sections.EXTENSIONS,
+    order=505,
     source="Novak et al. 2019, Appendix C",
     statement="With depth, all pairs of inputs reach one correlation: exponentially fast off the "
     "critical line, and as a power of the depth on it.",
     formula=r"|c^l - c^*| \propto e^{-l / \xi}, \quad \mathrm{or}\ 1/l\ \mathrm{at}\ \chi = 1",
     methods=("exact",),
+    calls=("nngp", "fixed_point", "critical_point"),
     examine=_fixed_point,
 )
 
@@ -84,10 +88,13 @@ def _constants(lab: Lab) -> Findings:
 
 CONSTANTS = Claim(
     id="critical-constants",
+    section=sections.EXPERIMENTS,
+    order=710,
     source="Novak et al. 2019, Appendix G.1",
     statement="For erf, the variances 1.7562 and 0.1841 give the fixed variance 1. They also lie "
     "on the critical line, which that alone does not imply.",
     formula=r"q^* = 1, \quad \chi = \sigma_w^2\, \mathrm{E}\, (d\phi/du)^2 = 1",
     methods=("exact",),
+    calls=("nngp", "fixed_point"),
     examine=_constants,
 )

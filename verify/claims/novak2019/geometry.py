@@ -10,6 +10,7 @@ from widelimit.kernels.network import Network
 from widelimit.limits.monte_carlo import sample
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import reaches_its_kernel
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, RELU, cnn, conv, dense, fcn, inputs
@@ -27,10 +28,13 @@ def _strides_and_pooling(lab: Lab) -> Findings:
 
 STRIDES = Claim(
     id="strides-and-pooling",
+    section=sections.EXTENSIONS,
+    order=515,
     source="Novak et al. 2019, Appendix D and Eq. 96",
     statement="Strided convolutions and average pooling between layers keep the GP limit.",
     formula=r"K^{l+1} = \mathcal{C} \circ \mathcal{B} \circ \mathcal{A}\,(K^l)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_strides_and_pooling,
 )
 
@@ -63,6 +67,8 @@ def _linear_maps(_: Lab) -> Findings:
 
 LINEAR_MAPS = Claim(
     id="linear-maps-of-pixels",
+    section=sections.EXTENSIONS,
+    order=510,
     source="Novak et al. 2019, Eq. 22 and Remark F.1",
     statement="A linear map B of the pixels acts on the covariance from both sides. Strides, "
     "average pooling and valid padding are such maps after a circular convolution.",
@@ -85,11 +91,14 @@ def _three_axes(lab: Lab) -> Findings:
 
 THREE_AXES = Claim(
     id="nd-convolutions",
+    section=sections.EXTENSIONS,
+    order=520,
     source="Novak et al. 2019, Appendix D",
     statement="The recursion holds for any number of pixel axes, and with zero padding.",
     formula=r"\mathcal{A}(K)_{\alpha\gamma} = \sigma_b^2 + \sigma_w^2 "
     r"\sum_{\beta \in [\pm k]^N} v_\beta K_{\alpha+\beta, \gamma+\beta}",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_three_axes,
 )
 
@@ -106,12 +115,15 @@ def _non_uniform(lab: Lab) -> Findings:
 
 NON_UNIFORM = Claim(
     id="non-uniform-filters",
+    section=sections.LIMIT,
+    order=110,
     source="Novak et al. 2019, Eq. 1 and 7",
     statement="A filter whose positions have unequal variances weights the shifted covariances "
     "by them.",
     formula=r"\mathcal{A}(K)_{\alpha\gamma} = \sigma_b^2 + \sigma_w^2 "
     r"\sum_\beta v_\beta K_{\alpha+\beta, \gamma+\beta}",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_non_uniform,
 )
 
@@ -133,10 +145,13 @@ def _equivariance(lab: Lab) -> Findings:
 
 EQUIVARIANCE = Claim(
     id="cnn-equivariance",
+    section=sections.EQUIVARIANCE,
+    order=405,
     source="Novak et al. 2019, Section 5.1",
     statement="Shifting a CNN's input shifts its activations. That is not so for an LCN.",
     formula=r"y^l_{\alpha}(\mathrm{shift}\, x) = y^l_{\alpha - 1}(x)",
     methods=("exact",),
+    calls=("sample",),
     examine=_equivariance,
 )
 
@@ -167,6 +182,8 @@ def _one_pixel(_: Lab) -> Findings:
 
 ONE_PIXEL = Claim(
     id="fcn-is-a-one-pixel-cnn",
+    section=sections.PROOFS,
+    order=605,
     source="Novak et al. 2019, Appendix F",
     statement="A dense network is a CNN, or an LCN, with one pixel and a filter of one.",
     formula=r"d = 1,\ k = 0: \quad \mathcal{A}(K) = \sigma_b^2 + \sigma_w^2 K",

@@ -14,6 +14,7 @@ from widelimit.limits.monte_carlo import monte_carlo
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import ERF, RELU, cnn, inputs
 
@@ -33,12 +34,15 @@ def _bias_is_small(_: Lab) -> Findings:
 
 BIAS = Claim(
     id="mc-bias-is-small",
+    section=sections.MONTE_CARLO,
+    order=305,
     source="Novak et al. 2019, Section 4",
     statement="The Monte Carlo kernel's bias is small beside its noise, while the number of "
     "draws M is no larger than the width. It does not fall with M, so in the end it dominates.",
     formula=r"\mathrm{E} \Vert K_{n,M} - K \Vert^2 \approx \mathrm{tr}\, V / (Mn) "
     r"+ \Vert B \Vert^2 / n^2",
     methods=("exact",),
+    calls=("finite_width",),
     examine=_bias_is_small,
 )
 
@@ -64,11 +68,14 @@ def _rank(lab: Lab) -> Findings:
 
 RANK = Claim(
     id="mc-rank",
+    section=sections.MONTE_CARLO,
+    order=315,
     source="Novak et al. 2019, Figure 5",
     statement="The Monte Carlo kernel is a sum of M n d outer products and a constant, so it is "
     "singular until those outnumber the inputs.",
     formula=r"\mathrm{rank}\, K_{n,M} = \min(Mnd + 1, N)",
     methods=("exact",),
+    calls=("monte_carlo",),
     examine=_rank,
 )
 
@@ -89,11 +96,14 @@ def _memory(lab: Lab) -> Findings:
 
 MEMORY = Claim(
     id="mc-memory",
+    section=sections.MONTE_CARLO,
+    order=310,
     source="Novak et al. 2019, Section 4",
     statement="Each entry of the Monte Carlo kernel needs only the weights and two inputs' "
     "activations, so no covariance of pixels is ever stored.",
     formula=r"\mathrm{memory} = O(N^2 + n^2 + nd)",
     methods=("exact",),
+    calls=("monte_carlo",),
     examine=_memory,
 )
 
@@ -126,10 +136,13 @@ def _sharing(lab: Lab) -> Findings:
 
 SHARING = Claim(
     id="shared-weights-converge-slower",
+    section=sections.MONTE_CARLO,
+    order=320,
     source="Novak et al. 2019, Figure 10",
     statement="A CNN's Monte Carlo kernel is noisier than an LCN's of the same width, although "
     "their limits are equal.",
     formula=r"\mathrm{Var}\, K_n^{\mathrm{CNN}} > \mathrm{Var}\, K_n^{\mathrm{LCN}}",
     methods=("statistical",),
+    calls=("finite_width",),
     examine=_sharing,
 )

@@ -8,6 +8,7 @@ from widelimit.kernels.corrections.covariance import covariance
 from widelimit.kernels.network import Network
 from widelimit.verify import experiments
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, conv, dense, fcn, inputs, inputs_with
 
@@ -32,12 +33,15 @@ def _max_pooling(lab: Lab) -> Findings:
 
 MAX_POOLING = Claim(
     id="max-pooling",
+    section=sections.PROOFS,
+    order=610,
     source="Novak et al. 2019, Remark F.1 and Eq. 46",
     statement="With max pooling the kernel still has a limit, which is a Gaussian expectation "
     "over all the pixels of two windows.",
     formula=r"K^{l+1} = \mathrm{E}_{u \sim \mathcal{N}(0, \mathcal{A}(K^l))}\, "
     r"\mathrm{op}(u)\, \mathrm{op}(u)^T",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_max_pooling,
 )
 
@@ -49,9 +53,12 @@ def _dropout(lab: Lab) -> Findings:
 
 DROPOUT = Claim(
     id="dropout",
+    section=sections.PROOFS,
+    order=615,
     source="Novak et al. 2019, Remark F.1 and Eq. 46",
     statement="With dropout the kernel still has a limit, in which only the variances change.",
     formula=r"K_{aa} \mapsto K_{aa} / (1 - r)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_dropout,
 )

@@ -7,6 +7,7 @@ from widelimit.kernels import symbolic
 from widelimit.kernels.network import Network
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import reaches_its_kernel
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, RELU, cnn, conv, dense, inputs
@@ -24,28 +25,37 @@ def _readout(lab: Lab, readout: nn.Readout, **rivals: nn.Readout) -> Findings:
 
 PROJECTION = Claim(
     id="projection-readout",
+    section=sections.READOUTS,
+    order=210,
     source="Novak et al. 2019, Eq. 18 and Remark F.2",
     statement="Projecting each channel's pixels on a vector h gives a GP whose kernel is the "
     "quadratic form of h in the covariance of the pixels.",
     formula=r"K^{h} = \sigma_w^2\, h^T K^L h + \sigma_b^2",
     methods=("statistical",),
+    calls=("nngp",),
     examine=lambda lab: _readout(lab, nn.Project(_H), h_without_its_signs=nn.Project(abs(_H))),
 )
 POOLED = Claim(
     id="pooled-readout",
+    section=sections.READOUTS,
+    order=215,
     source="Novak et al. 2019, Eq. 19",
     statement="With global average pooling the kernel is the mean over all pairs of pixels.",
     formula=r"K^{\mathrm{pool}} = \sigma_w^2\, d^{-2} \sum_{\alpha, \beta} K^L_{\alpha\beta} "
     r"+ \sigma_b^2",
     methods=("statistical",),
+    calls=("nngp",),
     examine=lambda lab: _readout(lab, nn.GlobalAvgPool(), flatten_kernel=nn.Flatten()),
 )
 PIXEL = Claim(
     id="pixel-readout",
+    section=sections.READOUTS,
+    order=220,
     source="Novak et al. 2019, Eq. 20",
     statement="Reading out one pixel gives a GP whose kernel is that pixel's covariance.",
     formula=r"K^{e_\alpha} = \sigma_w^2 K^L_{\alpha\alpha} + \sigma_b^2",
     methods=("statistical",),
+    calls=("nngp",),
     examine=lambda lab: _readout(lab, nn.Pixel([0]), the_next_pixel=nn.Pixel([1])),
 )
 
@@ -58,10 +68,13 @@ def _dense_head(lab: Lab) -> Findings:
 
 DENSE_HEAD = Claim(
     id="dense-head",
+    section=sections.READOUTS,
+    order=225,
     source="Novak et al. 2019, Section 3.2",
     statement="Wide dense layers after the readout keep the GP limit.",
     formula=r"K \mapsto \sigma_w^2\, \mathcal{C}(K) + \sigma_b^2",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_dense_head,
 )
 
@@ -83,6 +96,8 @@ def _same_pixel(_: Lab) -> Findings:
 
 SAME_PIXEL = Claim(
     id="same-pixel-entries-suffice",
+    section=sections.READOUTS,
+    order=205,
     source="Novak et al. 2019, Section 3.1 and Figure 3",
     statement="The flatten kernel needs only the covariances of equal pixels, so its memory is "
     "linear in the number of pixels.",
@@ -108,10 +123,13 @@ def _centre_pixel(lab: Lab) -> Findings:
 
 CENTRE_PIXEL = Claim(
     id="centre-pixel",
+    section=sections.READOUTS,
+    order=230,
     source="Novak et al. 2019, Figure 4 and Appendix G.3",
     statement="Fifteen 3x3 layers without padding shrink 31x31 pixels to one, and give the kernel "
     "of the centre pixel with padding.",
     formula=r"K^{\mathrm{valid}} = K^{e_{\mathrm{centre}}}",
     methods=("exact",),
+    calls=("nngp",),
     examine=_centre_pixel,
 )

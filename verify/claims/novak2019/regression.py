@@ -4,6 +4,7 @@ import sympy as sp
 
 from widelimit.verify import decide
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 
 
@@ -41,6 +42,8 @@ def _posterior(_: Lab) -> Findings:
 
 POSTERIOR = Claim(
     id="gp-posterior",
+    section=sections.EXTENSIONS,
+    order=525,
     source="Novak et al. 2019, Eq. 23 and 24; Matthews et al. 2018, limitations of kernel methods",
     statement="A GP's posterior has the usual mean and variance. With the hyperparameters fixed, "
     "its mean is affine in the targets.",
@@ -82,6 +85,8 @@ def _preprocessing(_: Lab) -> Findings:
 
 PREPROCESSING = Claim(
     id="standardised-data",
+    section=sections.EXPERIMENTS,
+    order=705,
     source="Novak et al. 2019, Appendix G",
     statement="Standardised inputs lie on the sphere of radius sqrt(d), and the class targets "
     "have mean 0.",

@@ -14,6 +14,7 @@ from widelimit.kernels.expectations import quadrature
 from widelimit.kernels.inputs import Array
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, RELU, WEIGHT_VAR, conv, inputs
 
@@ -54,6 +55,8 @@ def _keeps_psd(_: Lab) -> Findings:
 
 KEEPS_PSD = Claim(
     id="affine-map-keeps-psd",
+    section=sections.LIMIT,
+    order=115,
     source="Novak et al. 2019, Eq. 7 and Appendix F.6",
     statement="The map A is affine and keeps a covariance positive semi-definite, for any filter "
     "variances.",
@@ -90,6 +93,8 @@ def _closed_forms(_: Lab) -> Findings:
 
 CLOSED_FORMS = Claim(
     id="closed-forms",
+    section=sections.LIMIT,
+    order=125,
     source="Novak et al. 2019, Eq. 10",
     statement="For ReLU and erf the map C has a closed form.",
     formula=r"\mathcal{C}(S)_{ab} = \mathrm{E}_{u \sim \mathcal{N}(0, S)}\, \phi(u_a) \phi(u_b)",
@@ -145,6 +150,8 @@ def _lipschitz(_: Lab) -> Findings:
 
 LIPSCHITZ = Claim(
     id="lipschitz-maps",
+    section=sections.PROOFS,
+    order=630,
     source="Novak et al. 2019, Theorem F.4, Eq. 61 and Appendix F.6",
     statement="The map C is beta-Lipschitz where variances lie between 1/R and R, correlations of "
     "1 included. A is Lipschitz with the weight variance for its constant.",

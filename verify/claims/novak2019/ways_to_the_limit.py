@@ -8,6 +8,7 @@ from widelimit.limits.ensemble import LAWS
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
 
@@ -23,11 +24,14 @@ def _unequal_widths(lab: Lab) -> Findings:
 
 UNEQUAL_WIDTHS = Claim(
     id="unequal-widths",
+    section=sections.LIMIT,
+    order=130,
     source="Novak et al. 2019, Eq. 11 and Theorem F.5",
     statement="The kernel has the same limit whichever layer is the wider, once the narrowest "
     "grows.",
     formula=r"\min_l n^l \to \infty \ \Rightarrow\ K^L_n \to (\mathcal{C} \circ \mathcal{A})^L K^0",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_unequal_widths,
 )
 
@@ -45,11 +49,14 @@ def _sequential(lab: Lab) -> Findings:
 
 SEQUENTIAL = Claim(
     id="sequential-equals-simultaneous",
+    section=sections.PROOFS,
+    order=625,
     source="Novak et al. 2019, Theorems F.3 and F.5",
     statement="Taking the layers to infinite width one after another gives the same kernel as "
     "taking them there together.",
     formula=r"\lim_{n^2} \lim_{n^1} K_n = \lim_{\min(n^1, n^2)} K_n",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_sequential,
 )
 
@@ -66,12 +73,15 @@ def _non_gaussian(lab: Lab) -> Findings:
 
 NON_GAUSSIAN = Claim(
     id="non-gaussian-weights",
+    section=sections.PROOFS,
+    order=620,
     source="Novak et al. 2019, Theorem F.3 and Remark F.3",
     statement="After the first layer, the weights need not be Gaussian: Rademacher and uniform "
     "ones of the same variance give the same kernel.",
     formula=r"\mathrm{E}\, \omega^l = 0, \quad \mathrm{Var}\, \omega^l = \sigma_w^2 v_\beta / n "
     r"\quad (l \geq 1)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_non_gaussian,
 )
 
@@ -83,10 +93,13 @@ def _fast_growth(lab: Lab) -> Findings:
 
 FAST_GROWTH = Claim(
     id="superlinear-activations",
+    section=sections.LIMIT,
+    order=140,
     source="Novak et al. 2019, Section 2.2.3 and Eq. 63",
     statement="The limit holds for an activation with an exponentially bounded derivative, also "
     "where it has no linear envelope.",
     formula=r"|d\phi/dx| \leq a\, e^{b |x|}",
     methods=("statistical",),
+    calls=("nngp",),
     examine=_fast_growth,
 )
