@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from widelimit.verify.catalog import catalog
+
 ROOT = Path(__file__).parents[2]
 IDS = ["convergence-in-distribution", "mc-variance-rate", "cnn-equals-lcn", "pooling-invariance"]
 
@@ -35,6 +37,8 @@ def test_the_suite_gives_every_claim_its_expected_verdict(widelimit):
     assert [claim["id"] for claim in claims[:4]] == IDS
     assert page.tags.count("section") == len(claims) >= 40
     assert all(re.match("#|data:image/", link) for link in page.links)
+    assert f"Claims with the expected verdict: {len(claims)} of {len(claims)}." in out
+    assert sum(count["as_expected"] for count in report["counts"].values()) == len(claims)
     for claim in claims[:4]:
         assert {check["network"] for check in claim["evidence"]} == {"relu", "erf"}
     for claim, following in zip(claims, [*claims[1:], None], strict=True):
@@ -92,7 +96,11 @@ def test_a_bad_file_of_claims(widelimit, source, message):
 def test_claims_are_listed(widelimit):
     status, out, _ = widelimit("claims")
     assert status == 0
-    assert set(IDS) <= set(out.splitlines())
+    assert set(catalog()) <= set(out.splitlines())
+    for claim in catalog().values():
+        entry = " ".join(out.partition(f"\n{claim.id}\n")[2].partition("\n\n")[0].split())
+        assert ("Evidence: identity" in entry) == claim.is_identity
+        assert (f"Calls: {', '.join(claim.calls)}." in entry) == bool(claim.calls)
 
 
 def test_a_bad_request_writes_no_report(widelimit):

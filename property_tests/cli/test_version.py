@@ -4,14 +4,14 @@ import tomllib
 from pathlib import Path
 
 import widelimit as wl
-from widelimit.verify.report import json_report
+from widelimit.verify.report import citation, json_report
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_the_versions_agree(widelimit):
-    citation = (ROOT / "CITATION.cff").read_text(encoding="utf-8")
-    assert re.findall(r"^version: (.+)$", citation, re.MULTILINE) == [wl.__version__]
+    cff = (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+    assert re.findall(r"^version: (.+)$", cff, re.MULTILINE) == [wl.__version__]
     assert widelimit("--version") == (0, f"widelimit {wl.__version__}\n", "")
     assert json_report.versions()["widelimit"] == wl.__version__
 
@@ -22,3 +22,16 @@ def test_the_build_reads_the_packages_version():
     assert pkgutil.resolve_name(settings["tool"]["setuptools"]["dynamic"]["version"]["attr"]) == (
         wl.__version__
     )
+
+
+def test_the_report_cites_what_the_citation_file_does():
+    cff = (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+    software, *papers = cff.split("  - type: ")
+    assert f'title: "{citation.TITLE}"' in software
+    assert f"name: {citation.AUTHOR}" in software
+    for entry, paper in zip(papers, citation.PAPERS, strict=True):
+        people = re.findall(r"family-names: (.+)\s+given-names: (.+)", entry)
+        assert [f"{given} {family}" for family, given in people] == re.split(
+            ", | and ", paper.authors
+        )
+        assert f"title: {paper.title}\n    year: {paper.year}" in entry

@@ -1,26 +1,62 @@
-"""Plots and formulas as SVG images that need nothing from outside."""
+"""Plots and formulas, as self-contained SVG images or as numbers for the page to draw."""
 
 import base64
 import io
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.visible import visible
-from widelimit.verify.claim import Check, Curves, Differences, Plot, Verdict
+from widelimit.kernels.inputs import Array
+from widelimit.verify.claim import Check, Curves, Differences, Plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_COLOURS = {
-    Verdict.CONFIRMED: "#1a7f37",
-    Verdict.REFUTED: "#b3261e",
-    Verdict.INCONCLUSIVE: "#9a6700",
-}
 _REACH = 4  # margins; an interval further out is drawn at the edge
 _LABELLED = 6  # inputs, up to which a matrix shows its numbers
+_LEAST_SCALE = 2  # per cent, so that mere noise stays pale
+
+
+class Bar(NamedTuple):
+    """An estimate and its interval, on a scale where the margin runs from -1 to 1."""
+
+    at: float
+    low: float
+    high: float
+
+    @property
+    def is_off_the_scale(self) -> bool:
+        return abs(self.at) == _REACH
+
+
+class Cell(NamedTuple):
+    percent: float
+    shade: float  # from 0 to 1
+
+
+def bar(check: Check) -> Bar | None:
+    """None for a check with no finite margin or estimate."""
+    if check.estimate is None or check.margin is None:
+        return None
+    values = (check.estimate, *(check.interval or (check.estimate, check.estimate)))
+    least, most = check.margin
+    if least == most or not all(map(math.isfinite, (*values, least, most))):
+        return None
+    scaled = [2 * (value - least) / (most - least) - 1 for value in values]
+    return Bar(*np.clip(scaled, -_REACH, _REACH).round(2).tolist())
+
+
+def cells(plot: Plot) -> list[list[Cell]] | None:
+    """A small matrix as the rows of a table. None for a plot that needs an image."""
+    if not isinstance(plot, Differences) or len(np.asarray(plot.matrix)) > _LABELLED:
+        return None
+    percent, scale = _percentages(plot)
+    return [
+        [Cell(value, abs(value) / scale if math.isfinite(value) else 0) for value in row]
+        for row in percent.tolist()
+    ]
 
 
 def formula(latex: str) -> str:
@@ -36,28 +72,6 @@ def draw(plot: Plot) -> "Figure":
         _differences(plot, axes)
     else:
         _curves(plot, axes)
-    return figure
-
-
-def intervals(rows: Sequence[tuple[str, Check]]) -> "Figure":
-    """Each check's interval, on a scale where its margin runs from -1 to 1."""
-    figure = _figure(4, 0.3 + 0.24 * len(rows))
-    axes = figure.add_subplot()
-    axes.axvspan(-1, 1, color="#e3f1e6")
-    for row, (_, check) in enumerate(rows):
-        assert check.margin and check.estimate is not None  # noqa: PT018
-        values = np.array([check.estimate, *(check.interval or [check.estimate] * 2)])
-        scaled = 2 * (values - check.margin[0]) / (check.margin[1] - check.margin[0]) - 1
-        at, low, high = np.clip(scaled, -_REACH, _REACH)
-        marker = "o" if abs(at) < _REACH else "<>"[int(at > 0)]
-        colour = _COLOURS[check.verdict or Verdict.INCONCLUSIVE]
-        axes.plot([low, high], [row, row], color=colour)
-        axes.plot([at], [row], marker, color=colour, markersize=4)
-    names = [visible(name) for name, _ in rows]
-    axes.set_yticks(range(len(rows)), names, parse_math=False, fontsize=8)
-    axes.set(xlim=(-_REACH - 0.3, _REACH + 0.3), ylim=(len(rows) - 0.5, -0.5))
-    axes.set_xticks([0], ["within the margin"])
-    axes.tick_params(length=0)
     return figure
 
 
@@ -93,13 +107,13 @@ def _curves(plot: Curves, axes: "Axes") -> None:
 
 
 def _differences(plot: Differences, axes: "Axes") -> None:
-    percent = 100 * np.asarray(plot.matrix)
-    reach = max(float(np.abs(np.nan_to_num(percent)).max()), 2)
-    mesh = axes.imshow(percent, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    percent, scale = _percentages(plot)
+    mesh = axes.imshow(percent, cmap="RdBu_r", vmin=-scale, vmax=scale)
     axes.figure.colorbar(mesh, label="% of the diagonal")
-    if len(percent) <= _LABELLED:
-        axes.set(xticks=range(len(percent)), yticks=range(len(percent)))
-        for (i, j), value in np.ndenumerate(percent):
-            colour = "white" if abs(value) > 0.6 * reach else "black"
-            axes.text(j, i, f"{value:+.2f}", ha="center", va="center", fontsize=8, color=colour)
     axes.set(xlabel="input", ylabel="input")
+
+
+def _percentages(plot: Differences) -> tuple[Array, float]:
+    """The entries, and the size that gets the deepest colour."""
+    percent = 100 * np.asarray(plot.matrix)
+    return percent, float(np.abs(percent[np.isfinite(percent)]).max(initial=_LEAST_SCALE))

@@ -1,69 +1,124 @@
 """The report as one page that needs no network and runs no script."""
 
-import math
+import datetime
+import re
 import shlex
 from collections.abc import Sequence
-from importlib import resources
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
+from markupsafe import Markup, escape
 
+from widelimit.kernels.errors import by
+from widelimit.kernels.inference.store import fingerprint
 from widelimit.kernels.progress import Progress
 from widelimit.kernels.visible import visible
-from widelimit.verify import decide
-from widelimit.verify.claim import Check
-from widelimit.verify.report import figures, json_report, ledger, terminal
+from widelimit.verify import catalog, decide
+from widelimit.verify.claim import Differences, Verdict
+from widelimit.verify.report import citation, figures, json_report, summary, terminal
 from widelimit.verify.run import Outcome, Report
+
+
+class _Picture(NamedTuple):
+    caption: str
+    cells: list[list[figures.Cell]] | None = None
+    image: str | None = None
+
+
+class _Entry(NamedTuple):
+    """What the page needs of a claim, beyond its outcome."""
+
+    outcome: Outcome
+    anchor: str
+    formula: str  # an image, or empty
+    pictures: list[_Picture]
+    command: str
 
 
 def to_html(report: Report, options: Sequence[str] = (), *, progress: bool = False) -> str:
     """`options` are those that named the user's model and data."""
     options = [*options, "--seed", str(report.seed), "--effort", report.effort]
-    sections = []
+    entries = {}
     with Progress("plots", len(report.outcomes), show=progress) as bar:
-        for outcome in report.outcomes:
-            sections.append(_section(outcome, options))
+        for number, outcome in enumerate(report.outcomes, 1):
+            entries[outcome.claim.id] = _entry(outcome, number, options)
             bar.advance(1)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(
-        number=terminal.number, interval=terminal.interval, margin=terminal.margin
-    )
-    environment.tests["caught"] = decide.caught
-    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
-        sections=sections, closing=terminal.closing_lines(report), versions=json_report.versions()
+    today = datetime.date.today()
+    template = _environment().get_template("page.html")
+    page = template.render(
+        report=report,
+        found=summary.summarise(report),
+        entries=entries,
+        data=options[options.index("--data") + 1] if "--data" in options else None,
+        command=_command(_asked_for(report), options),
+        versions=json_report.versions(),
+        today=today,
     )
     return visible(page)
 
 
-def _section(outcome: Outcome, options: Sequence[str]) -> dict[str, Any]:
-    claim, findings = outcome.claim, outcome.findings
-    plots = [
-        (_title(check), figures.data_url(figures.draw(check.plot)))
-        for check in findings.evidence
-        if check.plot
-    ]
-    rows = [(_title(check), check) for check in findings.evidence if _has_scale(check)]
-    rows += [
-        (f"control: {_title(check)}", check) for check in findings.controls if _has_scale(check)
-    ]
-    if rows:
-        caption = "Each estimate against its margin. A control should lie outside."
-        plots.append((caption, figures.data_url(figures.intervals(rows))))
-    return {
-        "outcome": outcome,
-        "claim": claim,
-        "methods": ledger.methods(claim),
-        "formula": claim.formula and figures.formula(claim.formula),
-        "plots": plots,
-        "command": shlex.join(["widelimit", "verify", claim.file or claim.id, *options]),
-    }
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        summary=summary, citation=citation, by_section=catalog.by_section, reason=terminal.reason
+    )
+    environment.filters.update(
+        number=terminal.number,
+        interval=terminal.interval,
+        margin=lambda ends: terminal.margin(ends).replace("+-", "±"),
+        bar=figures.bar,
+        prose=_prose,
+        by=by,
+        fingerprint=fingerprint,
+    )
+    environment.tests["caught"] = decide.caught
+    return environment
 
 
-def _title(check: Check) -> str:
-    return check.name + f" ({check.network})" * bool(check.network)
+def _prose(text: str) -> Markup:
+    """Escaped, with what is between backticks set as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def _has_scale(check: Check) -> bool:
-    numbers = (check.estimate, *(check.margin or [None]), *(check.interval or ()))
-    return all(number is not None and math.isfinite(number) for number in numbers)
+def _entry(outcome: Outcome, number: int, options: Sequence[str]) -> _Entry:
+    claim = outcome.claim
+    # A user's id may hold anything, so it does not go into a link.
+    anchor = f"own-claim-{number}" if claim.file else claim.id
+    formula = figures.formula(claim.formula) if claim.formula else ""
+    command = _command([claim.file or claim.id], options)
+    return _Entry(outcome, anchor, formula, _pictures(outcome), command)
+
+
+def _pictures(outcome: Outcome) -> list[_Picture]:
+    is_featured = outcome.claim.is_headline or outcome.claim.file
+    pictures = []
+    for check in outcome.findings.evidence:
+        if check.plot is None:
+            continue
+        is_noise = isinstance(check.plot, Differences) and check.verdict is Verdict.CONFIRMED
+        if is_noise and not is_featured:  # the suite has hundreds of these
+            continue
+        caption = summary.title(check)
+        if cells := figures.cells(check.plot):
+            pictures.append(_Picture(caption, cells=cells))
+        else:
+            pictures.append(_Picture(caption, image=figures.data_url(figures.draw(check.plot))))
+    return pictures
+
+
+def _asked_for(report: Report) -> list[str]:
+    """The claims and files that repeat the run. None are needed for all that apply."""
+    names = [outcome.claim.file or outcome.claim.id for outcome in report.outcomes]
+    if {*names, *report.skipped} == set(catalog.catalog()):
+        return []
+    return list(dict.fromkeys(names))
+
+
+def _command(names: Sequence[str], options: Sequence[str]) -> str:
+    return shlex.join(["widelimit", "verify", *names, *options])

@@ -1,7 +1,10 @@
-"""The catalogue as the manual's page docs/claims.md."""
+"""The catalogue as a list in a terminal, and as the manual's page docs/claims.md."""
 
-from widelimit.verify.catalog import sections
-from widelimit.verify.claim import METHODS, Claim
+from rich.console import Console
+
+from widelimit.verify import catalog
+from widelimit.verify.claim import Claim
+from widelimit.verify.report import summary
 
 _OPENING = """\
 # Claims and errata
@@ -14,6 +17,10 @@ reached. This page is the output of `widelimit claims --markdown`.
 | Symbolic proof | SymPy shows it for all values of the symbols, at a small, stated size |
 | Exact computation | It holds to rounding, or within a derived bound, on stated inputs |
 | Statistics | Finite random networks put an interval inside a margin |
+| Identity | Mathematics alone, which calls no public function and draws no network |
+
+*Calls* names the public functions whose results a claim judges. A claim is counted once, under the
+least certain evidence that it needs: {census}.
 
 Some statements of Novak et al. are false as printed. Each is expected to be refuted, and is
 followed by its corrected form. **The main theorems of both papers stand.**
@@ -58,27 +65,45 @@ _LEFT_OUT = (
 )
 
 
-def methods(claim: Claim) -> str:
-    return ", ".join(METHODS[method] for method in claim.methods)
+def show(console: Console) -> None:
+    for title, claims in catalog.sections().items():
+        console.rule(title, style="none", align="left")
+        for section, members in catalog.by_section(claims).items():
+            if section:
+                console.print(f"{section}\n", style="underline")
+            for claim in members:
+                console.print(claim.id, style="bold")
+                console.print(f"{claim.statement} ({claim.source})")
+                console.print(f"Expected: {claim.expected}. {summary.basis(claim)}\n", style="dim")
+    console.print(f"In all: {_census()}.")
 
 
 def to_markdown() -> str:
-    lines = [_OPENING]
-    for title, claims in sections().items():
-        lines += [
-            f"## {title}\n",
-            _row("Claim", "Statement", "Source", "Evidence"),
-            _row(*["---"] * 4),
-        ]
-        for claim in claims:
-            statement = claim.statement
-            if claim.erratum:
-                statement += f" **False: {claim.erratum.kind}.** {claim.erratum.explanation}"
-            lines.append(_row(f"`{claim.id}`", statement, claim.source, methods(claim)))
-        lines.append("")
+    lines = [_OPENING.format(census=_census())]
+    for title, claims in catalog.sections().items():
+        lines.append(f"## {title}\n")
+        for section, members in catalog.by_section(claims).items():
+            if section:
+                lines.append(f"### {section}\n")
+            lines += [_row("Claim", "Statement", "Source", "Evidence", "Calls"), _row(*["---"] * 5)]
+            lines += [*map(_claim, members), ""]
     lines += ["## Left out\n", _row("Statement", "Why"), _row("---", "---")]
     return "\n".join([*lines, *(_row(*row) for row in _LEFT_OUT), ""])
 
 
+def _census() -> str:
+    kinds = [summary.kind(claim) for claim in catalog.catalog().values()]
+    return ", ".join(f"{words} {kinds.count(kind)}" for kind, words in summary.KINDS.items())
+
+
+def _claim(claim: Claim) -> str:
+    statement = claim.statement
+    if claim.erratum:
+        statement += f" **False: {claim.erratum.kind}.** {claim.erratum.explanation}"
+    calls = ", ".join(f"`{name}`" for name in claim.calls)
+    return _row(f"`{claim.id}`", statement, claim.source, summary.methods(claim), calls)
+
+
 def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+    escaped = (cell.replace("|", r"\|") for cell in cells)
+    return f"| {' | '.join(escaped)} |"

@@ -1,4 +1,4 @@
-"""The report as tables."""
+"""The report in a terminal: each claim's evidence, and then what was found."""
 
 import math
 import sys
@@ -6,16 +6,17 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from widelimit.kernels.visible import visible
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Verdict
+from widelimit.verify.report import summary
 from widelimit.verify.run import Outcome, Report
 
 _COLOURS = {Verdict.CONFIRMED: "green", Verdict.REFUTED: "red", Verdict.INCONCLUSIVE: "yellow"}
-_NAMED = 4
 
 
 class PlainConsole(Console):
@@ -33,38 +34,108 @@ def show(report: Report, console: Console) -> None:
     """Each claim's evidence, and last the summary, which is then what stays on the screen."""
     for outcome in report.outcomes:
         _show_claim(outcome, console)
-    summary = table("claim", "verdict", "expected", "checks passed", "controls caught", "seconds")
-    for outcome in report.outcomes:
-        judged = [check.verdict for check in outcome.findings.evidence if check.verdict]
-        controls = outcome.findings.controls
-        summary.add_row(
-            outcome.claim.id,
-            _outcome(outcome),
-            outcome.claim.expected.value,
-            f"{judged.count(Verdict.CONFIRMED)} of {len(judged)}",
-            f"{sum(map(decide.caught, controls))} of {len(controls)}" * bool(controls),
-            f"{outcome.seconds:.1f}",
+    found = summary.summarise(report)
+    console.rule("What was found", style="none", align="left")
+    if found.unexpected:
+        _show_unexpected(found.unexpected, console)
+    if found.headline:
+        for outcome in found.headline:
+            _show_row(outcome, console)
+        console.print()
+    if found.errata:
+        _show_errata(found.errata, console)
+    if found.groups:
+        _show_groups(found.groups, console)
+    _show_closing(report, found.unexpected, console)
+
+
+def _show_unexpected(outcomes: list[Outcome], console: Console) -> None:
+    console.print("NOT AS EXPECTED", style="bold reverse red")
+    for outcome in outcomes:
+        console.print(Text.assemble(_heading(outcome), f", expected {outcome.claim.expected}"))
+        _indented(outcome.claim.statement, console)
+        if outcome.crash:
+            _indented(f"{outcome.claim.id} crashed: {outcome.crash}", console)
+        elif reasons := summary.reasons(outcome):
+            _indented(reason(*reasons[0]), console)
+    console.print()
+
+
+def _show_row(outcome: Outcome, console: Console) -> None:
+    changes = summary.changes(outcome)
+    caveat = ", with changes" if changes else ""
+    console.print(Text.assemble(_heading(outcome), (caveat, "yellow")))
+    _indented(f"{outcome.claim.statement} {summary.in_words(outcome)}".strip(), console)
+    for what, effect in changes:
+        _indented(f"Changed: {what}. Effect: {effect.rstrip('.')}.", console)
+
+
+def _show_errata(errata: list[summary.Correction], console: Console) -> None:
+    rows = table("errata: false as printed", "kind", "as printed", "corrected")
+    outcomes = []
+    for printed, _, corrected in errata:
+        assert printed.claim.erratum
+        rows.add_row(
+            printed.claim.source,
+            printed.claim.erratum.kind,
+            _outcome(printed),
+            _outcome(corrected) if corrected else "not examined",
         )
-    console.print(summary)
-    console.print("\n".join(closing_lines(report)))
+        outcomes += [printed, corrected] if corrected else [printed]
+    console.print(rows)
+    _show_changed(outcomes, console)
+    console.print()
 
 
-def closing_lines(report: Report) -> list[str]:
-    skipped: dict[str, list[str]] = {}
-    for name, reason in report.skipped.items():
-        skipped.setdefault(reason, []).append(name)
-    lines = []
-    for reason, names in skipped.items():
-        which = ", ".join(names) if len(names) <= _NAMED else f"{len(names)} claims"
-        lines.append(f"{which} {'do' if names[1:] else 'does'} not apply: {reason}.")
-    lines += [f"{o.claim.id} crashed: {o.crash}" for o in report.outcomes if o.crash]
-    expected = sum(outcome.verdict is outcome.claim.expected for outcome in report.outcomes)
-    return [
-        *lines,
-        f"Claims with the expected verdict: {expected} of {len(report.outcomes)}.",
-        f"Seed {report.seed}, {report.effort} effort, {report.backend} back end. A run wrongly "
-        f"refutes at most once in {1 / decide.FALSE_REFUTATION_RATE:,.0f}.",
-    ]
+def _show_groups(groups: dict[str, list[Outcome]], console: Console) -> None:
+
+    rows = table("claims as expected", *summary.KINDS.values())
+    for title, outcomes in groups.items():
+        rows.add_row(title, *map(_count, summary.counts(outcomes).values()))
+    console.print(rows)
+    for outcomes in groups.values():
+        _show_changed(outcomes, console)
+    console.print()
+
+
+def _show_changed(outcomes: list[Outcome], console: Console) -> None:
+    """A table of counts must not hide that something else was examined."""
+    for outcome in outcomes:
+        if outcome.findings.changes:
+            _show_row(outcome, console)
+
+
+def _show_closing(report: Report, unexpected: list[Outcome], console: Console) -> None:
+    for line in [*summary.skipped(report), *summary.tally(report)]:
+        console.print(line)
+    console.print(f"{summary.settings(report)} {summary.error_rate(report)}")
+    if unexpected:  # again, since their list may have left the screen
+        names = summary.listed([outcome.claim.id for outcome in unexpected])
+        console.print(f"NOT AS EXPECTED: {names}.", style="bold red")
+
+
+def _indented(text: str, console: Console) -> None:
+    console.print(Padding(Text(visible(text)), (0, 0, 0, 2), expand=False))
+
+
+def _count(count: summary.Count) -> Text:
+    if not count.claims:
+        return Text()
+    return Text(str(count), "green" if count.as_expected == count.claims else "red")
+
+
+def reason(result: str, check: Check) -> str:
+    """One check in a line, as the reason for a verdict."""
+    figures = {
+        "estimate": number(check.estimate),
+        "interval": interval(check.interval),
+        "margin": margin(check.margin),
+    }
+    parts = [f"{name} {figure}" for name, figure in figures.items() if figure]
+    if check.detail:
+        parts.append(check.detail)
+    line = f"{result.capitalize()}: {summary.title(check)}"
+    return f"{line}; {'; '.join(parts)}" if parts else line
 
 
 def table(*headers: str) -> Table:
@@ -76,8 +147,9 @@ def table(*headers: str) -> Table:
 
 def _show_claim(outcome: Outcome, console: Console) -> None:
     claim, findings = outcome.claim, outcome.findings
-    console.print(Text.assemble((visible(claim.id), "bold"), ": ", _outcome(outcome)))
+    console.print(_heading(outcome))
     console.print(f"{claim.statement} ({claim.source})")
+    console.print(f"{summary.basis(claim)} {outcome.seconds:.1f} s.", style="dim")
     if claim.erratum:
         console.print(f"Expected to be refuted ({claim.erratum.kind}). {claim.erratum.explanation}")
     for network in dict.fromkeys(check.network for check in findings.evidence):
@@ -88,7 +160,7 @@ def _show_claim(outcome: Outcome, console: Console) -> None:
         for checks, is_control in ((findings.evidence, False), (findings.controls, True)):
             for check in (check for check in checks if check.network == network):
                 rows.add_row(
-                    "control: " * is_control + check.name,
+                    f"control: {check.name}" if is_control else check.name,
                     number(check.estimate),
                     interval(check.interval),
                     margin(check.margin),
@@ -102,13 +174,15 @@ def _show_claim(outcome: Outcome, console: Console) -> None:
     console.print()
 
 
+def _heading(outcome: Outcome) -> Text:
+    return Text.assemble((visible(outcome.claim.id), "bold"), ": ", _outcome(outcome))
+
+
 def _outcome(outcome: Outcome) -> Text:
     """Green where it is the expected verdict, which for an erratum is a refutation."""
     if outcome.verdict is Verdict.INCONCLUSIVE:
-        return Text("crashed" if outcome.crash else outcome.verdict.value, "yellow")
-    return Text(
-        outcome.verdict.value, "green" if outcome.verdict is outcome.claim.expected else "red"
-    )
+        return Text(summary.verdict(outcome), "yellow")
+    return Text(outcome.verdict.value, "green" if summary.is_as_expected(outcome) else "red")
 
 
 def coloured(verdict: Verdict | None) -> Text:
@@ -125,7 +199,13 @@ def number(value: float | None) -> str:
     if math.isnan(value):
         return "undefined"
     size = abs(value)
-    return format(value, ".4f" if 1e-4 <= size < 0.1 else ".3f" if 0.1 <= size < 100 else ".1g")
+    if size < 1e-4:
+        return f"{value:.1g}"
+    if size < 0.1:
+        return f"{value:.4f}"
+    if size < 100:
+        return f"{value:.3f}"
+    return f"{value:.4g}"
 
 
 def interval(ends: tuple[float, float] | None) -> str:
@@ -133,6 +213,11 @@ def interval(ends: tuple[float, float] | None) -> str:
 
 
 def margin(ends: tuple[float, float] | None) -> str:
-    if ends and ends[0] == -ends[1]:
-        return f"+-{ends[1]:.3g}"
-    return " .. ".join(f"{end:.3g}" for end in ends or ())
+    if not ends:
+        return ""
+    low, high = ends
+    if low == -high:
+        return f"+-{high:.3g}"
+    if low != high and f"{low:.3g}" == f"{high:.3g}":  # too narrow to tell its ends apart
+        return f"{(low + high) / 2:.6g} +-{(high - low) / 2:.2g}"
+    return f"{low:.3g} .. {high:.3g}"

@@ -10,7 +10,6 @@ from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Threads
 from widelimit.kernels.errors import InputError
 from widelimit.kernels.model_file import load_model
-from widelimit.verify.catalog import catalog
 from widelimit.verify.effort import EFFORTS
 from widelimit.verify.report import html_report, json_report, ledger, terminal
 from widelimit.verify.run import run
@@ -86,11 +85,5 @@ def claims(
     """List the claims."""
     if markdown:
         print(ledger.to_markdown(), end="")
-        return
-    console = terminal.PlainConsole(_WIDTH_OF_A_LOG)
-    for claim in catalog().values():
-        console.print(claim.id, style="bold")
-        console.print(f"{claim.statement} ({claim.source})")
-        console.print(
-            f"Expected: {claim.expected}. Evidence: {ledger.methods(claim)}.\n", style="dim"
-        )
+    else:
+        ledger.show(terminal.PlainConsole(_WIDTH_OF_A_LOG))

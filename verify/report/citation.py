@@ -1,0 +1,47 @@
+"""How to cite a run. A test holds these to CITATION.cff, which an installed package lacks."""
+
+import datetime
+from typing import NamedTuple
+
+from widelimit._version import __version__
+from widelimit.verify.run import Report
+
+AUTHOR = "The widelimit developers"
+TITLE = "widelimit: derive and verify the Gaussian-process limits of wide neural networks"
+
+
+class Paper(NamedTuple):
+    authors: str
+    title: str
+    year: int  # at ICLR
+
+
+PAPERS = (
+    Paper(
+        "Roman Novak, Lechao Xiao, Jaehoon Lee, Yasaman Bahri, Greg Yang, Jiri Hron, "
+        "Daniel A. Abolafia, Jeffrey Pennington and Jascha Sohl-Dickstein",
+        "Bayesian Deep Convolutional Networks with Many Channels are Gaussian Processes",
+        2019,
+    ),
+    Paper(
+        "Alexander G. de G. Matthews, Jiri Hron, Mark Rowland, Richard E. Turner and "
+        "Zoubin Ghahramani",
+        "Gaussian Process Behaviour in Wide Deep Neural Networks",
+        2018,
+    ),
+)
+
+
+def in_text(report: Report, day: datetime.date) -> str:
+    return f"{AUTHOR}. {TITLE}. {_note(report, day)}."
+
+
+def bibtex(report: Report, day: datetime.date) -> str:
+    # The inner braces keep BibTeX from splitting the name and from changing the title's case.
+    fields = {"author": f"{{{AUTHOR}}}", "title": f"{{{TITLE}}}", "note": _note(report, day)}
+    lines = [f"  {name} = {{{value}}}," for name, value in fields.items()]
+    return "\n".join(["@misc{widelimit,", *lines, "}"])
+
+
+def _note(report: Report, day: datetime.date) -> str:
+    return f"Version {__version__}, run on {day} with seed {report.seed} at {report.effort} effort"
