@@ -3,14 +3,11 @@
 import functools
 import importlib
 import pkgutil
-import re
 from collections.abc import Iterable
 from types import ModuleType
 
 from widelimit.verify import claims
 from widelimit.verify.claim import Claim
-
-_PART_OF_A_PAPER = re.compile(r"(Section|Appendix|Appendices)s? ([A-Z\d][.\d]*)")
 
 
 @functools.cache
@@ -27,26 +24,17 @@ def catalog() -> dict[str, Claim]:
 
 
 def by_section(claims: Iterable[Claim]) -> dict[str, list[Claim]]:
-    """The claims under their subheadings: none, then a paper's in its order, then the topics."""
+    """The claims under their subheadings, which come in the order of their first claims."""
     found: dict[str, list[Claim]] = {}
-    for claim in sorted(claims, key=lambda claim: _place(claim.section)):
-        found.setdefault(claim.section, []).append(claim)
+    for claim in claims:
+        subheading = "Headline claims" if claim.is_headline else claim.section
+        found.setdefault(subheading, []).append(claim)
     return found
 
 
 def correction(printed: Claim) -> Claim:
     """The true form of a statement that is false as printed."""
     return catalog()[printed.id.replace("as-printed", "corrected")]
-
-
-def _place(section: str) -> tuple[int, list[str]]:
-    if not section:
-        return 0, []
-    part = _PART_OF_A_PAPER.match(section)
-    if not part:
-        return 3, []
-    numbers = [number.zfill(3) for number in part[2].split(".")]  # so that 10 follows 9
-    return (1 if part[1] == "Section" else 2), numbers
 
 
 def _modules(package: ModuleType) -> list[ModuleType]:

@@ -173,10 +173,12 @@ def test_a_claim_that_could_not_be_decided_is_still_reported(claim):
     assert "too deep" in in_terminal(report(Outcome(claim, Findings([check]), 0)))
 
 
-def test_subheadings_follow_the_paper():
-    order = ["", "Section 2.2: a", "Section 10", "Appendix B", "Appendix F.4", "Zebras", "Ants"]
-    claims = [dataclasses.replace(OWN, section=order[i]) for i in (5, 4, 2, 6, 0, 3, 1, 5)]
-    assert list(catalog.by_section(claims)) == order
+def test_a_sections_claims_are_gathered_under_one_subheading():
+    first, second, third = (dataclasses.replace(OWN, section=name) for name in ("B", "A", "B"))
+    headline = catalog.catalog()[HEADLINE]
+    found = catalog.by_section([headline, first, second, third])
+    assert list(found) == ["Headline claims", "B", "A"]
+    assert found["B"] == [first, third]
 
 
 def test_an_interval_is_drawn_against_its_margin():
