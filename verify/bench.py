@@ -19,6 +19,7 @@ from widelimit.limits.ensemble import Draws, Ensemble, Statistics
 from widelimit.limits.finite import FiniteNetwork, hidden_layers
 from widelimit.verify.decide import FEWEST_DRAWS
 from widelimit.verify.effort import Effort
+from widelimit.verify.sampled import SampledEnsemble
 
 RUNGS = 4  # widths, each twice the one before
 SECOND_LOOK = 4  # times as wide
@@ -47,6 +48,7 @@ class Rung:
     channels: int | None = None  # of the output
     in_span: bool = False  # whatever the size; see FiniteNetwork
     tangent: bool = False
+    sampled: bool = False  # through the public `sample`; see SampledEnsemble
 
     @classmethod
     def of(cls, network: Network, width: int) -> "Rung":
@@ -145,6 +147,10 @@ class Bench:
             self._ensembles[rung] = Ensemble(
                 network, self.x, seed, rung.tail_index, xp, rung.law, rung.statistics, rung.tangent
             )
+            if rung.sampled:
+                self._ensembles[rung] = SampledEnsemble(
+                    network, self.x, seed, model=rung.network, backend=self.backend
+                )
         return self._ensembles[rung]
 
 
