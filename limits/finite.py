@@ -34,6 +34,8 @@ MAX_WIDTH = 2**31
 Width: TypeAlias = int | Sequence[int]
 # Sees a hidden layer's scaled inputs, its bias's standard deviation, and its pre-activations.
 Observer: TypeAlias = Callable[[Array, float, Array], None]
+# Sees an activation's function, and the values that it is about to act on.
+Watcher: TypeAlias = Callable[[Callable[[Array], Array], Array], None]
 
 
 class Pass(NamedTuple):
@@ -52,7 +54,11 @@ class _Dropout(NamedTuple):
     rate: float
 
 
-_Step: TypeAlias = Weighted | _Sum | _Dropout | Callable[[Array], Array]
+class _Activation(NamedTuple):
+    function: Callable[[Array], Array]
+
+
+_Step: TypeAlias = Weighted | _Sum | _Dropout | _Activation | Callable[[Array], Array]
 _Shape: TypeAlias = tuple[tuple[int, ...], int]  # pixels and channels
 
 
@@ -142,7 +148,7 @@ class FiniteNetwork:
                 self._weighted.append(step)
                 return step, (pixels, step.width)
             case nn.Activation():
-                return on_arrays(layer.function), (pixels, channels)
+                return _Activation(on_arrays(layer.function)), (pixels, channels)
             case nn.AvgPool() | nn.MaxPool():
                 patches, pixels = operations.patches(layer, pixels)
                 self.largest_array = max(self.largest_array, patches.size * channels)
@@ -171,7 +177,12 @@ class FiniteNetwork:
                 assert_never(layer)
 
     def forward(
-        self, x: Array, normals: Array, observe: Observer | None = None, first: int = 0
+        self,
+        x: Array,
+        normals: Array,
+        observe: Observer | None = None,
+        first: int = 0,
+        watch: Watcher | None = None,
     ) -> Pass:
         """Run one network for each row of `normals` on `x`, whose inputs count from `first`.
 
@@ -198,6 +209,10 @@ class FiniteNetwork:
                 kept = uniforms(take(1), first * y[0, 0].size, y[0].size) >= step.rate
                 dropped: Array = y * kept.reshape(y.shape) / (1 - step.rate)
                 return dropped
+            if isinstance(step, _Activation):
+                if watch:
+                    watch(step.function, y)
+                return step.function(y)
             assert not isinstance(step, _Sum)
             return step(y)
 
