@@ -11,7 +11,7 @@ from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.kernels.errors import InputError, one_of, shown, whole_number
 from widelimit.kernels.layer_widths import refuse_widths
 
-_CLASSES: dict[str, type[nn.Layer]] = {
+LAYER_TYPES: dict[str, type[nn.Layer]] = {
     "dense": nn.Dense,
     "conv": nn.Conv,
     "local": nn.Local,
@@ -28,7 +28,7 @@ _CLASSES: dict[str, type[nn.Layer]] = {
     "repeat": nn.Repeat,
     "residual": nn.Residual,
 }
-_TYPES = {kind: name for name, kind in _CLASSES.items()}
+_TYPES = {kind: name for name, kind in LAYER_TYPES.items()}
 
 # The nearest spelling would be bad advice for these.
 _NO_KERNEL = {
@@ -44,7 +44,7 @@ def type_name(layer: nn.Layer) -> str:
 
 def to_table(layer: nn.Layer) -> dict[str, Any]:
     """The layer as plain dicts, lists and numbers."""
-    values = {key: getattr(layer, key) for key in _keys(type_name(layer))}
+    values = {key: getattr(layer, key) for key in keys_of(type_name(layer))}
     plain = {key: _plain(value) for key, value in values.items() if value is not None}
     return {"type": type_name(layer), **plain}
 
@@ -57,13 +57,13 @@ def _plain(value: object) -> object:
     return to_table(value) if isinstance(value, nn.Layer) else value
 
 
-def _keys(name: str) -> dict[str, bool]:
+def keys_of(name: str) -> dict[str, bool]:
     """The keys of a layer's table, each with whether it is required."""
     if name in ACTIVATIONS:
         return dict.fromkeys(ACTIVATIONS[name].defaults, False)
     if name == "activation":
         return {"expr": True}
-    fields = dataclasses.fields(_CLASSES[name])
+    fields = dataclasses.fields(LAYER_TYPES[name])
     ordered = sorted(fields, key=lambda field: bool(field.kw_only))
     return {field.name: field.default is dataclasses.MISSING for field in ordered if field.repr}
 
@@ -101,10 +101,10 @@ def _from_table(table: Any, number: str) -> nn.Layer:
     try:
         name = _type_of(table)
         label += f" ({name})"
-        kind: Any = _CLASSES[name]
+        kind: Any = LAYER_TYPES[name]
         if issubclass(kind, nn.Affine):
             refuse_widths(table)
-        values = _arguments(table, _keys(name))
+        values = _arguments(table, keys_of(name))
         if kind not in (nn.Repeat, nn.Residual):
             layer: nn.Layer = kind(name, **values) if kind is nn.Activation else kind(**values)
             return layer
@@ -130,7 +130,7 @@ def _type_of(table: object) -> str:
         )
     if reason := _NO_KERNEL.get(_as_name(names[0])):
         raise InputError(reason)
-    return one_of("type", names[0], _CLASSES)
+    return one_of("type", names[0], LAYER_TYPES)
 
 
 def _as_name(value: object) -> str:

@@ -25,7 +25,7 @@ MAX_PIXEL_AXES = 8
 MAX_PIXELS = 2**24  # float32 holds every pixel's number exactly
 MAX_FILTER = 2**16  # positions in one filter
 MAX_WINDOW = 2**10  # pixels along one axis of a pooling window
-_PADDINGS = ("same", "valid", "circular")
+PADDINGS = ("same", "valid", "circular")
 
 
 def _store(layer: object, **values: object) -> None:
@@ -137,7 +137,7 @@ class Filtered(Affine):
             filter=sizes,
             stride=_on_each_axis("stride", self.stride, sizes),
             dilation=_on_each_axis("dilation", self.dilation, sizes),
-            padding=one_of("padding", self.padding, _PADDINGS),
+            padding=one_of("padding", self.padding, PADDINGS),
         )
         whole_number(
             "the area that the dilated filter spans", math.prod(self.extent), most=MAX_PIXELS
@@ -254,9 +254,7 @@ class Pool:
         whole_number("a side of the window", max(sizes), most=MAX_WINDOW)
         whole_number("the number of window positions", math.prod(sizes), most=MAX_FILTER)
         stride = _on_each_axis("stride", sizes if self.stride is None else self.stride, sizes)
-        _store(
-            self, window=sizes, stride=stride, padding=one_of("padding", self.padding, _PADDINGS)
-        )
+        _store(self, window=sizes, stride=stride, padding=one_of("padding", self.padding, PADDINGS))
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import erf
+from scipy.special import erf, ndtri
 
 from widelimit.kernels import devices, machine
 from widelimit.kernels.inputs import Array
@@ -13,6 +13,7 @@ from widelimit.limits import control_variates
 from widelimit.limits.drawing import batches, drawn_and_run
 from widelimit.limits.finite import FiniteNetwork
 from widelimit.limits.monte_carlo import conditional_kernels
+from widelimit.limits.tangent import hidden_response
 from widelimit.limits.weights import Block, block_size
 
 # From a hidden layer's scaled inputs, bias scale and pre-activations to matrices, each of one size.
@@ -23,7 +24,6 @@ LAWS: dict[str, Callable[[Array], Array]] = {
     "Rademacher": np.sign,
     "uniform": lambda normals: 3**0.5 * erf(normals / 2**0.5),
 }
-_STEP = 2.0**-26  # of a forward difference: the root of float64's rounding
 
 
 class Draws(NamedTuple):
@@ -40,6 +40,10 @@ class Ensemble:
     With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
     With `law`, all weights and biases after the first layer follow that one of LAWS.
     With `tangent`, each draw also has a random direction in its weights, for `Draws.tangents`.
+
+    With `stratified`, the first layer's units are spread evenly over their law. Each is still
+    exactly Gaussian, so with one hidden layer K_n keeps its mean and loses most of its noise. The
+    width must be a power of 2.
     """
 
     network: FiniteNetwork
@@ -50,6 +54,7 @@ class Ensemble:
     law: str | None = None
     statistics: Statistics = control_variates.surprises
     tangent: bool = False
+    stratified: bool = False
     _drawn: Draws | None = None
 
     @property
@@ -57,7 +62,7 @@ class Ensemble:
         """Roughly the seconds that one core takes over a draw. A formula, so that plans repeat."""
         network = self.network
         each_input = 2e-9 * network.values + 0.1e-9 * network.products
-        passes = 2 if self.tangent else 1
+        passes = 3 if self.tangent else 1
         return passes * (15e-9 * network.normals + len(self.x) * each_input)
 
     def missing(self, count: int) -> int:
@@ -93,10 +98,23 @@ class Ensemble:
             readout /= np.sqrt(
                 generator.chisquare(self.tail_index, readout.shape) / self.tail_index
             )
+        direction = generator.standard_normal(normals.shape if self.tangent else (block.draws, 0))
+        if self.stratified:
+            self._stratify([normals, direction] if self.tangent else [normals], generator)
         if self.tangent:
-            direction = generator.standard_normal(normals.shape) * network.is_weight
-            return np.hstack([normals, direction])
+            # Random signs have the covariance of normals, which is all that counts, and less noise.
+            return np.hstack([normals, np.sign(direction)])
         return normals
+
+    def _stratify(self, parts: list[Array], generator: np.random.Generator) -> None:
+        """Give the first layer's units Sobol's points, under one random shift for each network."""
+        from scipy.stats import qmc  # slow to import
+
+        count, width = self.network.first_normals, self.network.widths[0]
+        points = qmc.Sobol(len(parts) * count // width, scramble=False).random(width).T
+        for part, own in zip(parts, np.split(points, len(parts)), strict=True):
+            shifted = (own + generator.random((len(part), len(own), 1))) % 1
+            part[:, :count] = ndtri(shifted).reshape(len(part), count)
 
     def _run(self, normals: Array) -> list[Draws]:
         return list(map(self._batch, batches(normals, len(self.x) * self.network.largest_array)))
@@ -110,16 +128,6 @@ class Ensemble:
         kernels = conditional_kernels(self.network, features)
         tangents = kernels[:, :0, :0]
         if self.tangent:
-            tangents = kernels + self._response(normals, direction, features)
+            tangents = kernels + hidden_response(self.network, self.x, normals, direction)
         fields = kernels, outputs, self.xp.stack(surprises, axis=1), tangents
         return Draws(*map(devices.on_host, fields))
-
-    def _response(self, normals: Array, direction: Array, features: Array) -> Array:
-        """What the hidden layers add to the NTK, with the final layer's weights integrated out.
-
-        The NTK is the covariance of the output's response to a standard normal change of all the
-        weights. That of the final layer gives K_n, and that of the others these products.
-        """
-        moved = self.network.forward(self.x, normals + _STEP * direction).features
-        slopes = (moved - features) / _STEP
-        return slopes @ slopes.swapaxes(1, 2)

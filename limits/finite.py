@@ -96,7 +96,7 @@ class FiniteNetwork:
         self._widths = iter([*self.widths, outputs])
         self.span, self._final = span, unrolled(network)[-1]
         self._weighted: list[Weighted] = []
-        self._masks: list[int] = []  # where each dropout's key lies among the normals
+        self.mask_keys: list[int] = []  # where each dropout's key lies among the normals
         self.largest_array = math.prod(input_shape)  # for one draw and one input
         self._steps, (_, channels) = self._build(
             unrolled(network), (input_shape[:-1], input_shape[-1])
@@ -109,6 +109,7 @@ class FiniteNetwork:
         self.bias_var = self._readout.bias_std**2 if self._readout else 0.0
         self.normals = self._normals_so_far()
         self.explicit = all(step.rows == step.fan_in for step in weighted)
+        self.normals_by_layer = [step.normals for step in weighted]
         self.first_normals = weighted[0].normals if weighted else 0
         self.readout_normals = self._readout.normals if self._readout else 0
         self.values = sum(step.positions * (step.fan_in + 8 * step.width) for step in weighted)
@@ -117,15 +118,8 @@ class FiniteNetwork:
             for step in weighted
         )
 
-    @property
-    def is_weight(self) -> Array:
-        """For each normal, whether it is a weight or a bias, and not the key of a dropout mask."""
-        flags = np.ones(self.normals, bool)
-        flags[self._masks] = False
-        return flags
-
     def _normals_so_far(self) -> int:
-        return sum(step.normals for step in self._weighted) + len(self._masks)
+        return sum(step.normals for step in self._weighted) + len(self.mask_keys)
 
     def _build(self, layers: Sequence[Labelled], shape: _Shape) -> tuple[list[_Step], _Shape]:
         steps = []
@@ -157,7 +151,7 @@ class FiniteNetwork:
             case nn.LayerNorm():
                 return operations.normalise, (pixels, channels)
             case nn.Dropout():
-                self._masks.append(self._normals_so_far())
+                self.mask_keys.append(self._normals_so_far())
                 return _Dropout(layer.rate), (pixels, channels)
             case nn.Residual():
                 (a, shape), (b, other) = (self._build(b, (pixels, channels)) for b in branches)

@@ -35,7 +35,7 @@ class UndecidableError(Exception):
 class Rung:
     """A set of networks. Those that differ in network, widths, stream or tails are independent.
 
-    `tail_index`, `law`, `statistics` and `tangent` are an Ensemble's.
+    `tail_index`, `law`, `statistics`, `tangent` and `stratified` are an Ensemble's.
     """
 
     network: Network
@@ -49,6 +49,7 @@ class Rung:
     in_span: bool = False  # whatever the size; see FiniteNetwork
     tangent: bool = False
     sampled: bool = False  # through the public `sample`; see SampledEnsemble
+    stratified: bool = False
 
     @classmethod
     def of(cls, network: Network, width: int) -> "Rung":
@@ -133,7 +134,7 @@ class Bench:
             # Pilots and controls need only the right law, which the span gives at less cost.
             auxiliary = rung.stream.startswith(("pilot", "control"))
             large = network.normals > self.effort.explicit_weights / (4 if auxiliary else 1)
-            if (large or rung.in_span) and not (rung.law or rung.tangent):
+            if (large or rung.in_span) and not (rung.law or rung.tangent or rung.stratified):
                 network = FiniteNetwork(*arguments, span=len(self.x))
             size = 8 * machine.cores() * (network.normals + 4 * len(self.x) * network.largest_array)
             try:
@@ -145,7 +146,15 @@ class Bench:
             )
             xp = runs_on(self.backend)
             self._ensembles[rung] = Ensemble(
-                network, self.x, seed, rung.tail_index, xp, rung.law, rung.statistics, rung.tangent
+                network,
+                self.x,
+                seed,
+                rung.tail_index,
+                xp,
+                rung.law,
+                rung.statistics,
+                rung.tangent,
+                rung.stratified,
             )
             if rung.sampled:
                 self._ensembles[rung] = SampledEnsemble(

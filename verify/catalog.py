@@ -43,5 +43,9 @@ def _modules(package: ModuleType) -> list[ModuleType]:
 
 
 def _claims(package: ModuleType) -> list[Claim]:
-    values = (value for module in _modules(package) for value in vars(module).values())
-    return [value for value in values if isinstance(value, Claim)]
+    """Those that its modules name, or that they generate as a list called CLAIMS."""
+    found = []
+    for module in _modules(package):
+        found += [value for value in vars(module).values() if isinstance(value, Claim)]
+        found += getattr(module, "CLAIMS", [])
+    return found

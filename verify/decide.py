@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from widelimit.kernels.inputs import Array
+from widelimit.limits.rates import Fit
 from widelimit.verify.claim import Check, Findings, Verdict
 
 FALSE_REFUTATION_RATE = 1e-3  # of a whole run
@@ -20,6 +21,11 @@ ROUNDING = 1e-11  # the margin of exact checks, relative to the diagonal
 def critical_value(error_rate: float) -> float:
     """Half the length of a two-sided interval, in standard errors. Valid from FEWEST_DRAWS up."""
     return -float(special.stdtrit(FEWEST_DRAWS - 1, error_rate / 2))
+
+
+def radius(fit: Fit, error_rate: float) -> Array:
+    """Half the lengths of intervals that hold for all components together (Bonferroni)."""
+    return critical_value(error_rate / len(fit.value)) * fit.stderr
 
 
 def stderr_needed(room: float, error_rate: float) -> float:
@@ -38,6 +44,15 @@ def judge(low: Array, high: Array, margin: tuple[float, float]) -> tuple[Verdict
     overhang = np.nan_to_num(np.maximum(high - margin[1], margin[0] - low), nan=math.inf)
     verdict = Verdict.CONFIRMED if overhang.max() <= 0 else Verdict.INCONCLUSIVE
     return verdict, int(overhang.argmax())
+
+
+def statistical(name: str, fit: Fit, error_rate: float, margin: tuple[float, float]) -> Check:
+    """The check that every component lies within the margin. It shows the one that decides."""
+    half = radius(fit, error_rate)
+    low, high = fit.value - half, fit.value + half
+    verdict, at = judge(low, high, margin)
+    interval = float(low[at]), float(high[at])
+    return Check(name, "statistical", verdict, float(fit.value[at]), interval, margin)
 
 
 def between(name: str, value: float, margin: tuple[float, float], detail: str = "") -> Check:

@@ -66,6 +66,25 @@ def against(test: Test, name: str, target: float) -> Test:
     return dataclasses.replace(test, name=name, target=target, room=max(room, test.margin / 2))
 
 
+def just_past(test: Test) -> Test:
+    """The control that moves the target just past the margin, on the noisiest component alone.
+
+    A component with no noise would catch it whatever the sample. It lies half a margin outside, or
+    a whole one where a share of the margin is set aside for the terms in 1/n^2.
+    """
+
+    def noisiest(draws: Sequence[Draws]) -> rates.Fit:
+        fit = test.measure(draws)
+        at = [int(fit.stderr.argmax())]
+        return rates.Fit(fit.value[at], fit.variances[:, at])
+
+    distance = (2 if test.asymptotic else 1.5) * test.margin
+    control = dataclasses.replace(test, measure=noisiest, picture=None)
+    return against(
+        control, f"{test.name}, noisiest entry {distance:.2%} off", test.target + distance
+    )
+
+
 def as_printed(lab: Lab, *tests: Test) -> Findings:
     """Evidence on a statement that is expected to fail. Its sample is sized as a control's is."""
     return Findings(lab.run(tests).controls)
@@ -98,10 +117,11 @@ def rival_control(lab: Lab, name: str, ladder: Sequence[Rung], limit: Array, riv
 def reaches(
     lab: Lab, name: str, ladder: Sequence[Rung], limit: Array, **rivals: Array
 ) -> list[Test]:
-    """The kernel test, with a kernel a few percent wrong and any `rivals` for its controls."""
+    """The kernel test, with a kernel just past the margin and any `rivals` for its controls."""
+    test = kernel_test(lab, f"{name}: K_n - K", ladder, limit)
     return [
-        kernel_test(lab, f"{name}: K_n - K", ladder, limit),
-        wrong_kernel_control(lab, f"{name}: kernel {WRONG_BY:.0%} too small", ladder, limit),
+        test,
+        just_past(test),
         *(
             rival_control(lab, f"{name}: {what.replace('_', ' ')}", ladder, limit, rival)
             for what, rival in rivals.items()

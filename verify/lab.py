@@ -164,15 +164,12 @@ class Lab(Bench):
         return [math.ceil(min(count, 1e18) * _PILOT_ERROR) for count in counts.max(axis=1)]
 
     def _check(self, test: Test, draws: Sequence[Draws], rate: float) -> Check:
+        margin = (test.target - test.margin, test.target + test.margin)
         with np.errstate(all="ignore"):
             fit = test.measure(draws)
-            half = decide.critical_value(rate / len(fit.value)) * fit.stderr
-            margin = (test.target - test.margin, test.target + test.margin)
-            verdict, at = decide.judge(fit.value - half, fit.value + half, margin)
-            numbers = np.array([*(fit.value[at] + half[at] * np.array([0, -1, 1])), *margin])
-            estimate, low, high, *edges = (
-                np.exp(numbers) if test.exponentiate else numbers
-            ).tolist()
+            check = decide.statistical(test.name, fit, rate, margin)
+            if test.exponentiate:
+                check = _exponentiated(check)
         widths = ", ".join(map(str, dict.fromkeys(rung.width for rung in test.rungs)))
         explicit = [rung.width for rung in test.rungs if self.ensemble(rung).network.explicit]
         detail = f"{sum(len(d.kernels) for d in draws):,} networks of width {widths}"
@@ -180,5 +177,12 @@ class Lab(Bench):
             detail += f" (explicit weights up to {max(explicit)})" if explicit else " (in span)"
         detail += f" on {self.subject.describe(self.x)}"
         plot = test.picture(draws, fit) if test.picture else None
-        ends = (low, high), (edges[0], edges[1])
-        return Check(test.name, "statistical", verdict, estimate, *ends, detail, plot=plot)
+        return dataclasses.replace(check, detail=detail, plot=plot)
+
+
+def _exponentiated(check: Check) -> Check:
+    estimate = np.exp(np.array(check.estimate)).item()
+    interval, margin = np.exp(np.array([check.interval, check.margin])).tolist()
+    return dataclasses.replace(
+        check, estimate=estimate, interval=tuple(interval), margin=tuple(margin)
+    )

@@ -1,0 +1,80 @@
+"""Layers that are not linear, held to random networks of one hidden layer."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.exact import ntk
+from widelimit.kernels.expectations.conditions import is_continuous
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.layer_tables import LAYER_TYPES
+from widelimit.kernels.network import Network, every_layer
+from widelimit.verify import experiments
+from widelimit.verify.bench import Rung
+from widelimit.verify.claim import Findings
+from widelimit.verify.claims.layers import cases
+from widelimit.verify.claims.layers.cases import Case, Table
+from widelimit.verify.lab import Lab, Test
+
+_ERF: Table = {"type": "erf"}
+_SHAPES = {0: (2,), 1: (2, 1), 2: (2, 2, 1)}
+# The two inputs. They give variances under 1/2, since exp's tails grow as e^(4 variance).
+_VALUES = np.array([[0.75, 0.35, -0.45, 0.6], [0.25, -0.7, 0.5, 0.2]])
+_WIDTH = 256
+
+
+def examine(name: str, lab: Lab) -> Findings:
+    every_case = [(axes, case) for axes in cases.axes_of(name) for case in _cases(name, axes)]
+    findings = Findings()
+    for axes, case in every_case:
+        own = lab.on(_inputs(_SHAPES[axes]), share=1 / len(every_case))
+        findings += own.run(list(_tests(own, case, axes)))
+    return findings
+
+
+def _inputs(shape: tuple[int, ...]) -> Array:
+    return _VALUES[:, : np.prod(shape)].reshape(-1, *shape)
+
+
+def _cases(name: str, axes: int) -> Iterator[Case]:
+    stem, kind = cases.stem(axes), LAYER_TYPES[name]
+    before = [stem, _ERF] if kind is nn.Dropout else [stem]
+    after = [_ERF] if kind is nn.LayerNorm else []
+    readouts = cases.readouts_after(name, axes)
+    if kind is nn.Activation and axes:  # it knows nothing of pixels, so one readout each will do
+        readouts = [readouts[axes % len(readouts)]]
+    for table in cases.tables(name, axes):
+        for readout in readouts:
+            yield Case(table, before, after, readout)
+
+
+def _tests(lab: Lab, case: Case, axes: int) -> Iterator[Test]:
+    network = case.network(lab.x.shape[1:-1])
+    assert network is not None
+    name, has_ntk = f"{axes} pixel axes, {case}", _has_ntk(network)
+    width = _WIDTH * lab.widening
+    rung = Rung(network, (width,), channels=1, tangent=has_ntk, stratified=True)
+    tests = [experiments.kernel_test(lab, f"{name}: K_n - nngp", [rung], lab.limit(network))]
+    if has_ntk:
+        limit = ntk(network, lab.x, backend=lab.backend, progress=False)
+        tests.append(
+            experiments.mean_test(
+                f"{name}: finite NTK - ntk",
+                [rung],
+                lambda draws: experiments.relative(draws.tangents - limit, limit),
+                lab.effort.covariance,
+            )
+        )
+    for test in tests:
+        # Only layer norm ties the units together, and so biases a network of one hidden layer.
+        test = dataclasses.replace(test, asymptotic=nn.LayerNorm() in network.layers)
+        yield test
+        yield experiments.just_past(test)
+
+
+def _has_ntk(network: Network) -> bool:
+    """That of an activation that jumps is infinite."""
+    layers = every_layer(network)
+    return all(is_continuous(each.function) for each in layers if isinstance(each, nn.Activation))

@@ -1,0 +1,49 @@
+"""A claim for each type that a model file may name, so that none can be added unchecked."""
+
+import functools
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.activations import ACTIVATIONS
+from widelimit.kernels.expectations.conditions import is_continuous
+from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
+from widelimit.verify.claim import Claim
+from widelimit.verify.claims.layers import by_cubature, by_sampling, cases, max_pool
+
+_NOT_LINEAR = (nn.Activation, nn.LayerNorm, nn.Dropout)
+
+
+def _claim(name: str) -> Claim:
+    kind = LAYER_TYPES[name]
+    is_activation = kind is nn.Activation
+    *others, last = map(str, cases.axes_of(name))
+    setting = f"On {', '.join(others)} and {last} pixel axes"
+    if keys := keys_of(name):
+        setting += f", and with its keys {', '.join(keys)}"
+    claim = functools.partial(
+        Claim,
+        id=f"{'activation' if name in ACTIVATIONS else 'layer'}-{name.replace('_', '-')}",
+        source="widelimit's model files",
+        section="Activations" if is_activation else "Layers and readouts",
+        formula="",
+        order=int(is_activation),
+    )
+    if kind is nn.MaxPool:
+        return claim(
+            statement=f"{setting}, a finite {name} takes the largest value in avg_pool's windows.",
+            methods=("exact",),
+            calls=("sample",),
+            examine=functools.partial(max_pool.examine, name),
+        )
+    jumps = name in ACTIVATIONS and not is_continuous(nn.Activation(name).function)
+    calls = ("nngp",) if jumps else ("nngp", "ntk")
+    statement = f"{setting}, {name} has the {' and the '.join(calls)} of its finite networks."
+    sampled = kind in _NOT_LINEAR
+    return claim(
+        statement=statement,
+        methods=("statistical" if sampled else "exact",),
+        calls=calls,
+        examine=functools.partial(by_sampling.examine if sampled else by_cubature.examine, name),
+    )
+
+
+CLAIMS = [_claim(name) for name in LAYER_TYPES]

@@ -1,0 +1,46 @@
+"""Max pooling has no exact kernel. It is held to the windows of average pooling, which has one."""
+
+import math
+
+import numpy as np
+
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.limits.monte_carlo import sample
+from widelimit.verify import decide
+from widelimit.verify.claim import Findings
+from widelimit.verify.claims.layers import cases
+from widelimit.verify.claims.layers.cases import Table
+from widelimit.verify.lab import Lab
+
+_PIXELS = {1: (8,), 2: (5, 7)}
+
+
+def examine(name: str, lab: Lab) -> Findings:
+    generator = np.random.default_rng(lab.seed_for("inputs"))
+    findings = Findings()
+    for axes in cases.axes_of(name):
+        # Negative, so that padding with zeros would show.
+        x = -generator.uniform(1, 2, (2, *_PIXELS[axes], 1))
+        tables = list(cases.tables(name, axes))
+        worst = max(_difference(lab, table, table, x) for table in tables)
+        check = f"{axes} pixel axes: the layer - each window's largest value"
+        findings.evidence.append(decide.equal(check, worst, f"{len(tables)} sets of options"))
+    for mistake, other in cases.mistakes(tables[-1]):
+        findings.controls.append(decide.equal(mistake, _difference(lab, other, tables[-1], x), ""))
+    return findings
+
+
+def _difference(lab: Lab, table: Table, windows_of: Table, x: Array) -> float:
+    pixels = math.prod(x.shape[1:])
+    lit_in_turn = np.eye(pixels).reshape(pixels, *x.shape[1:])
+    inside = _pooled(lab, windows_of | {"type": "avg_pool"}, lit_in_turn) > 0  # (pixels, windows)
+    largest = np.where(inside, x.reshape(len(x), pixels, 1), -np.inf).max(axis=1)
+    found = _pooled(lab, table, x)
+    return float(np.abs(found - largest).max()) if found.shape == largest.shape else math.inf
+
+
+def _pooled(lab: Lab, table: Table, x: Array) -> Array:
+    network = Network.from_dict({"layers": [table, {"type": "flatten"}]})
+    outputs = sample(network, x, width=1, draws=1, seed=0, backend=lab.backend, progress=False)
+    return np.asarray(outputs[0])
