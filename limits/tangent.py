@@ -18,5 +18,5 @@ def hidden_response(network: FiniteNetwork, x: Array, normals: Array, direction:
     step[:, network.mask_keys] = 0  # a dropout mask is no weight
     above = network.forward(x, normals + step).features
     below = network.forward(x, normals - step).features
-    slopes = (above - below) / (2 * _STEP)
+    slopes: Array = (above - below) / (2 * _STEP)
     return slopes @ slopes.swapaxes(1, 2)

@@ -23,7 +23,11 @@ from widelimit.verify.lab import Lab
 _QUADRATIC: Table = {"type": "activation", "expr": "x + x**2/2"}
 _Kernel = Callable[..., Array]
 _MARGINS: dict[_Kernel, float] = {nngp: 1e-9, ntk: 1e-7}  # their documented accuracies
-_SHAPES = {0: [(3,)], 1: [(9, 2), (5, 1)], 2: [(6, 7, 2), (4, 5, 1), (3, 4, 1), (2, 3, 1)]}
+_SHAPES: dict[int, list[tuple[int, ...]]] = {
+    0: [(3,)],
+    1: [(9, 2), (5, 1)],
+    2: [(6, 7, 2), (4, 5, 1), (3, 4, 1), (2, 3, 1)],
+}
 _MOST_NORMALS = 48  # the cubature's points grow as the square of this
 
 
@@ -84,7 +88,10 @@ def _written_out(network: Network) -> Network:
     """Kernels and finite networks share the code that unrolls a repeat, so this does it again."""
     layers: list[nn.Layer] = []
     for layer in network.layers:
-        layers += layer.layers * layer.times if isinstance(layer, nn.Repeat) else [layer]
+        if isinstance(layer, nn.Repeat):
+            layers += layer.layers * layer.times
+        else:
+            layers.append(layer)
     return Network(*layers)
 
 
@@ -92,7 +99,7 @@ def _worst(lab: Lab, function: _Kernel, axes: int, trials: list[_Trial]) -> Chec
     differences = [_difference(lab, function, trial, trial.network) for trial in trials]
     worst = int(np.argmax(differences))
     name = f"{axes} pixel axes: {function.__name__} - the networks' mean"
-    detail = f"the worst of {len(trials)} architectures: {trials[worst].case}"
+    detail = f"architectures tried: {len(trials)}. The worst is {trials[worst].case}"
     return decide.between(name, differences[worst], (0, _MARGINS[function]), detail)
 
 

@@ -17,9 +17,10 @@ from widelimit.limits import control_variates, gaussianity, rates
 from widelimit.limits.monte_carlo import monte_carlo
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.claims.self_checks import rules
 from widelimit.verify.lab import Lab
 
-_RATE = 0.2  # large, so that misses are many. `critical-values` holds the far tails
+_RATE = 0.2  # large, so that misses are many. rules.py holds the far tails
 _DRAWS = decide.FEWEST_DRAWS
 _WIDTHS = (8, 16, 32, 64)
 _COMPONENTS = 4
@@ -137,7 +138,7 @@ def _examine(lab: Lab) -> Findings:
     for name, experiment in _EXPERIMENTS.items():
         add(name, experiment(generator, count), _misses)
     add(f"a check of {_COMPONENTS} means", _mean(generator, _COMPONENTS * count), _refutations)
-    return findings
+    return findings + rules.critical_values() + rules.verdicts()
 
 
 CLAIM = Claim(
@@ -145,9 +146,10 @@ CLAIM = Claim(
     source="widelimit's statistics",
     section="Intervals",
     statement="Each kind of interval that the claims use, and monte_carlo's standard error, misses "
-    "a known truth as often as its error rate says.",
+    "a known truth as often as its error rate says. The critical values hold far into the tails, "
+    "and the verdicts follow from the intervals.",
     formula=r"P(|\hat\theta - \theta| > t_{\alpha/2}\, \mathrm{se}) = \alpha",
-    methods=("statistical",),
+    methods=("exact", "statistical"),
     calls=("monte_carlo",),
     examine=_examine,
     order=1,

@@ -6,8 +6,7 @@ import mpmath
 import numpy as np
 
 from widelimit.verify import decide
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
-from widelimit.verify.lab import Lab
+from widelimit.verify.claim import Check, Findings, Verdict
 
 _RATES = (0.2, 0.05, 1e-3, 1e-6, 1e-9, 1e-12)
 _MARGIN = (0, 1e-6)
@@ -20,7 +19,7 @@ def _both_tails(t: float) -> float:
     return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True))
 
 
-def _critical_values(_: Lab) -> Findings:
+def critical_values() -> Findings:
     detail = f"error rates from {_RATES[0]:g} to {_RATES[-1]:g}"
 
     def tails(name: str, factor: float) -> Check:
@@ -45,20 +44,8 @@ def _critical_values(_: Lab) -> Findings:
     )
 
 
-CRITICAL_VALUES = Claim(
-    id="critical-values",
-    source="widelimit's statistics",
-    section="Intervals",
-    statement="A critical value leaves its error rate in the tails of Student's t, and a planned "
-    "sample has the power that it was planned for.",
-    formula=r"P(|T_{127}| > t_{\alpha/2}) = \alpha",
-    methods=("exact",),
-    examine=_critical_values,
-    order=2,
-)
-
 # Intervals against the margin (-1, 2), and their verdict.
-_INTERVALS = (
+_INTERVALS: tuple[tuple[list[tuple[float, float]], Verdict], ...] = (
     ([(-0.9, 1.9), (0, 0)], _YES),
     ([(-1, 2)], _YES),
     ([(0, 1), (-1.1, 0)], _UNSURE),
@@ -70,7 +57,7 @@ _INTERVALS = (
     ([(-3, -1.1), (0, 1)], _NO),
 )
 # The verdicts of the evidence and of the controls, and that of their claim.
-_CLAIMS = (
+_CLAIMS: tuple[tuple[list[Verdict | None], list[Verdict | None], Verdict], ...] = (
     ([_YES, None], [_NO], _YES),
     ([_YES], [_NO, _UNSURE], _UNSURE),
     ([_YES], [_YES], _UNSURE),
@@ -81,7 +68,7 @@ _CLAIMS = (
 )
 
 
-def _rules(_: Lab) -> Findings:
+def verdicts() -> Findings:
     def judged(intervals: list[tuple[float, float]], margin: tuple[float, float]) -> Verdict:
         low, high = np.transpose(intervals)
         return decide.judge(low, high, margin)[0]
@@ -106,16 +93,3 @@ def _rules(_: Lab) -> Findings:
         [checks("checks judged wrongly", (-1, 2)), claims("claims judged wrongly", True)],
         [checks("a wider margin", (-1.2, 2.2)), claims("a claim that needs no control", False)],
     )
-
-
-RULES = Claim(
-    id="verdict-rules",
-    source="widelimit's statistics",
-    section="Verdicts",
-    statement="A check is confirmed only if every interval lies inside its margin, and refuted "
-    "only if one lies wholly outside. A claim also needs every control to be caught.",
-    formula="",
-    methods=("exact",),
-    examine=_rules,
-    order=3,
-)

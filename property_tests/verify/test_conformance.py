@@ -1,0 +1,132 @@
+"""The claims on the layers and on the intervals: that they are complete, and catch bugs."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import widelimit as wl
+from widelimit.kernels import rules
+from widelimit.kernels.activations import k12
+from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
+from widelimit.limits import cubature, monte_carlo, rates
+from widelimit.limits.ensemble import Ensemble
+from widelimit.limits.finite import FiniteNetwork
+from widelimit.limits.tangent import hidden_response
+from widelimit.verify import decide, experiments
+from widelimit.verify.catalog import catalog
+from widelimit.verify.claims.layers import cases
+from widelimit.verify.lab import Test as Statement
+from widelimit.verify.run import run
+
+from helpers import fcn, normal, z_limit
+
+
+@pytest.mark.parametrize("name", LAYER_TYPES)
+def test_every_type_has_a_claim_that_sets_every_key(name):
+    spelled = name.replace("_", "-")
+    assert {f"layer-{spelled}", f"activation-{spelled}"} & set(catalog())
+    for axes in cases.axes_of(name):
+        tried = {key for table in cases.tables(name, axes) for key in table}
+        assert tried == {"type", *keys_of(name)}
+
+
+def test_a_new_option_cannot_go_unchecked(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Norm(wl.LayerNorm):
+        epsilon: float = 0
+
+    monkeypatch.setitem(LAYER_TYPES, "layer_norm", Norm)
+    report = run(["layer-layer-norm"], effort="quick")
+    assert report.exit_status == 3
+    assert "'epsilon' has no trial value" in report.outcomes[0].crash
+
+
+@given(st.integers(1, 6), st.lists(st.integers(0, 5), max_size=5))
+def test_the_cubatures_give_gaussian_moments(dimension, factors):
+    powers = np.bincount(np.array(factors, int) % dimension, minlength=dimension)
+    moment = math.prod(stats.norm.moment(int(power)) for power in powers)
+    for degree, rule in ((3, cubature.degree_3), (5, cubature.degree_5)):
+        if len(factors) <= degree:
+            points, weights = rule(dimension)
+            assert weights @ (points**powers).prod(axis=1) == pytest.approx(moment, abs=1e-12)
+
+
+def test_the_finite_ntk_is_that_of_the_weights_gradients():
+    """For f = sum_j a_j tanh(w_j . x) / sqrt(n), with the mean over a taken."""
+    x, width = normal(3, 2), 4
+    network = FiniteNetwork(fcn("tanh"), (2,), width)
+    normals = np.tile(normal(network.normals), (network.normals, 1))
+    found = hidden_response(network, x, normals, np.eye(network.normals)).sum(axis=0)
+    slopes = np.cosh(x @ normals[0, : 2 * width].reshape(2, width) / 2**0.5) ** -2
+    np.testing.assert_allclose(found, (slopes @ slopes.T / width) * (x @ x.T / 2), rtol=1e-8)
+
+
+def test_stratified_units_keep_the_mean_and_lose_noise():
+    net, x = fcn("erf", bias_var=0.2), normal(2, 2)
+    network = FiniteNetwork(net, (2,), 64)
+    plain = Ensemble(network, x, 0, tangent=True).first(2048)
+    even = Ensemble(network, x, 0, tangent=True, stratified=True).first(2048)
+    for field, kernel in (("kernels", wl.nngp), ("tangents", wl.ntk)):
+        drawn = getattr(even, field)
+        assert (drawn.var(axis=0) < getattr(plain, field).var(axis=0)).all()
+        error = abs(drawn.mean(axis=0) - kernel(net, x, backend="numpy"))
+        assert (error < z_limit(6) * stats.sem(drawn)).all()
+
+
+@pytest.mark.parametrize(("asymptotic", "target"), [(False, 0.015), (True, 0.02)])
+def test_a_control_is_judged_on_the_noisiest_entry(asymptotic, target):
+    fit = rates.Fit(np.array([1.0, 2, 3]), np.array([[0, 9.0, 4]]))
+    control = experiments.just_past(Statement("", [], lambda _: fit, 0.01, asymptotic=asymptotic))
+    assert control.target == pytest.approx(target)
+    assert control.measure([]).value.tolist() == [2]
+
+
+def scaled(owner, name, change):
+    def plant(patch):
+        original = getattr(owner, name)
+        patch.setattr(owner, name, lambda *given: change(original(*given)))
+
+    return plant
+
+
+def rule(name, expression):
+    return lambda patch: patch.setattr(rules, name, expression)
+
+
+BUGS = {
+    "global pooling too large on images": (
+        scaled(rules, "projection", lambda h: h * (4 if h.ndim == 2 else 1)),
+        "layer-global-avg-pool",
+    ),
+    "an NTK without its bias term": (
+        scaled(rules, "tangent", lambda t: t - rules.bias_var * int(t.has(rules.weight_var))),
+        "layer-dense",
+    ),
+    "a residual that averages": (rule("RESIDUAL", (k12 + rules.other) / 2), "layer-residual"),
+    "a layer norm 5% off": (rule("LAYER_NORM", 0.95 * rules.LAYER_NORM), "layer-layer-norm"),
+    "standard errors halved": (
+        scaled(rates, "mean", lambda mean: mean._replace(variance=mean.variance / 4)),
+        "intervals-cover",
+    ),
+    "monte_carlo's standard errors halved": (
+        scaled(monte_carlo, "_estimate", lambda k: dataclasses.replace(k, stderr=k.stderr / 2)),
+        "intervals-cover",
+    ),
+    "a critical value halved": (
+        scaled(decide, "critical_value", lambda value: value / 2),
+        "intervals-cover",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_suite_catches(bug, monkeypatch):
+    plant, claim = BUGS[bug]
+    plant(monkeypatch)
+    (outcome,) = run([claim], effort="quick").outcomes
+    assert (outcome.verdict, outcome.crash) == ("refuted", None)
