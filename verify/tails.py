@@ -1,5 +1,7 @@
 """How often a mean of n products phi(x) phi(y) is far from its expectation (Eq. 62), exactly."""
 
+import functools
+
 import numpy as np
 from scipy import stats
 
@@ -10,6 +12,7 @@ SET_UP = "ReLU, with x = y standard normal"
 WIDTHS, DEVIATIONS = (1, 3, 10, 100, 1000, 10_000), (0.01, 0.03, 0.1, 0.3, 1, 3, 20)
 
 
+@functools.cache
 def probability(n: int, deviation: float) -> float:
     """The sum is chi-squared, with as many degrees of freedom as there are positive units."""
     reach = min(20 * int(n**0.5), n // 2 + 1)  # the binomial's mass beyond this underflows

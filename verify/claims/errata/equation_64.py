@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.corrections.covariance import covariance
 from widelimit.kernels.network import Network
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
@@ -17,11 +16,12 @@ from widelimit.verify.setups import RELU, conv, inputs
 
 def _examine(lab: Lab, *, corrected: bool) -> Findings:
     """With a = 1 everywhere. One hidden layer makes the variance exact at every width."""
-    lab, body = lab.on(inputs(4, 2)), (conv(3), RELU, conv(3))
-    blocks = covariance(lab.x, *body).sum(axis=(1, 3))
+    lab = lab.on(inputs(4, 2))
+    network = Network(conv(3), RELU, conv(3), nn.Project(np.ones(4)))
+    blocks = lab.limit(network)
     test = experiments.mean_test(
         "variance of the sum / Eq. 68's",
-        [Rung.of(Network(*body, nn.Project(np.ones(4))), 16)],
+        [Rung.of(network, 16)],
         lambda draws: np.square(draws.outputs.sum(axis=1)).mean(axis=1) / blocks.sum(),
         lab.effort.constant,
         target=1,
@@ -40,6 +40,7 @@ AS_PRINTED = Claim(
     statement="The variance of a projection of the outputs is a sum over single inputs.",
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_x a(x)^T \mathcal{A}(K)(x, x)\, a(x)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=lambda lab: _examine(lab, corrected=False),
     expected=Verdict.REFUTED,
     erratum=Erratum(
@@ -55,5 +56,6 @@ CORRECTED = Claim(
     statement="The variance of a projection of the outputs is a sum over pairs of inputs.",
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_{x, y} a(x)^T \mathcal{A}(K)(x, y)\, a(y)",
     methods=("statistical",),
+    calls=("nngp",),
     examine=lambda lab: _examine(lab, corrected=True),
 )

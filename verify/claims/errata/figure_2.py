@@ -3,26 +3,44 @@
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.corrections.covariance import covariance
+from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
-from widelimit.verify import experiments
+from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
 
+# The figure's own network. On one input, ReLU has no bias at its 12 channels.
+_BODY = (conv(3, 3, padding="valid"), RELU) * 2
+_NETWORK = Network(*_BODY, nn.Flatten(), dense())
+_CHANNELS = 12
 
-def _examine(lab: Lab, *, corrected: bool) -> Findings:
-    """The figure's own network. On one input, ReLU has no bias at its 12 channels."""
-    lab, body = lab.on(inputs(8, 8, 3, count=1)), (conv(3, 3, padding="valid"), RELU) * 2
-    total = np.einsum("iaja->ij", covariance(lab.x, *body))
-    right, printed = (WEIGHT_VAR * total / side**2 + BIAS_VAR for side in (4, 6))
-    rungs = [Rung.of(Network(*body, nn.Flatten(), dense()), 12)]
-    if corrected:
-        return lab.run(experiments.reaches(lab, "output variance", rungs, right))
-    test = experiments.rival_control(lab, "output variance: K_n - K", rungs, right, printed)
+
+def _formulas(lab: Lab) -> tuple[Array, Array]:
+    """The sum over the last 4x4 pixels, divided by 4x4, and by 6x6 as it is printed."""
+    each = [lab.limit(Network(*_BODY, nn.Pixel(pixel))) for pixel in np.ndindex(4, 4)]
+    total = WEIGHT_VAR * np.sum(each, axis=0)
+    return total / 4**2 + BIAS_VAR, total / 6**2 + BIAS_VAR
+
+
+def _as_printed(lab: Lab) -> Findings:
+    lab, rungs = lab.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    test = experiments.rival_control(lab, "output variance: K_n - K", rungs, *_formulas(lab))
     return experiments.as_printed(lab, test)
+
+
+def _corrected(lab: Lab) -> Findings:
+    lab, rungs = lab.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    right, printed = _formulas(lab)
+
+    def check(name: str, formula: Array) -> Check:
+        difference = decide.relative_difference(lab.limit(_NETWORK), formula)
+        return decide.equal(name, difference, "one image of 8x8 pixels")
+
+    exact = Findings([check("flatten kernel - formula", right)], [check("with 6x6", printed)])
+    return exact + lab.run(experiments.reaches(lab, "output variance", rungs, right))
 
 
 AS_PRINTED = Claim(
@@ -34,7 +52,8 @@ AS_PRINTED = Claim(
     "by 6x6.",
     formula=r"K = \frac{\sigma_w^2}{6 \times 6} \sum_\alpha K^2_{\alpha\alpha} + \sigma_b^2",
     methods=("statistical",),
-    examine=lambda lab: _examine(lab, corrected=False),
+    calls=("nngp",),
+    examine=_as_printed,
     expected=Verdict.REFUTED,
     erratum=Erratum("misprint", "6x6 is the size of the layer before. Eq. 16 has it right."),
 )
@@ -45,6 +64,7 @@ CORRECTED = Claim(
     source="Novak et al. 2019, Figure 2, corrected",
     statement="Two valid 3x3 layers on 8x8 inputs give the mean over the last 4x4 pixels.",
     formula=r"K = \frac{\sigma_w^2}{4 \times 4} \sum_\alpha K^2_{\alpha\alpha} + \sigma_b^2",
-    methods=("statistical",),
-    examine=lambda lab: _examine(lab, corrected=True),
+    methods=("exact", "statistical"),
+    calls=("nngp",),
+    examine=_corrected,
 )

@@ -4,21 +4,31 @@ import math
 
 import numpy as np
 
-from widelimit.kernels.corrections.covariance import covariance
-from widelimit.verify import decide
+from widelimit.verify import decide, pixels
 from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
 from widelimit.verify.claims.errata import sections
+from widelimit.verify.lab import Lab
 from widelimit.verify.setups import BIAS_VAR, RELU, conv
 
-_PIXELS, _DEPTH = 12, 2
+_PIXELS = 12
 
 
-def _smallest(bias_var: float, least: float) -> Check:
+def _smallest(lab: Lab, depth: int, bias_var: float, least: float) -> Check:
     x = np.eye(1, _PIXELS).reshape(1, _PIXELS, 1)
-    variances = np.einsum("iaia->a", covariance(x, *(conv(3, bias_var=bias_var), RELU) * _DEPTH))
-    detail = f"one lit pixel of {_PIXELS}; {sum(variances == 0)} variances are 0 at depth {_DEPTH}"
-    name = f"smallest diagonal entry, bias variance {bias_var:g}"
+    covariance = pixels.by_shifts(lab, x, *(conv(3, bias_var=bias_var), RELU) * depth)
+    variances = np.einsum("iaia->a", covariance)
+    detail = f"one lit pixel of {_PIXELS}; {sum(variances == 0)} variances are 0 at depth {depth}"
+    name = f"smallest diagonal entry, depth {depth}, bias variance {bias_var:g}"
     return decide.between(name, variances.min(), (least, math.inf), detail)
+
+
+def _corrected(lab: Lab) -> Findings:
+    """The bound is reached at depth 1, so one that is 1% higher must fail there."""
+    least = BIAS_VAR / 2 * (1 - decide.ROUNDING)
+    return Findings(
+        [_smallest(lab, depth, BIAS_VAR, least) for depth in (1, 2)],
+        [_smallest(lab, 1, BIAS_VAR, 1.01 * least), _smallest(lab, 2, 0, least)],
+    )
 
 
 AS_PRINTED = Claim(
@@ -29,7 +39,8 @@ AS_PRINTED = Claim(
     statement="The diagonal of the limiting covariance is never 0.",
     formula=r"[K^l_\infty]_{\alpha\alpha}(x, x) > 0",
     methods=("exact",),
-    examine=lambda _: Findings([_smallest(0, math.ulp(0))]),
+    calls=("nngp",),
+    examine=lambda lab: Findings([_smallest(lab, 2, 0, math.ulp(0))]),
     expected=Verdict.REFUTED,
     erratum=Erratum(
         "substantive",
@@ -46,5 +57,6 @@ CORRECTED = Claim(
     "half of that variance.",
     formula=r"[K^l_\infty]_{\alpha\alpha}(x, x) \geq \sigma_b^2 / 2",
     methods=("exact",),
-    examine=lambda _: Findings([_smallest(BIAS_VAR, BIAS_VAR / 2)], [_smallest(0, BIAS_VAR / 2)]),
+    calls=("nngp",),
+    examine=_corrected,
 )

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.corrections.covariance import covariance
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
 from widelimit.limits.ensemble import Draws
-from widelimit.verify import decide, experiments
+from widelimit.verify import decide, experiments, pixels
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
 from widelimit.verify.claims.errata import sections
@@ -22,10 +22,19 @@ _APART = ~np.eye(_PIXELS, dtype=bool)[None, :, None]
 _DEEP_DETAIL = f"the exact kernel at depth {_DEEP}, on 3 inputs of {_PIXELS} pixels"
 
 
-def _products_of_means(x: Array, depth: int, activation: nn.Activation = RELU) -> Array:
+def _variances(lab: Lab, *layers: nn.Layer) -> Array:
+    """For each input and pixel."""
+    readouts = (Network(*layers, nn.Pixel([pixel])) for pixel in range(_PIXELS))
+    return np.transpose([np.diag(lab.limit(network)) for network in readouts])
+
+
+def _products_of_means(lab: Lab, depth: int, activation: nn.Activation = RELU) -> Array:
     """m_a(x) m_b(y) for different pixels a and b, and 0 for equal ones."""
-    variances = np.einsum("iaia->ia", covariance(x, *(_LOCAL, activation) * (depth - 1), _LOCAL))
-    means = np.sqrt(variances) * float(relu_moment(1)) * (activation == RELU)  # erf is odd
+    if activation == ERF:  # which is odd
+        means = np.zeros((len(lab.x), _PIXELS))
+    else:
+        variances = _variances(lab, *(_LOCAL, RELU) * (depth - 1), _LOCAL)
+        means = np.sqrt(variances) * float(relu_moment(1))
     return np.asarray(np.multiply.outer(means, means) * _APART)
 
 
@@ -37,7 +46,7 @@ def _pixel_moments(features: Array, bias_std: float, z: Array) -> Sequence[Array
 def _cross_pixel(lab: Lab, name: str, claimed: Array) -> Test:
     """In networks of one hidden layer, which are unbiased at every width."""
     rung = dataclasses.replace(Rung.of(cnn(1, kind=nn.Local), _WIDTH), statistics=_pixel_moments)
-    scale = np.einsum("iaia->", covariance(lab.x, _LOCAL, RELU)) / (len(lab.x) * _PIXELS)
+    scale = _variances(lab, _LOCAL, RELU).mean()
 
     def error(draws: Draws) -> Array:
         moments = (draws.surprises.reshape(-1, *claimed.shape) - claimed) * _APART / scale
@@ -46,26 +55,27 @@ def _cross_pixel(lab: Lab, name: str, claimed: Array) -> Test:
     return experiments.mean_test(name, [rung], error, lab.effort.covariance)
 
 
-def _exact_cross_pixel(
-    name: str, x: Array, activation: nn.Activation, claimed: Array | float
-) -> Check:
-    kernel = covariance(x, *(_LOCAL, activation) * _DEEP)
-    return decide.equal(name, np.abs(kernel * _APART - claimed).max() / kernel.max(), _DEEP_DETAIL)
+def _exact_cross_pixel(lab: Lab, name: str, activation: nn.Activation, claimed: Array) -> Check:
+    kernel = pixels.by_projections(lab, lab.x, *(_LOCAL, activation) * _DEEP)
+    in_either_order = (claimed + claimed.swapaxes(1, 3)) / 2
+    difference = np.abs(kernel * _APART - in_either_order).max() / kernel.max()
+    return decide.equal(name, difference, _DEEP_DETAIL)
 
 
 def _zero_as_printed(lab: Lab) -> Findings:
     lab = lab.on(inputs(_PIXELS, 2))
-    test = _cross_pixel(lab, "ReLU networks: K between pixels", 0 * _products_of_means(lab.x, 1))
-    exact = _exact_cross_pixel("ReLU: K between pixels", lab.x, RELU, 0)
+    zeros = np.zeros((len(lab.x), _PIXELS) * 2)
+    test = _cross_pixel(lab, "ReLU networks: K between pixels", zeros)
+    exact = _exact_cross_pixel(lab, "ReLU: K between pixels", RELU, zeros)
     return Findings([exact]) + experiments.as_printed(lab, dataclasses.replace(test, room=0.2))
 
 
 def _zero_corrected(lab: Lab) -> Findings:
     lab = lab.on(inputs(_PIXELS, 2))
-    test = _cross_pixel(lab, "ReLU networks: K between pixels - m m", _products_of_means(lab.x, 1))
+    test = _cross_pixel(lab, "ReLU networks: K between pixels - m m", _products_of_means(lab, 1))
     exact = [
         _exact_cross_pixel(
-            f"{phi.name}: K between pixels - m m", lab.x, phi, _products_of_means(lab.x, _DEEP, phi)
+            lab, f"{phi.name}: K between pixels - m m", phi, _products_of_means(lab, _DEEP, phi)
         )
         for phi in (RELU, ERF)
     ]
@@ -80,6 +90,7 @@ ZERO_AS_PRINTED = Claim(
     statement="In an LCN, the covariance K between different pixels is 0.",
     formula=r"K^{\mathrm{LCN}}_{\alpha\beta} = 0 \quad (\alpha \neq \beta)",
     methods=("exact", "statistical"),
+    calls=("nngp",),
     examine=_zero_as_printed,
     expected=Verdict.REFUTED,
     erratum=Erratum(
@@ -97,14 +108,17 @@ ZERO_CORRECTED = Claim(
     formula=r"K^{\mathrm{LCN}}_{\alpha\beta}(x, y) = m_\alpha(x)\, m_\beta(y), \quad m "
     r"= \mathrm{E}\, \phi(u)",
     methods=("exact", "statistical"),
+    calls=("nngp",),
     examine=_zero_corrected,
 )
 
 
 def _pooled_formula(lab: Lab, depth: int, activation: nn.Activation, *, corrected: bool) -> Array:
     rescaled = (lab.limit(cnn(depth, activation)) - BIAS_VAR) / _PIXELS + BIAS_VAR
-    means = _products_of_means(lab.x, depth, activation).sum(axis=(1, 3))
-    return np.asarray(rescaled + corrected * WEIGHT_VAR * means / _PIXELS**2)
+    if not corrected:
+        return rescaled
+    means = _products_of_means(lab, depth, activation).sum(axis=(1, 3))
+    return np.asarray(rescaled + WEIGHT_VAR * means / _PIXELS**2)
 
 
 def _pooled(lab: Lab, *, corrected: bool) -> Findings:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.corrections.finite_width import finite_width
+from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.limits import control_variates
 from widelimit.limits.ensemble import Draws
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.claims.finite_width.constants import variance_test
 from widelimit.verify.lab import Lab, Test
@@ -28,11 +28,17 @@ def _exact_variance(lab: Lab, name: str, rung: Rung, predicted: Array) -> list[T
     return [test, experiments.against(test, f"{name}: twice the variance", 0.5)]
 
 
+def _predicts_no_bias(theory: FiniteWidth) -> Check:
+    bias, _ = theory.relative()
+    return decide.equal("finite_width's bias", np.abs(bias).max(), "relative to the diagonal")
+
+
 def _one_layer(lab: Lab) -> Findings:
     lab, network = lab.on(inputs(3, 2)), cnn(1, ERF)
     theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 1)
     tests = experiments.reaches(lab, "one channel", [rung], theory.kernel)
-    return lab.run([*tests, *_exact_variance(lab, "one channel", rung, theory.variance)])
+    tests += _exact_variance(lab, "one channel", rung, theory.variance)
+    return lab.run(tests) + Findings([_predicts_no_bias(theory)])
 
 
 ONE_LAYER = Claim(
@@ -43,7 +49,7 @@ ONE_LAYER = Claim(
     statement="With one hidden layer the kernel has no bias, and its variance is V/n, at every "
     "width down to 1.",
     formula=r"\mathrm{E}\, K_n = K, \quad n\, \mathrm{Cov}\, K_n = W",
-    methods=("statistical",),
+    methods=("exact", "statistical"),
     calls=("finite_width",),
     examine=_one_layer,
 )
@@ -78,7 +84,7 @@ def _deep_linear(lab: Lab) -> Findings:
     check = decide.between(
         "finite_width's V / the exact leading term - 1", leading, (0, 0.01), "Sobol's error"
     )
-    return lab.run(tests) + Findings([check])
+    return lab.run(tests) + Findings([check, _predicts_no_bias(theory)])
 
 
 DEEP_LINEAR = Claim(
@@ -98,7 +104,7 @@ DEEP_LINEAR = Claim(
 
 def _one_input(lab: Lab) -> Findings:
     """With no biases, each layer multiplies K_n by an independent factor of mean 1."""
-    lab, tests = lab.on(inputs_with(np.eye(1))), []
+    lab, tests, leading_terms = lab.on(inputs_with(np.eye(1))), [], []
 
     def add(
         name: str,
@@ -122,6 +128,15 @@ def _one_input(lab: Lab) -> Findings:
     ):
         exact = (1 + noise / n) ** _DEPTH
         add(f"{name}: E K_n^2 / K^2", Rung.of(network, n), np.square, margin * exact, exact, 1)
+        _, variance = finite_width(network, lab.x, progress=False).relative()
+        leading_terms.append(
+            decide.between(
+                f"{name}: finite_width's V / the term in 1/n - 1",
+                abs(variance.item() / (noise * _DEPTH) - 1),
+                (0, 1e-9),
+                "the error of its quadrature",
+            )
+        )
     dead = 1 - (1 - 2.0**-2) ** _DEPTH
     add(
         "ReLU: P(K_n = 0)",
@@ -131,7 +146,7 @@ def _one_input(lab: Lab) -> Findings:
         dead,
         0,
     )
-    return lab.run(tests)
+    return lab.run(tests) + Findings(leading_terms)
 
 
 ONE_INPUT = Claim(
@@ -142,8 +157,8 @@ ONE_INPUT = Claim(
     statement="On one input and with no biases, the kernel's second moment is (1 + 2/n)^L for a "
     "linear network and (1 + 5/n)^L for ReLU, which is dead with probability 1 - (1 - 2^-n)^L.",
     formula=r"\mathrm{E}\, K_n^2 / K^2 = (1 + 5/n)^L",
-    methods=("statistical",),
-    calls=("nngp",),
+    methods=("exact", "statistical"),
+    calls=("nngp", "finite_width"),
     examine=_one_input,
 )
 

@@ -1,6 +1,8 @@
 """The central limit theorems that the proof is built on."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import sympy as sp
@@ -17,7 +19,7 @@ from widelimit.verify.lab import Lab
 from widelimit.verify.setups import fcn, inputs_with, relu_moment
 
 _SIZES = np.array([100, 1000, 10_000, 100_000])
-_WIDTH = 16
+_WIDTH, _TERMS = 16, 100
 
 
 def _distance(atoms: Array, masses: Array) -> float:
@@ -65,24 +67,45 @@ CLASSICAL = Claim(
 )
 
 
+def _lies_in_a(name: str, sizes: Sequence[sp.Expr]) -> Check:
+    """For every choice of signs. A holds just the numbers whose squares are rational."""
+    variance = sum(size**2 for size in sizes)
+    terms = itertools.product(*((size, -size) for size in sizes))
+    rational = all(sp.expand(sp.Add(*signed) ** 2 / variance).is_Rational for signed in terms)
+    return decide.holds(name, rational, f"all {2 ** len(sizes)} sums of {len(sizes)} terms")
+
+
+def _cover_shrinks(name: str, cdf: Callable[[Array], Array]) -> Check:
+    """Intervals about the values of S_n cover a share of the line, and have just that probability.
+
+    So the values have probability 0, and so has A, which is a countable union of such lattices.
+    """
+    spacing = 2 / _TERMS**0.5
+    values = spacing * (np.arange(_TERMS + 1) - _TERMS / 2)
+    shares = np.array([[0.1], [0.01], [0.001]])
+    reach = shares * spacing / 2
+    masses = (cdf(values + reach) - cdf(values - reach)).sum(axis=1)
+    detail = f"n = {_TERMS}, and covers of 1/10 to 1/1,000 of the line"
+    return decide.equal(name, np.abs(masses - shares.ravel()).max(), detail)
+
+
 def _rademacher(_: Lab) -> Findings:
-    n, heads = sp.symbols("n k", integer=True, positive=True)
-    point, t = (2 * heads - n) / sp.sqrt(n), sp.Symbol("t", real=True)
-    # A is countable, so its Gaussian measure is the sum of its points'.
-    mass = sp.integrate(sp.exp(-(t**2) / 2), (t, point, point))
+    def own_cdf(t: Array) -> Array:
+        return np.asarray(stats.binom.cdf((t * _TERMS**0.5 + _TERMS) / 2, _TERMS, 0.5))
+
+    distances = [_sum_distance(n, 0.5) for n in _SIZES]
     repeated = [_distance(np.sqrt(n) * np.array([-1, 1]), np.full(2, 0.5)) for n in _SIZES]
-    return Findings(
-        [
-            _falls(
-                "exponent of the distance from Gaussian", [_sum_distance(n, 0.5) for n in _SIZES]
-            ),
-            decide.holds(
-                "sqrt(n) S_n is an integer, so S_n is in A", (point * sp.sqrt(n)).is_integer
-            ),
-            decide.identity("each point of A has Gaussian measure 0", mass, sp.S.Zero),
-        ],
-        [_falls("the sum as the slide misprints it, of x_n alone", repeated)],
-    )
+    evidence = [
+        _falls("exponent of the distance from Gaussian", distances),
+        _lies_in_a("S_n is in A", [sp.S.One] * 7),
+        _cover_shrinks("Gaussian probability of a cover of S_n's values - its share", special.ndtr),
+    ]
+    controls = [
+        _falls("the sum as the slide misprints it, of x_n alone", repeated),
+        _lies_in_a("a sum with one term of size sqrt(2)", [sp.sqrt(2), *[sp.S.One] * 6]),
+        _cover_shrinks("the cover's probability under S_n's own law", own_cdf),
+    ]
+    return Findings(evidence, controls)
 
 
 RADEMACHER = Claim(

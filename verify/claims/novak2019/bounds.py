@@ -6,6 +6,7 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
+from widelimit.kernels.derive import derive
 from widelimit.verify import decide, tails
 from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
@@ -84,9 +85,10 @@ def _chebyshev(_: Lab) -> Findings:
     grid = list(itertools.product(tails.WIDTHS, tails.DEVIATIONS))
     ratios = np.array([tails.probability(n, e) * n * e**2 / tails.FOURTH_MOMENT for n, e in grid])
     detail = f"{tails.SET_UP}; {len(grid)} pairs of n and epsilon"
+    widths = np.array([n for n, _ in grid])
     return Findings(
         [decide.bounded("probability / bound", ratios, detail)],
-        [decide.bounded("a bound in 1/n^2", ratios * [n for n, _ in grid], detail)],
+        [decide.bounded("a bound in 1/n^(5/4)", ratios * widths**0.25, detail)],
     )
 
 
@@ -137,21 +139,27 @@ MOMENT_GROWTH = Claim(
 
 
 def _not_nested(_: Lab) -> Findings:
-    """Both functions are even, so x > 0 is enough."""
+    """The functions are even, so limits over x > 0 are enough to check what `derive` says."""
 
-    def envelope(function: sp.Expr) -> bool:
-        return all(sp.limit(function / (1 + x), x, end).is_finite for end in (0, sp.oo))
+    def stays_finite(ratio: sp.Expr) -> bool:
+        return all(sp.limit(ratio, x, end).is_finite for end in (0, sp.oo))
 
-    def derivative(function: sp.Expr) -> bool:
-        return all(sp.limit(function.diff(x) * sp.exp(-x), x, end).is_finite for end in (0, sp.oo))
+    def meets(name: str, function: sp.Expr, *, novak: bool, matthews: bool) -> Check:
+        by_limits = stays_finite(function.diff(x) * sp.exp(-x)), stays_finite(function / (1 + x))
+        derived = derive(str(function).replace("x", "Abs(x)"))
+        by_derive = derived.exponentially_bounded_derivative, derived.linear_envelope
+        agree = by_limits == by_derive == (novak, matthews)
+        return decide.holds(name, agree, "by limits, and by derive")
 
-    root = sp.sqrt(x)
     return Findings(
         [
-            decide.holds("x^2 meets only Novak's", derivative(x**2) and not envelope(x**2)),
-            decide.holds("sqrt|x| meets only Matthews'", envelope(root) and not derivative(root)),
+            meets("x^2 meets only Novak's", x**2, novak=True, matthews=False),
+            meets("sqrt|x| meets only Matthews'", sp.sqrt(x), novak=False, matthews=True),
         ],
-        [decide.holds("|x| meets only one", envelope(x) != derivative(x))],
+        [
+            meets("|x| meets only Novak's", x, novak=True, matthews=False),
+            meets("|x| meets only Matthews'", x, novak=False, matthews=True),
+        ],
     )
 
 
@@ -164,5 +172,6 @@ NOT_NESTED = Claim(
     "The reverse is true as well, so neither condition contains the other.",
     formula=r"|d\phi/dx| \leq a e^{b|x|} \quad \mathrm{against} \quad |\phi| \leq c + m|x|",
     methods=("symbolic",),
+    calls=("derive",),
     examine=_not_nested,
 )

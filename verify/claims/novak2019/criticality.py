@@ -83,7 +83,11 @@ def _constants(lab: Lab) -> Findings:
             for name, value in (("q*", variance), ("chi", chi))
         ]
 
-    return Findings(checks("", **_PRINTED), checks("another point with q* = 1: ", 1, 0.5354)[1:])
+    point = critical_point("erf")
+    gap = max(abs(getattr(point, name) - printed) for name, printed in _PRINTED.items())
+    rounds = decide.between("critical point - printed", gap, (0, 5e-5), "erf, with q* = 1")
+    _, off_the_line = checks("another point with q* = 1: ", 1, 0.5354)
+    return Findings([*checks("", **_PRINTED), rounds], [off_the_line])
 
 
 CONSTANTS = Claim(
@@ -95,6 +99,6 @@ CONSTANTS = Claim(
     "on the critical line, which that alone does not imply.",
     formula=r"q^* = 1, \quad \chi = \sigma_w^2\, \mathrm{E}\, (d\phi/du)^2 = 1",
     methods=("exact",),
-    calls=("nngp", "fixed_point"),
+    calls=("nngp", "fixed_point", "critical_point"),
     examine=_constants,
 )

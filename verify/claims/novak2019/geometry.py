@@ -3,12 +3,11 @@
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels import symbolic
-from widelimit.kernels.corrections.covariance import covariance
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
+from widelimit.kernels.symbolic_kernel import symbolic_kernel
 from widelimit.limits.monte_carlo import sample
-from widelimit.verify import decide
+from widelimit.verify import decide, pixels
 from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import reaches_its_kernel
@@ -39,14 +38,16 @@ STRIDES = Claim(
 )
 
 
-def _linear_maps(_: Lab) -> Findings:
+def _linear_maps(lab: Lab) -> Findings:
+    """The covariance after the map is seen through a projection on h, whose entries all differ."""
     x, identity = inputs(_PIXELS, 2), np.eye(_PIXELS)
-    before = covariance(x, conv(3))
+    before = pixels.by_shifts(lab, x, conv(3))
 
     def check(name: str, b: Array, *layers: nn.Layer) -> Check:
-        mapped, size = np.einsum("ap,ipjq,bq->iajb", b, before, b), len(x) * len(b)
-        found = covariance(x, *layers).reshape(size, size)
-        difference = decide.relative_difference(found, mapped.reshape(size, size))
+        h = np.sqrt(np.arange(2, len(b) + 2))
+        found = lab.kernel(Network(*layers, nn.Project(h)), x)
+        mapped = np.einsum("p,ipjq,q->ij", h @ b, before, h @ b)
+        difference = decide.relative_difference(found, mapped)
         return decide.equal(name, difference, f"3 inputs of {_PIXELS} pixels, with B written out")
 
     pool = conv(3), nn.AvgPool([2])
@@ -74,6 +75,7 @@ LINEAR_MAPS = Claim(
     "average pooling and valid padding are such maps after a circular convolution.",
     formula=r"\mathcal{B}(S) = B S B^T",
     methods=("exact",),
+    calls=("nngp",),
     examine=_linear_maps,
 )
 
@@ -157,25 +159,17 @@ EQUIVARIANCE = Claim(
 
 
 def _one_pixel(_: Lab) -> Findings:
-    steps = symbolic.NamedSteps(symbolic_variances=True)
-    plain = steps.kernel(fcn(2), (3,))
-    # The same input symbols serve both, since a pixel's index 0 is part of their names.
-    inputs_named = {
-        symbolic.input_symbol(w, (0, i)): symbolic.input_symbol(w, (i,))
-        for w in (0, 1)
-        for i in range(3)
-    }
+    plain = symbolic_kernel(fcn(2, ERF), (2,), symbolic_variances=True)
 
     def check(name: str, layer: nn.Conv | nn.Local) -> Check:
-        others = symbolic.NamedSteps(symbolic_variances=True)
-        result = others.kernel(Network(*(layer, RELU) * 2, nn.Flatten(), dense()), (1, 3))
-        names = dict(inputs_named)
-        for step, symbol in others.names.items():
-            names[symbol] = steps.names.get(step.xreplace(names), symbol.as_dummy())
-        return decide.holds(name, names[result] == plain, "symbolic inputs and variances")
+        network = Network(*(layer, ERF) * 2, nn.Flatten(), dense())
+        kernel = symbolic_kernel(network, (1, 2), symbolic_variances=True)
+        renamed = dict(zip([*kernel.x.flat, *kernel.y.flat], [*plain.x, *plain.y], strict=True))
+        found = kernel.expression.xreplace(renamed)
+        return decide.identity(name, found, plain.expression, "symbolic inputs and variances")
 
     return Findings(
-        [check("CNN = FCN, step for step", conv(1)), check("LCN = FCN", conv(1, kind=nn.Local))],
+        [check("CNN = FCN", conv(1)), check("LCN = FCN", conv(1, kind=nn.Local))],
         [check("a zero-padded filter of 3", conv(3, padding="same"))],
     )
 
@@ -188,5 +182,6 @@ ONE_PIXEL = Claim(
     statement="A dense network is a CNN, or an LCN, with one pixel and a filter of one.",
     formula=r"d = 1,\ k = 0: \quad \mathcal{A}(K) = \sigma_b^2 + \sigma_w^2 K",
     methods=("symbolic",),
+    calls=("symbolic_kernel",),
     examine=_one_pixel,
 )

@@ -1,35 +1,68 @@
 """The Monte Carlo kernel's bias, rank and memory (Section 4 and Figures 5 and 10)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels.corrections.finite_width import finite_width
 from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
 from widelimit.limits import rates
 from widelimit.limits.ensemble import Draws
-from widelimit.limits.monte_carlo import monte_carlo
-from widelimit.verify import decide, experiments
+from widelimit.limits.monte_carlo import monte_carlo, sample
+from widelimit.verify import decide, experiments, peak_memory
 from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import ERF, RELU, cnn, inputs
+from widelimit.verify.setups import ERF, cnn, fcn, inputs, inputs_with
 
 _PIXELS, _POINTS = 4, 2**12
+_WIDTH, _MANY = 8, 256  # the bias is to dominate at M = _MANY n
+# They leave a standard error of 0.037 B/n, and the term in 1/n^2 is about -0.1 B/n. That puts the
+# nearest edge of any margin below over 10 standard errors away, where the power needs 9.
+_DRAWS = 160_000
 
 
-def _bias_is_small(_: Lab) -> Findings:
-    findings, x = Findings(), inputs(_PIXELS, 2)
-    for activation in (RELU, ERF):
-        theory = finite_width(cnn(3, activation), x, points=_POINTS, progress=False)
-        ratio = np.square(theory.bias).sum() / theory.variance.sum()  # at M = n
-        for checks, times in ((findings.evidence, 1), (findings.controls, 10_000)):
-            name = f"{activation.name}: squared bias / variance at M = {times:,} n"
-            checks.append(decide.between(name, times * ratio, (0, 0.1), "the 1/n theory, depth 3"))
-    return findings
+def _bias_is_small(lab: Lab) -> Findings:
+    """Two inputs at right angles, since ReLU's bias vanishes as they align."""
+    network, x = fcn(3), inputs_with(np.eye(2))
+    seed = lab.seed_for("bias")
+    found = monte_carlo(
+        network, x, width=_WIDTH, draws=_DRAWS, seed=seed, backend=lab.backend, progress=False
+    )
+    bias = (found.mean - lab.kernel(network, x))[0, 1]
+    stderr = found.stderr[0, 1]
+    # One interval for the bias serves every check.
+    ends = bias + decide.critical_value(lab.error_rate) * stderr * np.array([-1, 1])
+    predicted = finite_width(network, x, progress=False).bias[0, 1] / _WIDTH
+
+    def noise(draws: int) -> float:
+        """The estimate's standard deviation, with the sign that the bias should have."""
+        return math.copysign(stderr * math.sqrt(_DRAWS / draws), predicted)
+
+    def check(name: str, unit: float, margin: tuple[float, float]) -> Check:
+        low, high = np.sort(ends / unit).tolist()
+        verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
+        detail = f"{_DRAWS:,} ReLU networks of width {_WIDTH} and depth 3, on 2 inputs"
+        return Check(name, "statistical", verdict, float(bias / unit), (low, high), margin, detail)
+
+    small = (-0.5, 0.5)
+    dominant = (1, 0.5 * math.sqrt(_MANY))  # any more would not have been small at M = n
+    at_many = f"bias / noise at M = {_MANY} n"
+    evidence = [
+        check("bias / noise at M = n", noise(_WIDTH), small),
+        check(f"bias at M = {_DRAWS:,} / (B/n)", predicted, (0.5, 1.5)),
+        check(at_many, noise(_MANY * _WIDTH), dominant),
+    ]
+    controls = [
+        check(f"small {at_many}", noise(_MANY * _WIDTH), small),
+        check("a bias that has averaged out", predicted, small),
+    ]
+    return Findings(evidence, controls)
 
 
 BIAS = Claim(
@@ -41,8 +74,8 @@ BIAS = Claim(
     "draws M is no larger than the width. It does not fall with M, so in the end it dominates.",
     formula=r"\mathrm{E} \Vert K_{n,M} - K \Vert^2 \approx \mathrm{tr}\, V / (Mn) "
     r"+ \Vert B \Vert^2 / n^2",
-    methods=("exact",),
-    calls=("finite_width",),
+    methods=("statistical",),
+    calls=("monte_carlo", "nngp", "finite_width"),
     examine=_bias_is_small,
 )
 
@@ -50,7 +83,7 @@ BIAS = Claim(
 def _estimate(lab: Lab, x: Array, width: int, draws: int, purpose: str = "") -> Array:
     seed = lab.seed_for(purpose)
     return monte_carlo(
-        cnn(1, ERF), x, width=width, draws=draws, seed=seed, backend=lab.backend
+        cnn(1, ERF), x, width=width, draws=draws, seed=seed, backend=lab.backend, progress=False
     ).mean
 
 
@@ -80,7 +113,7 @@ RANK = Claim(
 )
 
 
-def _memory(lab: Lab) -> Findings:
+def _pair_by_pair(lab: Lab) -> Findings:
     x = inputs(_PIXELS, 2, count=4)
     whole = _estimate(lab, x, 8, 5)
 
@@ -94,13 +127,49 @@ def _memory(lab: Lab) -> Findings:
     return Findings([check("all at once - pair by pair", "")], [check("other networks", "other")])
 
 
+def _memory(lab: Lab) -> Findings:
+    """With pooling, where the exact kernel needs the covariance of every two pixels."""
+    body = cnn(2).layers[:-2]
+    options: dict[str, Any] = {"seed": 0, "backend": "numpy", "threads": 1, "progress": False}
+
+    def estimate(x: Array, width: int, draws: int) -> Array:
+        pooled = Network(*body, nn.GlobalAvgPool())
+        return monte_carlo(pooled, x, width=width, draws=draws, **options).mean
+
+    def every_covariance(x: Array, width: int, draws: int) -> Array:
+        """Eq. 21 as it stands, from all the networks' activations."""
+        y = sample(Network(*body, nn.Flatten()), x, width=width, draws=draws, **options)
+        units = np.moveaxis(y.reshape(draws, -1, width), 1, 0).reshape(-1, draws * width)
+        return np.asarray(units @ units.T / (draws * width))
+
+    def checks(name: str, kernel: Callable[[Array, int, int], Array]) -> list[Check]:
+        return [
+            peak_memory.growth(
+                f"{name}: exponent in the pixels",
+                lambda pixels: kernel(np.ones((2, pixels, 1)), 16, 1),
+                (128, 512),
+                peak_memory.LINEAR,
+            ),
+            peak_memory.growth(
+                f"{name}: exponent in the draws",
+                lambda draws: kernel(np.ones((2, 16, 1)), 4, draws),
+                (512, 2048),
+                peak_memory.CONSTANT,
+            ),
+        ]
+
+    measured = Findings(checks("memory", estimate), checks("keeping everything", every_covariance))
+    return measured + _pair_by_pair(lab)
+
+
 MEMORY = Claim(
     id="mc-memory",
     section=sections.MONTE_CARLO,
     order=310,
     source="Novak et al. 2019, Section 4",
     statement="Each entry of the Monte Carlo kernel needs only the weights and two inputs' "
-    "activations, so no covariance of pixels is ever stored.",
+    "activations, so its memory is linear in the pixels, even with pooling, and does not "
+    "grow with the draws.",
     formula=r"\mathrm{memory} = O(N^2 + n^2 + nd)",
     methods=("exact",),
     calls=("monte_carlo",),
@@ -109,29 +178,39 @@ MEMORY = Claim(
 
 
 def _sharing(lab: Lab) -> Findings:
-    lab, pair = lab.on(inputs(_PIXELS, 2)), [cnn(1, ERF, kind=k) for k in (nn.Conv, nn.Local)]
+    lab = lab.on(inputs(_PIXELS, 2))
+    pair = [cnn(1, ERF, kind=kind) for kind in (nn.Conv, nn.Local)]
     # With one hidden layer the predicted ratio is exact at every width.
     cnn_noise, lcn_noise = (
         finite_width(net, lab.x, points=_POINTS, progress=False).variance.sum() for net in pair
     )
-    predicted = math.log(cnn_noise / lcn_noise)
+    ratio = cnn_noise / lcn_noise
+    gap = decide.relative_difference(*map(lab.limit, pair))
+    detail = f"one erf layer on 3 inputs of {_PIXELS} pixels"
+    exact = Findings(
+        [
+            decide.equal("CNN's limit - LCN's", gap, detail),
+            # Sobol's points leave an error of under 1%.
+            decide.between("predicted variance: CNN / LCN", ratio, (1.01, math.inf), detail),
+        ]
+    )
+    if decide.conclude(exact) is Verdict.REFUTED:
+        return exact  # the margin below would be empty
 
     def measure(draws: Sequence[Draws]) -> rates.Fit:
         variances = [rates.total_variance(each.kernels).log() for each in draws]
         return rates.combine(np.array([1, -1]), variances)
 
-    rungs = [Rung.of(network, 8) for network in pair]
-    # The margin leaves out a ratio of 1.
     test = Test(
         "variance of K_n: CNN / LCN",
-        rungs,
+        [Rung.of(network, 8) for network in pair],
         measure,
-        abs(predicted) / 2,
-        abs(predicted),
+        margin=math.log(ratio) / 2,  # which leaves out a ratio of 1
+        target=math.log(ratio),
         asymptotic=False,
         exponentiate=True,
     )
-    return lab.run([test, experiments.against(test, "no difference", 0)])
+    return exact + lab.run([test, experiments.against(test, "no difference", 0)])
 
 
 SHARING = Claim(
@@ -142,7 +221,7 @@ SHARING = Claim(
     statement="A CNN's Monte Carlo kernel is noisier than an LCN's of the same width, although "
     "their limits are equal.",
     formula=r"\mathrm{Var}\, K_n^{\mathrm{CNN}} > \mathrm{Var}\, K_n^{\mathrm{LCN}}",
-    methods=("statistical",),
-    calls=("finite_width",),
+    methods=("exact", "statistical"),
+    calls=("finite_width", "nngp"),
     examine=_sharing,
 )

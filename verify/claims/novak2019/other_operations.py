@@ -4,21 +4,22 @@ import numpy as np
 from scipy import special, stats
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels.corrections.covariance import covariance
+from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
-from widelimit.verify import experiments
-from widelimit.verify.claim import Claim, Findings
+from widelimit.verify import decide, experiments, pixels
+from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, conv, dense, fcn, inputs, inputs_with
 
 _POINTS = 2**15  # of Sobol's, which leave an error under 1e-3, far inside any margin
+_RATE = 0.3
 
 
 def _max_pooling(lab: Lab) -> Findings:
     """It has no closed form, so the limit's first layer is integrated over its 12 Gaussians."""
     lab, head = lab.on(inputs(4, 1)), fcn(1, ERF)
-    values, vectors = np.linalg.eigh(covariance(lab.x, conv(3)).reshape(12, 12))
+    values, vectors = np.linalg.eigh(pixels.by_shifts(lab, lab.x, conv(3)).reshape(12, 12))
     normals = special.ndtri(stats.qmc.Sobol(12, seed=0).random(_POINTS) + 2.0**-31)
     u = normals @ (vectors * np.sqrt(np.maximum(values, 0))).T[::-1]
     pooled = special.erf(u).reshape(-1, 3, 2, 2).max(axis=3)
@@ -47,8 +48,21 @@ MAX_POOLING = Claim(
 
 
 def _dropout(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(4)), Network(dense(), ERF, nn.Dropout(0.3), *fcn(1, ERF).layers)
-    return lab.run(experiments.reaches_its_kernel(lab, "dropout", network, no_dropout=fcn(2, ERF)))
+    lab = lab.on(inputs(4))
+    dropped = Network(dense(), ERF, nn.Dropout(_RATE))
+    before, after = lab.limit(Network(dense(), ERF)), lab.limit(dropped)
+
+    def check(name: str, divisors: Array | float) -> Check:
+        difference = decide.relative_difference(after, before / divisors)
+        return decide.equal(name, difference, f"an erf layer on 3 inputs, at rate {_RATE}")
+
+    exact = Findings(
+        [check("only the variances are divided by 1 - r", 1 - _RATE * np.eye(len(before)))],
+        [check("every entry is", 1 - _RATE)],
+    )
+    network = Network(*dropped.layers, *fcn(1, ERF).layers)
+    tests = experiments.reaches_its_kernel(lab, "dropout", network, no_dropout=fcn(2, ERF))
+    return exact + lab.run(tests)
 
 
 DROPOUT = Claim(
@@ -58,7 +72,7 @@ DROPOUT = Claim(
     source="Novak et al. 2019, Remark F.1 and Eq. 46",
     statement="With dropout the kernel still has a limit, in which only the variances change.",
     formula=r"K_{aa} \mapsto K_{aa} / (1 - r)",
-    methods=("statistical",),
+    methods=("exact", "statistical"),
     calls=("nngp",),
     examine=_dropout,
 )

@@ -3,9 +3,10 @@
 import numpy as np
 
 from widelimit.kernels import layers as nn
-from widelimit.kernels import symbolic
+from widelimit.kernels.exact import nngp
 from widelimit.kernels.network import Network
-from widelimit.verify import decide
+from widelimit.kernels.symbolic_kernel import symbolic_kernel
+from widelimit.verify import decide, peak_memory
 from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import reaches_its_kernel
@@ -81,15 +82,23 @@ DENSE_HEAD = Claim(
 
 def _same_pixel(_: Lab) -> Findings:
     def check(name: str, readout: nn.Readout) -> Check:
-        steps = symbolic.NamedSteps(symbolic_variances=True)
-        steps.kernel(cnn(2, RELU, readout), (4, 1))
-        pixel_of = {symbolic.input_symbol(w, (a, 0)): a for w in (0, 1) for a in range(4)}
+        kernel = symbolic_kernel(cnn(2, RELU, readout), (4, 1), symbolic_variances=True)
+        pixel_of = {side[a, 0]: a for side in (kernel.x, kernel.y) for a in range(4)}
         # Every later step reaches the inputs through those that name them.
-        read = ({pixel_of[s] for s in step.free_symbols if s in pixel_of} for step in steps.names)
+        read = (
+            {pixel_of[symbol] for symbol in step.free_symbols if symbol in pixel_of}
+            for step in kernel.steps.values()
+        )
         return decide.holds(name, max(map(len, read)) == 1, "two symbolic inputs of 4 pixels")
 
+    def flatten_kernel(pixels: int) -> None:
+        nngp(cnn(2), np.ones((2, pixels, 1)), backend="numpy", threads=1, progress=False)
+
+    memory = peak_memory.growth(
+        "memory: exponent in the pixels", flatten_kernel, (256, 1024), peak_memory.LINEAR
+    )
     return Findings(
-        [check("no step multiplies two different pixels", nn.Flatten())],
+        [check("no step multiplies two different pixels", nn.Flatten()), memory],
         [check("the same of the pooled kernel", nn.GlobalAvgPool())],
     )
 
@@ -102,7 +111,8 @@ SAME_PIXEL = Claim(
     statement="The flatten kernel needs only the covariances of equal pixels, so its memory is "
     "linear in the number of pixels.",
     formula=r"K^{\mathrm{vec}} = \sigma_w^2\, d^{-1} \sum_\alpha K^L_{\alpha\alpha} + \sigma_b^2",
-    methods=("symbolic",),
+    methods=("symbolic", "exact"),
+    calls=("symbolic_kernel", "nngp"),
     examine=_same_pixel,
 )
 

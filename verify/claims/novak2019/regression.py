@@ -1,43 +1,97 @@
 """Exact regression with a GP, and the data that it is given (Appendices E and G)."""
 
+from collections.abc import Callable
+
+import numpy as np
 import sympy as sp
 
-from widelimit.verify import decide
-from widelimit.verify.claim import Claim, Findings
+from widelimit.kernels.inference.posterior import posterior
+from widelimit.kernels.inference.prediction import Prediction
+from widelimit.kernels.inputs import Array
+from widelimit.verify import datasets, decide
+from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
+from widelimit.verify.setups import cnn, fcn, inputs
+
+_PRIOR = sp.Matrix(3, 3, lambda i, j: sp.Symbol(f"k{min(i, j)}{max(i, j)}"))  # the test input last
+_Y = sp.Matrix(sp.symbols("y1 y2"))
+_NOISE = sp.Symbol("noise")
+_NOISE_VAR = 0.3
+_CLASSES, _LABELS = 3, np.array([2, 0, 1, 2, 2, 0])  # of unequal counts, so that centring shows
 
 
-def _posterior(_: Lab) -> Findings:
-    """The posterior is read from the joint density's precision, with no use of Eq. 23."""
-    noise, y = sp.Symbol("noise"), sp.Matrix(sp.symbols("y1 y2"))
-    prior = sp.Matrix(3, 3, lambda i, j: sp.Symbol(f"k{min(i, j)}{max(i, j)}"))
-    precision = (prior + sp.diag(noise, noise, 0)).adjugate()  # up to its determinant
-    mean = -(precision[2, :2] * y)[0] / precision[2, 2]
-    variance = (prior + sp.diag(noise, noise, 0)).det() / precision[2, 2]
+def _conditional() -> tuple[sp.Expr, sp.Expr]:
+    """The mean and variance, read from the joint density's precision with no use of Eq. 23."""
+    joint = _PRIOR + sp.diag(_NOISE, _NOISE, 0)
+    cofactors = sp.Matrix([joint.cofactor(2, column) for column in range(3)])
+    # They are the precision's last row, times the determinant.
+    mean = -_Y.dot(cofactors[:2]) / cofactors[2]
+    return mean, joint[2, :].dot(cofactors) / cofactors[2]
 
-    def printed(noise: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
-        weights = prior[2, :2] * (prior[:2, :2] + noise * sp.eye(2)).inv()
-        return (weights * y)[0], prior[2, 2] - (weights * prior[:2, 2])[0]
 
-    detail = "a symbolic kernel on 2 training inputs and 1 test input"
-    curvature = sum(entry**2 for entry in sp.hessian(mean, list(y)))
+def _printed(noise: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    training = _PRIOR[:2, :2] + noise * sp.eye(2)
+    weights = _PRIOR[2, :2] * training.adjugate() / training.det()
+    return (weights * _Y)[0], _PRIOR[2, 2] - (weights * _PRIOR[:2, 2])[0]
+
+
+def _proof(mean: sp.Expr, variance: sp.Expr) -> Findings:
+    def same(name: str, left: sp.Expr, right: sp.Expr) -> Check:
+        numerator, _ = (left - right).as_numer_denom()
+        detail = "a symbolic kernel on 2 training inputs and 1 test input"
+        return decide.holds(name, sp.expand(numerator) == 0, detail)
+
+    printed_mean, printed_variance = _printed(_NOISE)
+    noiseless_mean, _ = _printed(sp.S.Zero)
     return Findings(
         [
-            decide.identity("mean", mean, printed(noise)[0], detail),
-            decide.identity("variance", variance, printed(noise)[1], detail),
-            decide.identity("the mean has no curvature in y", curvature, sp.S.Zero, detail),
+            same("Eq. 23: mean", mean, printed_mean),
+            same("Eq. 24: variance", variance, printed_variance),
         ],
-        [
-            decide.identity("the mean without the noise", mean, printed(0)[0], detail),
-            decide.identity(
-                "no curvature, with the noise fitted to y",
-                mean.subs(noise, y.dot(y)).diff(y[0], 2),
-                sp.S.Zero,
-                detail,
-            ),
-        ],
+        [same("Eq. 23 without the noise", mean, noiseless_mean)],
     )
+
+
+def _posterior(lab: Lab) -> Findings:
+    network, x = cnn(2), inputs(4, 2, count=5)
+    y, other_y = np.array([1.5, -0.4]), np.array([-0.2, 0.7])
+    mean, variance = _conditional()
+
+    kernel = lab.kernel(network, x)
+    formulas = sp.lambdify(
+        [_PRIOR[0, :], _PRIOR[1, 1:], _PRIOR[2, 2], _Y, _NOISE], [mean, variance]
+    )
+    priors = [kernel[np.ix_([0, 1, test], [0, 1, test])] for test in range(2, len(x))]
+    means, variances = np.transpose(
+        [formulas(k[0], k[1, 1:], k[2, 2], y, _NOISE_VAR) for k in priors]
+    )
+
+    def predicted(targets: Array, noise_var: float = _NOISE_VAR) -> Prediction:
+        fitted = posterior(
+            network, x[:2], targets, noise_var=noise_var, backend=lab.backend, progress=False
+        )
+        return fitted.predict(x[2:])
+
+    def check(name: str, found: Array | None, expected: Array) -> Check:
+        difference = np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()
+        return decide.equal(name, difference, "a ReLU CNN on 2 training inputs and 3 test inputs")
+
+    def affine(name: str, mean_for: Callable[[Array], Array]) -> Check:
+        mixed = mean_for(3 * y - 2 * other_y)
+        return check(name, mixed, 3 * mean_for(y) - 2 * mean_for(other_y))
+
+    found = predicted(y)
+    evidence = [
+        check("posterior's mean - the formula's", found.mean, means),
+        check("posterior's variance - the formula's", found.variance, variances),
+        affine("mean for a mix of targets - mix of means", lambda t: predicted(t).mean),
+    ]
+    controls = [
+        check("the variance with the noise in it", found.variance, variances + _NOISE_VAR),
+        affine("the mix, with the noise fitted to y", lambda t: predicted(t, t @ t).mean),
+    ]
+    return _proof(mean, variance) + Findings(evidence, controls)
 
 
 POSTERIOR = Claim(
@@ -49,38 +103,42 @@ POSTERIOR = Claim(
     "its mean is affine in the targets.",
     formula=r"\mu_* = k_*^T (K + \sigma^2 I)^{-1} y, \quad \sigma_*^2 = k_{**} - k_*^T (K "
     r"+ \sigma^2 I)^{-1} k_*",
-    methods=("symbolic",),
+    methods=("symbolic", "exact"),
+    calls=("posterior", "nngp"),
     examine=_posterior,
 )
 
 
-def _preprocessing(_: Lab) -> Findings:
-    x, classes = sp.symbols("x:4", real=True), sp.Symbol("C", positive=True)
-    squares = sum((value - sum(x) / len(x)) ** 2 for value in x)
-    mean = sum(x) / len(x)
-    variance = sum(value**2 for value in x) / len(x) - mean**2
-    target_sum = (classes - 1) / classes + (classes - 1) * (-1 / classes)
-    return Findings(
-        [
-            decide.identity(
-                "squared norm of a standardised input = d",
-                squares / variance,
-                sp.S(len(x)),
-                "d = 4",
-            ),
-            decide.identity(
-                "a target's entries sum to 0", target_sum, sp.S.Zero, "any number of classes"
-            ),
-        ],
-        [
-            decide.identity(
-                "the same with the n - 1 variance",
-                squares / (variance * 4 / 3),
-                sp.S(len(x)),
-                "d = 4",
-            )
-        ],
+def _preprocessing(lab: Lab) -> Findings:
+    """Without noise a posterior passes through its targets, which shows what labels became."""
+    raw = datasets.fashion_mnist()[: len(_LABELS)]
+    x = datasets.standardise(raw).reshape(len(raw), -1)  # as --standardise does
+    size = x.shape[1]
+    detail = f"{len(x)} images of {size} pixels, in {_CLASSES} classes"
+
+    def on_the_sphere(name: str, x: Array) -> Check:
+        return decide.equal(name, np.abs(np.square(x).sum(axis=1) / size - 1).max(), detail)
+
+    fitted = posterior(
+        fcn(2), x, _LABELS, noise_var=0, classify=True, backend=lab.backend, progress=False
     )
+    targets = fitted.predict(x, variance=False).mean
+
+    def are_targets(name: str, right: float, wrong: float) -> Check:
+        expected = np.where(_LABELS[:, None] == np.arange(_CLASSES), right, wrong)
+        return decide.equal(name, np.abs(targets - expected).max(), detail)
+
+    evidence = [
+        on_the_sphere("squared norm / d - 1", x),
+        decide.equal("an input's mean", np.abs(x.mean(axis=1)).max(), detail),
+        are_targets("targets - ((C - 1)/C or -1/C)", (_CLASSES - 1) / _CLASSES, -1 / _CLASSES),
+        decide.equal("a target's mean", np.abs(targets.mean(axis=1)).max(), detail),
+    ]
+    controls = [
+        on_the_sphere("the variance with d - 1 for d", x / x.std(axis=1, ddof=1, keepdims=True)),
+        are_targets("targets of 1 and 0", 1, 0),
+    ]
+    return Findings(evidence, controls)
 
 
 PREPROCESSING = Claim(
@@ -91,6 +149,7 @@ PREPROCESSING = Claim(
     statement="Standardised inputs lie on the sphere of radius sqrt(d), and the class targets "
     "have mean 0.",
     formula=r"\Vert x \Vert^2 = d, \quad (C - 1)/C - (C - 1) \cdot 1/C = 0",
-    methods=("symbolic",),
+    methods=("exact",),
+    calls=("posterior",),
     examine=_preprocessing,
 )

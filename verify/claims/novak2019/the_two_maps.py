@@ -1,18 +1,21 @@
 """The affine map A and the nonlinear map C (Section 2.2 and Appendix F.6)."""
 
 import itertools
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import sympy as sp
+from numpy.typing import ArrayLike
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels import rules
-from widelimit.kernels.activations import k11, k12, k22
-from widelimit.kernels.corrections import derivatives
-from widelimit.kernels.corrections.covariance import activated, covariance
-from widelimit.kernels.expectations import quadrature
+from widelimit.kernels.activations import k22
+from widelimit.kernels.derive import derive
 from widelimit.kernels.inputs import Array
-from widelimit.verify import decide
+from widelimit.kernels.network import Network
+from widelimit.kernels.symbolic_kernel import symbolic_kernel
+from widelimit.verify import decide, pixels
 from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
@@ -21,7 +24,17 @@ from widelimit.verify.setups import ERF, RELU, WEIGHT_VAR, conv, inputs
 _PIXELS, _FILTER, _R = 4, 3, 2
 
 
-def _keeps_psd(_: Lab) -> Findings:
+def _squares(a: Sequence[sp.Expr], y: Sequence[sp.Expr], shares: Sequence[sp.Expr]) -> sp.Expr:
+    """The claim's formula, for a filter that is centred on its pixel."""
+    sums = (
+        sum(a[p] * y[(p + b - _FILTER // 2) % _PIXELS] for p in range(_PIXELS))
+        for b in range(_FILTER)
+    )
+    weighted = sum(share * total**2 for share, total in zip(shares, sums, strict=True))
+    return rules.bias_var * sum(a) ** 2 + rules.weight_var * weighted
+
+
+def _rule_keeps_psd() -> Findings:
     """Every PSD matrix is a sum of y y^T, so it is enough to write a^T A(y y^T) a as squares."""
     y, a = sp.symbols(f"y:{_PIXELS}"), sp.symbols(f"a:{_PIXELS}")
     shares = sp.symbols(f"v:{_FILTER}", nonnegative=True)
@@ -30,17 +43,13 @@ def _keeps_psd(_: Lab) -> Findings:
 
     def form(direction: int, size: sp.Expr = sp.S.One) -> sp.Expr:
         def entry(p: int, q: int) -> sp.Expr:
-            under = (
-                y[(p + b) % _PIXELS] * y[(q + direction * b) % _PIXELS] for b in range(_FILTER)
-            )
+            offsets = (b - _FILTER // 2 for b in range(_FILTER))
+            under = (y[(p + b) % _PIXELS] * y[(q + direction * b) % _PIXELS] for b in offsets)
             return rule.xreplace({rules.window[b]: size * k for b, k in enumerate(under)})
 
         return sp.Add(*(a[p] * a[q] * entry(p, q) for p, q in np.ndindex(_PIXELS, _PIXELS)))
 
-    squares = rules.bias_var * sum(a) ** 2 + rules.weight_var * sum(
-        share * sum(a[p] * y[(p + b) % _PIXELS] for p in range(_PIXELS)) ** 2
-        for b, share in enumerate(shares)
-    )
+    squares = _squares(a, y, shares)
     t, detail = sp.Symbol("t"), f"{_PIXELS} pixels and a filter of {_FILTER}, all symbolic"
     return Findings(
         [
@@ -53,6 +62,18 @@ def _keeps_psd(_: Lab) -> Findings:
     )
 
 
+def _keeps_psd(_: Lab) -> Findings:
+    """The rule is proved for any a and filter. A network takes those as numbers."""
+    a, shares = [3, -1, 2, 5], [0.5, 0.375, 0.125]
+    layer = conv(_FILTER, weight_var=rules.weight_var, bias_var=rules.bias_var, filter_var=shares)
+    kernel = symbolic_kernel(Network(layer, nn.Project(a)), (_PIXELS, 1))
+    found = kernel.expression.xreplace(dict(zip(kernel.x.flat, kernel.y.flat, strict=True)))
+    squares = _squares(a, kernel.y.ravel().tolist(), [*map(sp.Rational, shares)])
+    detail = "a symbolic input and variances"
+    network = decide.identity("a network's kernel is that sum", found, squares, detail)
+    return _rule_keeps_psd() + Findings([network])
+
+
 KEEPS_PSD = Claim(
     id="affine-map-keeps-psd",
     section=sections.LIMIT,
@@ -63,32 +84,49 @@ KEEPS_PSD = Claim(
     formula=r"a^T \mathcal{A}(y y^T)\, a = \sigma_b^2 (\sum a_\alpha)^2 + \sigma_w^2 "
     r"\sum_\beta v_\beta (\sum a_\alpha y_{\alpha+\beta})^2",
     methods=("symbolic",),
+    calls=("symbolic_kernel",),
     examine=_keeps_psd,
 )
 
 
-def _closed_forms(_: Lab) -> Findings:
+def _map_c(lab: Lab, activation: nn.Activation, points: Array) -> Array:
+    """`nngp` of one layer, on a pair of inputs for each row (k11, k12, k22) of `points`."""
+    first_variance, covariance, second_variance = points.T
+    cosine = np.clip(covariance / np.sqrt(first_variance * second_variance), -1, 1)
+    first = np.sqrt(2 * first_variance)[:, None] * [1, 0]
+    second = np.sqrt(2 * second_variance)[:, None] * np.stack([cosine, np.sqrt(1 - cosine**2)], 1)
+    distinct, rows = np.unique(first, axis=0, return_inverse=True)
+    kernel = lab.kernel(Network(nn.Dense(), activation), distinct, second)
+    return kernel[rows.ravel(), np.arange(len(points))]
+
+
+def _closed_forms_of(lab: Lab, activation: nn.Activation) -> Findings:
     pairs = (0.01, 0.3), (1, 1), (2, 30)
     points = [(p, c * (p * q) ** 0.5, q) for p, q in pairs for c in (-1, -0.6, 0.2, 0.99, 1)]
-    findings = Findings()
-    for layer in (RELU, ERF):
-        found = [quadrature.expectation(layer.function, *point).value for point in points]
+    derivation = derive(activation)
+    integrals = np.array([derivation.quadrature(*point).value for point in points])
+    scales = np.sqrt([p * q for p, _, q in points])
 
-        def check(name: str, form: sp.Expr, found: list[float] = found) -> Check:
-            exact = (
-                form.xreplace(dict(zip((k11, k12, k22), map(sp.Rational, p), strict=True)))
-                for p in points
-            )
-            errors = (
-                abs(e.evalf(20) - f) / (p * q) ** 0.5
-                for e, f, (p, _, q) in zip(exact, found, points, strict=True)
-            )
-            return decide.equal(name, float(max(errors)), f"{len(points)} covariances")
+    def check(name: str, values: ArrayLike) -> Check:
+        error = np.abs((values - integrals) / scales).max()
+        return decide.equal(f"{activation.name}: {name}", error, f"{len(points)} covariances")
 
-        form = rules.rule(layer)
-        findings.evidence.append(check(f"{layer.name}: closed form - quadrature", form))
-        findings.controls.append(check(f"{layer.name}: sd for variance", form.subs(k22, k22**0.5)))
-    return findings
+    def values_of(form: sp.Expr) -> list[float]:
+        at = (dict(zip(derivation.symbols, map(sp.Rational, p), strict=True)) for p in points)
+        return [float(sp.re(form.xreplace(point).evalf(20))) for point in at]
+
+    form = derivation.closed_form
+    if form is None:
+        return Findings([decide.holds(f"{activation.name}: derive finds a closed form", False)])
+    evidence = [
+        check("derived form - quadrature", values_of(form)),
+        check("kernel - quadrature", _map_c(lab, activation, np.array(points))),
+    ]
+    return Findings(evidence, [check("sd for variance", values_of(form.subs(k22, sp.sqrt(k22))))])
+
+
+def _closed_forms(lab: Lab) -> Findings:
+    return _closed_forms_of(lab, RELU) + _closed_forms_of(lab, ERF)
 
 
 CLOSED_FORMS = Claim(
@@ -99,6 +137,7 @@ CLOSED_FORMS = Claim(
     statement="For ReLU and erf the map C has a closed form.",
     formula=r"\mathcal{C}(S)_{ab} = \mathrm{E}_{u \sim \mathcal{N}(0, S)}\, \phi(u_a) \phi(u_b)",
     methods=("exact",),
+    calls=("derive", "nngp"),
     examine=_closed_forms,
 )
 
@@ -118,34 +157,42 @@ def steepest(points: Array, values: Array, power: float = 1) -> float:
     return float((changed[moved > 1e-12] / moved[moved > 1e-12] ** power).max())
 
 
-def _lipschitz(_: Lab) -> Findings:
-    grid, x = psd_2(_R), inputs(_PIXELS, 2, count=6)
+# On PSD_2(R): the largest dC/dk12, which is at correlation 1, and a bound on dC/dk11 and dC/dk22.
+_SLOPES = {
+    RELU: (1 / 2, _R / (4 * math.pi)),
+    ERF: (4 / math.pi / math.sqrt(1 + 4 / _R), 1 / math.pi),
+}
+
+
+def _slope_of_c(lab: Lab, name: str, activation: nn.Activation, like: nn.Activation) -> Check:
+    """The gradient's 1-norm bounds it, and the grid comes within 1% of the largest dC/dk12."""
+    grid = psd_2(_R)
+    in_covariance, in_variance = _SLOPES[like]
+    margin = (0.99 * in_covariance, in_covariance + 2 * in_variance)
     detail = f"all pairs of {len(grid)} covariances in PSD_2({_R})"
-    # The gradient's 1-norm. ReLU: |dC/dk12| <= 1/2, |dC/dk11| <= R / (4 pi). erf: 4/pi times 1
-    # and |k12| / (1 + 2 k11) <= R / 2.
-    bounds = {RELU: 0.5 + _R / (2 * np.pi), ERF: 4 / np.pi * (1 + _R)}
+    return decide.between(name, steepest(grid, _map_c(lab, activation, grid)), margin, detail)
 
-    def slope(layer: nn.Activation) -> float:
-        return steepest(grid, derivatives.value(layer.function, grid))
 
-    evidence = [
-        decide.bounded(f"{layer.name}: steepest slope / beta", slope(layer) / beta, detail)
-        for layer, beta in bounds.items()
-    ]
-    size = 3 * _PIXELS
-    before = [covariance(half, nn.Dense()).reshape(size, size) for half in np.split(x, 2)]
-    after = [covariance(half, conv(3)).reshape(size, size) for half in np.split(x, 2)]
-    both = [activated(RELU, each) for each in after]
-    moved, *changes = (np.abs(a - b).max() for a, b in (before, after, both))
-    radius = max(np.max([np.diag(k), 1 / np.diag(k)]) for k in after)
-    limits = WEIGHT_VAR * moved * np.array([1, 0.5 + radius / (2 * np.pi)])
-    evidence.append(
-        decide.bounded("A and C A: change / bound", changes / limits, "two sets of 3 inputs")
-    )
-    control = decide.bounded(
-        "a step, which has no such bound", slope(nn.Activation("step")) / 10, detail
-    )
-    return Findings(evidence, [control])
+def _slopes_of_layers(lab: Lab) -> Check:
+    x = inputs(_PIXELS, 2, count=6)
+
+    def covariances(*layers: nn.Layer) -> Array:
+        """Of the first three inputs, and of the others."""
+        whole = pixels.by_shifts(lab, x, *layers)
+        return np.stack([whole[:3, :, :3], whole[3:, :, 3:]])
+
+    before, affine, both = covariances(nn.Dense()), covariances(conv(3)), covariances(conv(3), RELU)
+    moved, *changes = (np.abs(first - second).max() for first, second in (before, affine, both))
+    variances = np.einsum("siaia->sia", affine)
+    radius = max(variances.max(), 1 / variances.min())
+    bounds = WEIGHT_VAR * moved * np.array([1, 0.5 + radius / (2 * np.pi)])
+    return decide.bounded("A and C A: change / bound", changes / bounds, "two sets of 3 inputs")
+
+
+def _lipschitz(lab: Lab) -> Findings:
+    evidence = [_slope_of_c(lab, f"{phi.name}: steepest slope", phi, phi) for phi in _SLOPES]
+    control = _slope_of_c(lab, "a step, which has no such bound", nn.Activation("step"), ERF)
+    return Findings([*evidence, _slopes_of_layers(lab)], [control])
 
 
 LIPSCHITZ = Claim(
@@ -158,5 +205,6 @@ LIPSCHITZ = Claim(
     formula=r"|\mathcal{T}(\Sigma) - \mathcal{T}(\Sigma_2)| "
     r"\leq \beta\, \Vert \Sigma - \Sigma_2 \Vert_\infty",
     methods=("exact",),
+    calls=("nngp",),
     examine=_lipschitz,
 )

@@ -2,13 +2,17 @@
 
 import dataclasses
 
+import numpy as np
+
 from widelimit.kernels import layers as nn
+from widelimit.kernels.derive import derive
 from widelimit.kernels.network import Network
 from widelimit.limits.ensemble import LAWS
-from widelimit.verify import experiments
+from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Findings
+from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
+from widelimit.verify.decide import FEWEST_DRAWS
 from widelimit.verify.lab import Lab
 from widelimit.verify.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
 
@@ -61,6 +65,19 @@ SEQUENTIAL = Claim(
 )
 
 
+def _largest_weight(lab: Lab, name: str, law: str | None, bound: float) -> Check:
+    """Weights that stayed Gaussian would reach the kernel too, so this shows that they have not.
+
+    After a linear layer of one unit, an output's square over K_n is its standard weight's square.
+    """
+    rung = dataclasses.replace(Rung.of(fcn(1, nn.Activation("identity"), bias_var=0), 1), law=law)
+    (draws,) = lab.draw({rung: FEWEST_DRAWS})
+    squares = np.square(draws.outputs[:, 0]) / draws.kernels[:, 0, :1]
+    # The largest of 1,024 uniform weights' squares is 5% short of the bound with probability 4e-12.
+    margin, detail = (0.95, 1 + decide.ROUNDING), f"{squares.size:,} weights of the last layer"
+    return decide.between(name, squares.max() / bound, margin, detail)
+
+
 def _non_gaussian(lab: Lab) -> Findings:
     """There are no biases: one is not summed with others, so its law would stay in the limit."""
     lab, network, tests = lab.on(inputs(4)), fcn(2, bias_var=0), []
@@ -68,7 +85,12 @@ def _non_gaussian(lab: Lab) -> Findings:
     for law in LAWS:
         ladder = [dataclasses.replace(r, stream=law, law=law) for r in lab.ladder(network, limit)]
         tests += experiments.reaches(lab, f"{law} weights", ladder, limit)
-    return lab.run(tests)
+    evidence = [
+        _largest_weight(lab, f"{law}: largest squared weight / {bound}", law, bound)
+        for law, bound in (("Rademacher", 1), ("uniform", 3))
+    ]
+    control = _largest_weight(lab, "Gaussian: largest squared weight / 3", None, 3)
+    return lab.run(tests) + Findings(evidence, [control])
 
 
 NON_GAUSSIAN = Claim(
@@ -80,15 +102,21 @@ NON_GAUSSIAN = Claim(
     "ones of the same variance give the same kernel.",
     formula=r"\mathrm{E}\, \omega^l = 0, \quad \mathrm{Var}\, \omega^l = \sigma_w^2 v_\beta / n "
     r"\quad (l \geq 1)",
-    methods=("statistical",),
+    methods=("exact", "statistical"),
     calls=("nngp",),
     examine=_non_gaussian,
 )
 
 
 def _fast_growth(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(4)), fcn(2, nn.Activation("x + x**2/8"), weight_var=0.5)
-    return lab.run(experiments.reaches_its_kernel(lab, "x + x^2/8", network))
+    lab, activation = lab.on(inputs(4)), nn.Activation("x + x**2/8")
+    derived = derive(activation)
+    premise = decide.holds(
+        "x + x^2/8 meets the condition, and has no linear envelope",
+        derived.exponentially_bounded_derivative and not derived.linear_envelope,
+    )
+    network = fcn(2, activation, weight_var=0.5)
+    return Findings([premise]) + lab.run(experiments.reaches_its_kernel(lab, "x + x^2/8", network))
 
 
 FAST_GROWTH = Claim(
@@ -99,7 +127,7 @@ FAST_GROWTH = Claim(
     statement="The limit holds for an activation with an exponentially bounded derivative, also "
     "where it has no linear envelope.",
     formula=r"|d\phi/dx| \leq a\, e^{b |x|}",
-    methods=("statistical",),
-    calls=("nngp",),
+    methods=("symbolic", "statistical"),
+    calls=("nngp", "derive"),
     examine=_fast_growth,
 )

@@ -1,0 +1,83 @@
+"""A claim calls the public functions that it names, and an identity calls none."""
+
+import contextlib
+import dataclasses
+import inspect
+import pkgutil
+import sys
+import threading
+
+import pytest
+
+import widelimit as wl
+from widelimit.verify import run as running
+from widelimit.verify.catalog import catalog, sections
+from widelimit.verify.claim import Findings
+
+# Those that only read data or a file compute nothing that a claim could judge.
+COMPUTING = {
+    name
+    for name in wl.__all__
+    if inspect.isfunction(getattr(wl, name)) and name not in ("fashion_mnist", "load_model")
+}
+CALLING = [claim.id for claim in catalog().values() if claim.calls]
+IDENTITIES = [claim.id for claim in catalog().values() if claim.is_identity]
+
+
+class AllEntered(BaseException):
+    """Not an Exception, which a run would report as a crash."""
+
+
+def code_of(name):
+    found = pkgutil.resolve_name(f"widelimit.{name}")
+    return inspect.unwrap(found.__init__ if inspect.isclass(found) else found).__code__
+
+
+def never_entered(claim_id, names):
+    """Runs the claim only until it has entered all of `names`, however it imported them."""
+    waiting = {code_of(name): name for name in names}
+
+    def on_call(frame, *_):
+        if waiting.pop(frame.f_code, None) and not waiting:
+            raise AllEntered
+
+    before = sys.gettrace(), threading.gettrace()
+    threading.settrace(on_call)
+    sys.settrace(on_call)
+    try:
+        with contextlib.suppress(AllEntered):
+            (outcome,) = running.run([claim_id], effort="quick", backend="numpy").outcomes
+            assert outcome.crash is None
+    finally:
+        sys.settrace(before[0])
+        threading.settrace(before[1])
+    return set(waiting.values())
+
+
+@pytest.mark.parametrize("claim_id", CALLING)
+def test_a_claim_calls_the_public_functions_that_it_names(claim_id):
+    names = catalog()[claim_id].calls
+    assert {name.partition(".")[0] for name in names} <= set(wl.__all__)
+    assert never_entered(claim_id, names) == set()
+
+
+@pytest.mark.parametrize("claim_id", IDENTITIES)
+def test_an_identity_calls_no_public_function(claim_id):
+    assert never_entered(claim_id, COMPUTING) == COMPUTING
+
+
+def test_a_function_that_is_named_and_not_called_is_noticed(monkeypatch):
+    def examine(lab):
+        lab.kernel(wl.Network(wl.Dense()), [[1.0]])
+        return Findings()
+
+    claim = dataclasses.replace(catalog()["gp-posterior"], examine=examine)
+    monkeypatch.setitem(catalog(), claim.id, claim)
+    assert never_entered(claim.id, ["nngp", "posterior"]) == {"posterior"}
+
+
+@pytest.mark.parametrize("title", sections())
+def test_a_sections_claims_are_listed_together(title):
+    headings = [claim.section for claim in sections()[title] if not claim.is_headline]
+    assert all(headings)
+    assert headings == sorted(headings, key=headings.index)
