@@ -10,9 +10,9 @@ import threading
 import pytest
 
 import widelimit as wl
-from widelimit.verify import run as running
 from widelimit.verify.catalog import catalog, sections
 from widelimit.verify.claim import Findings
+from widelimit.verify.run import run
 
 # Those that only read data or a file compute nothing that a claim could judge.
 COMPUTING = {
@@ -24,7 +24,7 @@ CALLING = [claim.id for claim in catalog().values() if claim.calls]
 IDENTITIES = [claim.id for claim in catalog().values() if claim.is_identity]
 
 
-class AllEntered(BaseException):
+class EnoughEntered(BaseException):
     """Not an Exception, which a run would report as a crash."""
 
 
@@ -33,37 +33,39 @@ def code_of(name):
     return inspect.unwrap(found.__init__ if inspect.isclass(found) else found).__code__
 
 
-def never_entered(claim_id, names):
-    """Runs the claim only until it has entered all of `names`, however it imported them."""
-    waiting = {code_of(name): name for name in names}
+def entered(claim_id, names, *, enough):
+    """Which of `names` the claim calls, however it imported them. It is stopped at `enough`."""
+    watched, found = {code_of(name): name for name in names}, set()
 
     def on_call(frame, *_):
-        if waiting.pop(frame.f_code, None) and not waiting:
-            raise AllEntered
+        if frame.f_code in watched:
+            found.add(watched[frame.f_code])
+            if len(found) == enough:
+                raise EnoughEntered
 
     before = sys.gettrace(), threading.gettrace()
     threading.settrace(on_call)
     sys.settrace(on_call)
     try:
-        with contextlib.suppress(AllEntered):
-            (outcome,) = running.run([claim_id], effort="quick", backend="numpy").outcomes
+        with contextlib.suppress(EnoughEntered):
+            (outcome,) = run([claim_id], effort="quick").outcomes
             assert outcome.crash is None
     finally:
         sys.settrace(before[0])
         threading.settrace(before[1])
-    return set(waiting.values())
+    return found
 
 
 @pytest.mark.parametrize("claim_id", CALLING)
 def test_a_claim_calls_the_public_functions_that_it_names(claim_id):
-    names = catalog()[claim_id].calls
+    names = set(catalog()[claim_id].calls)
     assert {name.partition(".")[0] for name in names} <= set(wl.__all__)
-    assert never_entered(claim_id, names) == set()
+    assert entered(claim_id, names, enough=len(names)) == names
 
 
 @pytest.mark.parametrize("claim_id", IDENTITIES)
 def test_an_identity_calls_no_public_function(claim_id):
-    assert never_entered(claim_id, COMPUTING) == COMPUTING
+    assert entered(claim_id, COMPUTING, enough=1) == set()
 
 
 def test_a_function_that_is_named_and_not_called_is_noticed(monkeypatch):
@@ -73,7 +75,7 @@ def test_a_function_that_is_named_and_not_called_is_noticed(monkeypatch):
 
     claim = dataclasses.replace(catalog()["gp-posterior"], examine=examine)
     monkeypatch.setitem(catalog(), claim.id, claim)
-    assert never_entered(claim.id, ["nngp", "posterior"]) == {"posterior"}
+    assert entered(claim.id, ["nngp", "posterior"], enough=2) == {"nngp"}
 
 
 @pytest.mark.parametrize("title", sections())

@@ -1,21 +1,30 @@
 """Realistic bugs, on the kernel's side and on the finite networks'. The suite must catch each."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
+from scipy import special
 
 import widelimit as wl
-from widelimit.kernels import geometry, rules
+from widelimit.kernels import geometry, gram, maps, propagation, rules
 from widelimit.kernels.activations import k12
-from widelimit.limits import finite, operations
+from widelimit.kernels.corrections import finite_width
+from widelimit.kernels.expectations import closed_form, conditions
+from widelimit.kernels.inference import posterior, targets
+from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations
+from widelimit.verify import datasets, tails
+from widelimit.verify.claims.errata import lemma_f8
+from widelimit.verify.claims.matthews2018 import central_limit
+from widelimit.verify.claims.novak2019 import monte_carlo_kernel
 from widelimit.verify.run import run
 
 
 def changed_result(owner, name, change):
     def plant(patch):
         original = getattr(owner, name)
-        patch.setattr(owner, name, lambda *given: change(original(*given), *given))
+        patch.setattr(owner, name, lambda *given, **keys: change(original(*given, **keys), *given))
 
     return plant
 
@@ -66,6 +75,45 @@ def shared(layer):
 def unscaled_dropout(patch):
     patch.setattr(rules, "DROPOUT", k12)
 
+
+def replaced(owner, name, value):
+    return lambda patch: patch.setattr(owner, name, value)
+
+
+def law(name, function):
+    return lambda patch: patch.setitem(ensemble.LAWS, name, function)
+
+
+def scaled_closed_form(factor):
+    def plant(patch):
+        patch.setattr(maps, "_choose", maps._choose.__wrapped__)  # no map is kept, or read
+        changed_result(maps, "closed_form", lambda form, _: factor * form)(patch)
+
+    return plant
+
+
+def theory(change):
+    return changed_result(
+        finite_width, "FiniteWidth", lambda found, *_: dataclasses.replace(found, **change(found))
+    )
+
+
+def after_forming_pixel_pairs(result, x):
+    np.outer(x, x)
+    return result
+
+
+def with_the_other_kinds_theory(patch):
+    def swapped(net, *arguments, **keys):
+        first, *rest = net.layers
+        other = wl.Local if isinstance(first, wl.Conv) else wl.Conv
+        return wl.finite_width(wl.Network(other(**vars(first)), *rest), *arguments, **keys)
+
+    patch.setattr(monte_carlo_kernel, "finite_width", swapped)
+
+
+ALWAYS_AN_ENVELOPE = replaced(conditions, "has_linear_envelope", lambda _: True)
+SPURIOUS_BIAS = theory(lambda found: {"bias": found.bias + found.kernel / 1000})
 
 BUGS = {
     "kernel: padding off by one": (
@@ -122,6 +170,141 @@ BUGS = {
     "finite: average pooling sums": (
         changed_result(operations, "mean", lambda mean, patches, _: mean * patches.shape[1]),
         "strides-and-pooling",
+    ),
+    "finite: Rademacher weights stay Gaussian": (
+        law("Rademacher", lambda z: z),
+        "non-gaussian-weights",
+    ),
+    "finite: uniform weights of variance 1/3": (
+        law("uniform", lambda z: special.erf(z / 2**0.5)),
+        "non-gaussian-weights",
+    ),
+    "kernel: dropout scales covariances by 0.1%": (
+        rule("DROPOUT", lambda step: step + k12 / 1000),
+        "dropout",
+    ),
+    "kernel: pooling 0.1% too large": (
+        rule("POOL", lambda pool: 1.001 * pool),
+        "linear-maps-of-pixels",
+    ),
+    "kernel: an LCN has no bias": (
+        rule("LOCAL", lambda local: local.subs(rules.bias_var, 0)),
+        "fcn-is-a-one-pixel-cnn",
+    ),
+    "kernel: an LCN's limit is not a CNN's": (
+        rule("LOCAL", lambda local: 1.001 * local),
+        "shared-weights-converge-slower",
+    ),
+    "kernel: a filter off centre": (
+        changed_result(
+            geometry.Window, "sources", lambda sources, window, _: (sources + 1) % window.size
+        ),
+        "affine-map-keeps-psd",
+    ),
+    "kernel: flatten forms every pair of pixels": (
+        changed_result(
+            gram, "arrays_of", lambda arrays, _, x, __: after_forming_pixel_pairs(arrays, x)
+        ),
+        "same-pixel-entries-suffice",
+    ),
+    "kernel: a closed form 1e-6 off": (scaled_closed_form(1.000001), "closed-forms"),
+    "kernel: a map C that is too flat": (scaled_closed_form(0.97), "lipschitz-maps"),
+    "kernel: a projection counts twice": (
+        rule("PROJECT", lambda term: 2 * term),
+        "equation-64-corrected",
+    ),
+    "kernel: flatten 0.1% too large": (
+        rule("FLATTEN", lambda term: 1.001 * term),
+        "figure-2-corrected",
+    ),
+    "kernel: a bias 1% too small": (
+        rule("CONV", lambda conv: conv - rules.bias_var / 100),
+        "footnote-9-corrected",
+    ),
+    "derive: a closed form 1e-6 off": (
+        changed_result(
+            closed_form,
+            "attempt",
+            lambda found, _: types.SimpleNamespace(
+                lines=found.lines, closed_form=1.000001 * found.closed_form
+            ),
+        ),
+        "closed-forms",
+    ),
+    "derive: x^2 has a linear envelope": (ALWAYS_AN_ENVELOPE, "conditions-are-not-nested"),
+    "derive: x + x^2/8 has a linear envelope": (ALWAYS_AN_ENVELOPE, "superlinear-activations"),
+    "critical point: sd for variance": (
+        changed_result(
+            propagation,
+            "CriticalPoint",
+            lambda point, *_: dataclasses.replace(point, bias_var=point.bias_var**0.5),
+        ),
+        "critical-constants",
+    ),
+    "posterior: the noise is squared": (
+        changed_result(
+            posterior.Noise, "of", lambda noise, noise_var, _: noise._replace(value=noise_var**2)
+        ),
+        "gp-posterior",
+    ),
+    "posterior: too little variance explained": (
+        changed_result(posterior.Posterior, "_explained", lambda part, *_: 0.999 * part),
+        "gp-posterior",
+    ),
+    "posterior: targets centred by class counts": (
+        changed_result(targets, "_encoded", lambda values, *_: values - values.mean(axis=0)),
+        "standardised-data",
+    ),
+    "data: standardised by pixel, not by image": (
+        changed_result(datasets, "standardise", lambda x, _: x - x.mean(axis=0)),
+        "standardised-data",
+    ),
+    "Monte Carlo: the output's bias counts twice": (
+        changed_result(
+            monte_carlo,
+            "conditional_kernels",
+            lambda kernels, network, _: kernels + network.bias_var,
+        ),
+        "mc-bias-is-small",
+    ),
+    "Monte Carlo: forms every pair of pixels": (
+        changed_result(
+            drawing.Drawing,
+            "forward",
+            lambda values, job, *_: after_forming_pixel_pairs(values, job.x),
+        ),
+        "mc-memory",
+    ),
+    "1/n theory: CNN and LCN swapped": (
+        with_the_other_kinds_theory,
+        "shared-weights-converge-slower",
+    ),
+    "1/n theory: a bias in one layer": (SPURIOUS_BIAS, "one-layer-is-exact"),
+    "1/n theory: a bias in linear networks": (SPURIOUS_BIAS, "deep-linear-is-exact"),
+    "1/n theory: a variance 0.1% too large": (
+        theory(lambda found: {"variance": 1.001 * found.variance}),
+        "one-input-moments",
+    ),
+    # An identity runs none of the product, so what can be wrong is its own mathematics.
+    "identity: Chebyshev's bound with the squared mean": (
+        replaced(tails, "FOURTH_MOMENT", tails.MEAN**2),
+        "chebyshev-bound",
+    ),
+    "identity: Bernstein's exponent with sqrt(n)": (
+        replaced(
+            lemma_f8, "_corrected_exponent", lambda n, scaled: n**0.5 * min(scaled**2, scaled)
+        ),
+        "lemma-f8-corrected",
+    ),
+    "identity: Bernstein's exponent with one regime": (
+        replaced(lemma_f8, "_corrected_exponent", lambda n, scaled: n * min(scaled**2, 1)),
+        "lemma-f8-corrected",
+    ),
+    "identity: a Gaussian with atoms": (
+        replaced(
+            central_limit, "special", types.SimpleNamespace(ndtr=lambda t: special.ndtr(t).round(6))
+        ),
+        "rademacher-sums",
     ),
 }
 

@@ -30,15 +30,16 @@ _DRAWS = 160_000
 def _bias_is_small(lab: Lab) -> Findings:
     """Two inputs at right angles, since ReLU's bias vanishes as they align."""
     network, x = fcn(3), inputs_with(np.eye(2))
+    limit = lab.kernel(network, x)[0, 1]
+    predicted = finite_width(network, x, progress=False).bias[0, 1] / _WIDTH
     seed = lab.seed_for("bias")
     found = monte_carlo(
         network, x, width=_WIDTH, draws=_DRAWS, seed=seed, backend=lab.backend, progress=False
     )
-    bias = (found.mean - lab.kernel(network, x))[0, 1]
+    bias = found.mean[0, 1] - limit
     stderr = found.stderr[0, 1]
     # One interval for the bias serves every check.
     ends = bias + decide.critical_value(lab.error_rate) * stderr * np.array([-1, 1])
-    predicted = finite_width(network, x, progress=False).bias[0, 1] / _WIDTH
 
     def noise(draws: int) -> float:
         """The estimate's standard deviation, with the sign that the bias should have."""

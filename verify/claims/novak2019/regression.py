@@ -12,7 +12,7 @@ from widelimit.verify import datasets, decide
 from widelimit.verify.claim import Check, Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import Lab
-from widelimit.verify.setups import cnn, fcn, inputs
+from widelimit.verify.setups import fcn, inputs
 
 _PRIOR = sp.Matrix(3, 3, lambda i, j: sp.Symbol(f"k{min(i, j)}{max(i, j)}"))  # the test input last
 _Y = sp.Matrix(sp.symbols("y1 y2"))
@@ -24,16 +24,18 @@ _CLASSES, _LABELS = 3, np.array([2, 0, 1, 2, 2, 0])  # of unequal counts, so tha
 def _conditional() -> tuple[sp.Expr, sp.Expr]:
     """The mean and variance, read from the joint density's precision with no use of Eq. 23."""
     joint = _PRIOR + sp.diag(_NOISE, _NOISE, 0)
-    cofactors = sp.Matrix([joint.cofactor(2, column) for column in range(3)])
+    cofactors = np.array([joint.cofactor(2, column) for column in range(3)])
     # They are the precision's last row, times the determinant.
-    mean = -_Y.dot(cofactors[:2]) / cofactors[2]
-    return mean, joint[2, :].dot(cofactors) / cofactors[2]
+    mean = -(cofactors[:2] @ list(_Y)) / cofactors[2]
+    return mean, cofactors @ list(joint[2, :]) / cofactors[2]
 
 
 def _printed(noise: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
-    training = _PRIOR[:2, :2] + noise * sp.eye(2)
-    weights = _PRIOR[2, :2] * training.adjugate() / training.det()
-    return (weights * _Y)[0], _PRIOR[2, 2] - (weights * _PRIOR[:2, 2])[0]
+    """With the 2x2 inverse written out, since SymPy's products of matrices are slow."""
+    (first, between), (_, second) = (_PRIOR[:2, :2] + noise * sp.eye(2)).tolist()
+    inverse = np.array([[second, -between], [-between, first]]) / (first * second - between**2)
+    cross = np.array(list(_PRIOR[2, :2]))
+    return cross @ inverse @ list(_Y), _PRIOR[2, 2] - cross @ inverse @ cross
 
 
 def _proof(mean: sp.Expr, variance: sp.Expr) -> Findings:
@@ -54,7 +56,7 @@ def _proof(mean: sp.Expr, variance: sp.Expr) -> Findings:
 
 
 def _posterior(lab: Lab) -> Findings:
-    network, x = cnn(2), inputs(4, 2, count=5)
+    network, x = fcn(1), inputs(4, count=5)
     y, other_y = np.array([1.5, -0.4]), np.array([-0.2, 0.7])
     mean, variance = _conditional()
 
@@ -75,7 +77,9 @@ def _posterior(lab: Lab) -> Findings:
 
     def check(name: str, found: Array | None, expected: Array) -> Check:
         difference = np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()
-        return decide.equal(name, difference, "a ReLU CNN on 2 training inputs and 3 test inputs")
+        return decide.equal(
+            name, difference, "a ReLU network on 2 training inputs and 3 test inputs"
+        )
 
     def affine(name: str, mean_for: Callable[[Array], Array]) -> Check:
         mixed = mean_for(3 * y - 2 * other_y)

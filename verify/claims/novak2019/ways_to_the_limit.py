@@ -10,7 +10,7 @@ from widelimit.kernels.network import Network
 from widelimit.limits.ensemble import LAWS
 from widelimit.verify import decide, experiments
 from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.decide import FEWEST_DRAWS
 from widelimit.verify.lab import Lab
@@ -81,16 +81,20 @@ def _largest_weight(lab: Lab, name: str, law: str | None, bound: float) -> Check
 def _non_gaussian(lab: Lab) -> Findings:
     """There are no biases: one is not summed with others, so its law would stay in the limit."""
     lab, network, tests = lab.on(inputs(4)), fcn(2, bias_var=0), []
-    limit = lab.limit(network)
-    for law in LAWS:
-        ladder = [dataclasses.replace(r, stream=law, law=law) for r in lab.ladder(network, limit)]
-        tests += experiments.reaches(lab, f"{law} weights", ladder, limit)
     evidence = [
         _largest_weight(lab, f"{law}: largest squared weight / {bound}", law, bound)
         for law, bound in (("Rademacher", 1), ("uniform", 3))
     ]
     control = _largest_weight(lab, "Gaussian: largest squared weight / 3", None, 3)
-    return lab.run(tests) + Findings(evidence, [control])
+    laws = Findings(evidence, [control])
+    if decide.conclude(laws) is Verdict.REFUTED:
+        return laws  # these are not the networks that the claim is about
+
+    limit = lab.limit(network)
+    for law in LAWS:
+        ladder = [dataclasses.replace(r, stream=law, law=law) for r in lab.ladder(network, limit)]
+        tests += experiments.reaches(lab, f"{law} weights", ladder, limit)
+    return laws + lab.run(tests)
 
 
 NON_GAUSSIAN = Claim(
