@@ -13,7 +13,7 @@ from widelimit.kernels.activations import k12
 from widelimit.kernels.corrections import finite_width
 from widelimit.kernels.expectations import closed_form, conditions
 from widelimit.kernels.inference import posterior, targets
-from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations
+from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations, weighted
 from widelimit.verify import datasets, tails
 from widelimit.verify.claims.errata import lemma_f8
 from widelimit.verify.claims.matthews2018 import central_limit
@@ -170,6 +170,10 @@ BUGS = {
     "finite: average pooling sums": (
         changed_result(operations, "mean", lambda mean, patches, _: mean * patches.shape[1]),
         "strides-and-pooling",
+    ),
+    "finite: every layer's output 2% too large": (
+        changed_result(weighted.Weighted, "apply", lambda z, *_: 1.02 * z),
+        "deep-linear-is-exact",
     ),
     "finite: Rademacher weights stay Gaussian": (
         law("Rademacher", lambda z: z),

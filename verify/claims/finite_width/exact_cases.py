@@ -73,12 +73,22 @@ def _linear_variance(x: Array, width: float) -> Array:
 
 
 def _deep_linear(lab: Lab) -> Findings:
-    lab, network = (
-        lab.on(inputs(4, 2, count=2)),
-        Network(*[conv(3)] * _DEPTH, nn.Flatten(), nn.Dense()),
-    )
+    lab = lab.on(inputs(4, 2, count=2))
+    network = Network(*[conv(3)] * _DEPTH, nn.Flatten(), nn.Dense())
     theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 8)
-    tests = experiments.reaches(lab, "width 8", [rung], theory.kernel)
+
+    def error(draws: Draws) -> Array:
+        return experiments.relative(draws.kernels - theory.kernel, theory.kernel)
+
+    # Denoising removes all the noise of a linear network, and with it any mistake in the size of a
+    # layer's weights. So the kernel is also tested as it is drawn.
+    margin = 2 * lab.effort.covariance
+    as_drawn = experiments.mean_test("width 8, as drawn: K_n - K", [rung], error, margin)
+    tests = [
+        experiments.kernel_test(lab, "width 8, denoised: K_n - K", [rung], theory.kernel),
+        as_drawn,
+        experiments.against(as_drawn, f"width 8: a bias of {2 * margin:.0%}", 2 * margin),
+    ]
     tests += _exact_variance(lab, "width 8", rung, _linear_variance(lab.x, 8))
     leading = np.abs(theory.variance / (1e12 * _linear_variance(lab.x, 1e12)) - 1).max()
     check = decide.between(

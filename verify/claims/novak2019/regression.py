@@ -93,7 +93,7 @@ def _posterior(lab: Lab) -> Findings:
     ]
     controls = [
         check("the variance with the noise in it", found.variance, variances + _NOISE_VAR),
-        affine("the mix, with the noise fitted to y", lambda t: predicted(t, t @ t).mean),
+        affine("the mix, with the noise fitted to y", lambda t: predicted(t, float(t @ t)).mean),
     ]
     return _proof(mean, variance) + Findings(evidence, controls)
 
