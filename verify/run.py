@@ -14,7 +14,8 @@ from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
 from widelimit.verify import decide, own_claims
 from widelimit.verify.catalog import catalog
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.changes import on_each
+from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
 from widelimit.verify.effort import EFFORTS
 from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject, subjects
@@ -42,6 +43,8 @@ class Report:
     subjects: list[Subject]
     outcomes: list[Outcome]
     skipped: dict[str, str]  # why each claim that does not apply does not
+    inputs: int | None = None  # as they were asked for; see `run`
+    pixels: int | None = None
 
     @property
     def exit_status(self) -> int:
@@ -58,12 +61,26 @@ def run(
     backend: str = "auto",
     threads: int | None = None,
     progress: bool = False,
+    inputs: int | None = None,
+    pixels: int | None = None,
 ) -> Report:
-    """Examine the named claims, or all that apply. A name that ends in .py is a file of claims."""
+    """Examine the named claims, or all that apply. A name that ends in .py is a file of claims.
+
+    The headline claims draw finite networks on `inputs` inputs, with at most `pixels` pixels along
+    each axis. By default those are 3, and the fewest from 4 up that the model fits.
+    """
     settings = EFFORTS[one_of("effort", effort, EFFORTS)]
-    seed, resolved = whole_number("seed", seed, least=0), devices.resolve(backend)
-    chosen, users = subjects(model, data, seed), model is not None or data is not None
+    seed = whole_number("seed", seed, least=0)
+    resolved = devices.resolve(backend)
+    chosen = subjects(model, data, seed, inputs, pixels)
+    users = model is not None or data is not None
     claims, skipped = _select(ids, chosen, users=users)
+    has_headline = any(claim.is_headline for claim in claims)
+    usual = chosen[0]
+    if inputs is not None or pixels is not None:
+        if not has_headline:
+            raise InputError("--inputs and --pixels act on the headline claims, and none is named")
+        usual = subjects(model, data, seed)[0]
 
     outcomes = []
     stages = sum(len(chosen) if claim.objection else 1 for claim in claims)
@@ -72,11 +89,11 @@ def run(
         # A claim's own inputs are tiny, and compiling for them would take longer than NumPy does.
         small = "numpy" if backend.strip().lower() == "auto" else backend
         for claim in claims:
-            own = dataclasses.replace(chosen[0], name=claim.id)
+            own = dataclasses.replace(usual, name=claim.id)
             labs = shared if claim.objection else [Lab(own, settings, seed, small, 0, bar)]
             outcomes.append(_examine(claim, labs, users=users))
-    used = chosen if any(claim.objection for claim in claims) else []
-    return Report(seed, settings.name, resolved, used, outcomes, skipped)
+    used = chosen if has_headline else []
+    return Report(seed, settings.name, resolved, used, outcomes, skipped, inputs, pixels)
 
 
 def _select(
@@ -125,15 +142,15 @@ def error_rate(claim: Claim) -> float:
 
 
 def _examine(claim: Claim, labs: Sequence[Lab], *, users: bool) -> Outcome:
-    start, findings, crash = time.perf_counter(), Findings(), None
+    start = time.perf_counter()
+    findings, crash = Findings(), None
+    changes: dict[str, list[Change]] = {}
     for lab in labs:
-        lab.error_rate, name = (
-            error_rate(claim) / len(labs),
-            lab.subject.name * bool(claim.objection),
-        )
+        lab.error_rate = error_rate(claim) / len(labs)
+        name = lab.subject.name if claim.is_headline else ""
         # A statement that should fail is examined where it is exact at every width.
         look = lab.settle if claim.expected is Verdict.CONFIRMED and not claim.file else lab.attempt
-        with lab.bar.stage(claim.id + f" ({name})" * bool(name)):
+        with lab.bar.stage(f"{claim.id} ({name})" if name else claim.id):
             try:
                 found = look(claim.examine)
             except Exception as error:
@@ -145,6 +162,9 @@ def _examine(claim: Claim, labs: Sequence[Lab], *, users: bool) -> Outcome:
                 check = Check("crashed", claim.methods[0], Verdict.INCONCLUSIVE, detail=crash)
                 found = Findings([check])
         findings += _labelled(found, name)
+        changes[name] = found.changes
+    if len(labs) > 1:
+        findings.changes = _merged(changes)
     return Outcome(claim, findings, time.perf_counter() - start, crash)
 
 
@@ -153,4 +173,13 @@ def _labelled(findings: Findings, name: str) -> Findings:
         [dataclasses.replace(check, network=name) for check in checks]
         for checks in (findings.evidence, findings.controls)
     )
-    return Findings(evidence, controls)
+    return Findings(evidence, controls, findings.changes)
+
+
+def _merged(changes: dict[str, list[Change]]) -> list[Change]:
+    """Each change once, with its effect on each subject."""
+    effects: dict[str, dict[str, str]] = {}
+    for name, found in changes.items():
+        for what, effect in found:
+            effects.setdefault(what, {})[name] = effect
+    return [Change(what, on_each(by_subject)) for what, by_subject in effects.items()]

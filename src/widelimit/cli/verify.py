@@ -13,6 +13,7 @@ from widelimit.kernels.model_file import load_model
 from widelimit.verify.effort import EFFORTS
 from widelimit.verify.report import html_report, json_report, ledger, terminal
 from widelimit.verify.run import run
+from widelimit.verify.subjects import IMAGES, MAX_IMAGES
 
 _WIDTH_OF_A_LOG = 120
 
@@ -40,6 +41,20 @@ def verify(
     ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
+    inputs: Annotated[
+        int | None,
+        typer.Option(
+            help=f"How many inputs the headline claims' finite networks run on: 2 to {MAX_IMAGES}, "
+            f"and {IMAGES} by default."
+        ),
+    ] = None,
+    pixels: Annotated[
+        int | None,
+        typer.Option(
+            help="The most pixels that those inputs have along an axis; by default the fewest, "
+            "from 4 up, that the model fits."
+        ),
+    ] = None,
 ) -> None:
     """Check the papers' claims against finite networks.
 
@@ -63,14 +78,16 @@ def verify(
         backend=backend,
         threads=threads,
         progress=True,
+        inputs=inputs,
+        pixels=pixels,
     )
     try:  # the files first: a closed pipe ends the program, and a full disk must not hide the table
         if json:
             with files.replacing(json) as file:
                 file.write(json_report.to_json(report).encode())
         if html:
-            named = {"--model": model, "--data": data}
-            options = [word for key, path in named.items() if path for word in (key, str(path))]
+            named = {"--model": model, "--data": data, "--inputs": inputs, "--pixels": pixels}
+            options = [word for key, value in named.items() if value for word in (key, str(value))]
             page = html_report.to_html(report, options + reader.as_arguments(), progress=True)
             with files.replacing(html) as file:
                 file.write(page.encode(errors="replace"))

@@ -1,117 +1,242 @@
 """Without pooling, weight sharing makes no difference to the GP."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import sympy as sp
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels import symbolic
-from widelimit.kernels.errors import by
-from widelimit.verify import decide, experiments
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.kernels.errors import InputError, by
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.layer_tables import type_name
+from widelimit.kernels.network import Network
+from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
+from widelimit.limits.monte_carlo import sample
+from widelimit.verify import changes, decide, experiments, in_words
+from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
+from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import WRONG_BY
 from widelimit.verify.lab import Lab
-from widelimit.verify.subjects import Subject, readout_pixels
+from widelimit.verify.subjects import IMAGES, Subject, readout_pixels
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
+_WIDTH = 4  # sharing shows in every network, so one narrow one serves
+_KINDS = (nn.Conv, nn.Local)
+_KERNELS = "CNN kernel - LCN kernel"
+_FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
 
 
 def objection(subject: Subject) -> str | None:
-    if not any(isinstance(layer, nn.Filtered) for layer in subject.layers):
-        return "the model has no conv or local layer"
-    pools = any(isinstance(layer, nn.Pool) for layer in subject.layers)
-    if pools or not isinstance(subject.readout, nn.Flatten | nn.Pixel):
-        return "the model pools over pixels, and the claim is about networks that do not"
-    return None
+    if any(isinstance(layer, nn.Affine) for layer in subject.before_readout):
+        return None
+    return "no layer with weights sees pixels, so there are no weights to share between them"
 
 
 def examine(lab: Lab) -> Findings:
-    return _symbolic(lab) + _numeric(lab) + lab.attempt(_finite)
+    written = _with_a_filter(lab.subject)
+    subject, swaps = _without_pooling(written)
+    findings = changes.to_run_on(lab.subject, lab.backend, lab.x.shape[1:-1], subject.large())
+    if swaps:
+        difference = changes.percent(decide.relative_difference(*_kernels(lab, written)))
+        effect = f"as written, the CNN's and LCN's kernels differ by {difference}"
+        findings.changes.insert(0, Change(changes.listed(swaps), effect))
+    findings += _symbolic(lab, subject) + _numeric(lab, subject) + _sharing(lab, subject)
+    return findings + lab.attempt(lambda _: _finite(lab, subject))
 
 
-def _symbolic(lab: Lab) -> Findings:
-    subject, pixels = lab.subject, lab.subject.small(_SYMBOLIC_PIXELS)
-    findings = Findings([_identity(lab, "CNN = LCN, as formulas", subject, pixels)])
-    weight_var, _ = symbolic.scales(1)
-    wrong = {weight_var: weight_var * (1 - sp.nsimplify(WRONG_BY))}
-    findings.controls.append(
-        _identity(lab, f"formulas, one variance {WRONG_BY:.0%} off", subject, pixels, wrong)
-    )
-    final = readout_pixels(subject.network, pixels) or ()
+def _with_a_filter(subject: Subject) -> Subject:
+    """If there is no other filter, dense layers on pixels are written as filters of one pixel."""
+    if any(isinstance(layer, nn.Filtered) for layer in subject.layers):
+        return subject
+    one_pixel = (1,) * (subject.images.ndim - 2)
+    on_pixels = sum(isinstance(layer, nn.Dense) for layer in subject.before_readout)
+
+    def as_conv(layer: nn.Primitive) -> nn.Primitive:
+        nonlocal on_pixels
+        if not (isinstance(layer, nn.Dense) and on_pixels):
+            return layer
+        on_pixels -= 1
+        return nn.Conv(one_pixel, **vars(layer))
+
+    return subject.changed(as_conv)
+
+
+def _without_pooling(subject: Subject) -> tuple[Subject, list[str]]:
+    """The subject that the claim is about, and what was swapped to get it."""
+
+    def as_filter(layer: nn.Primitive) -> nn.Primitive:
+        if isinstance(layer, nn.Pool):
+            return nn.Conv(layer.window, stride=layer.strides, padding=layer.padding)
+        return layer
+
+    swaps = []
+    if isinstance(subject.readout, nn.GlobalAvgPool | nn.Project):
+        swaps.append(f"flatten in place of {type_name(subject.readout)}")
+        subject = subject.flattened()
+    if any(isinstance(layer, nn.Pool) for layer in subject.layers):
+        swaps.append("filters in place of avg_pool")
+        subject = subject.changed(as_filter)
+    return subject, swaps
+
+
+def _symbolic(lab: Lab, subject: Subject) -> Findings:
+    pixels = subject.smallest(_SYMBOLIC_PIXELS)
+    subject, shape = subject.fitted(pixels), (*pixels, _SYMBOLIC_CHANNELS)
+    name = "CNN = LCN, as formulas"
+
+    def formulas(subject: Subject) -> list[SymbolicKernel]:
+        networks = (subject.with_filters(kind).network for kind in _KINDS)
+        return [symbolic_kernel(net, shape, symbolic_variances=True) for net in networks]
+
+    try:
+        cnn, lcn = formulas(subject)
+    except InputError as too_large:
+        return Findings([Check(name, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large))])
+
+    # The last layer's, since depth can make the kernel forget an earlier one.
+    weight_var, _ = symbolic.scales(sum(isinstance(layer, nn.Affine) for layer in subject.layers))
+    off = {weight_var: weight_var * (1 - sp.nsimplify(WRONG_BY))}
+    wrong = dataclasses.replace(lcn, steps={k: v.xreplace(off) for k, v in lcn.steps.items()})
+    controls = [_identity(lab, f"formulas, one variance {WRONG_BY:.0%} off", cnn, wrong)]
+
+    final = subject.reaching(pixels) or ()
     if math.prod(final) > 1:  # pooling one pixel is no pooling
         two_pixels = np.zeros(final)
         two_pixels.flat[:2] = 0.5
-        pooled = subject.with_readout(nn.Project(two_pixels))
-        findings.controls.append(_identity(lab, "formulas, two pixels pooled", pooled, pixels))
-    return findings
+        pooled = "formulas, two pixels pooled"
+        try:
+            pair = formulas(subject.with_readout(nn.Project(two_pixels)))
+            controls.append(_identity(lab, pooled, *pair))
+        except InputError as too_large:
+            controls.append(Check(pooled, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large)))
+    return Findings([_identity(lab, name, cnn, lcn)], controls)
 
 
-def _identity(
-    lab: Lab,
-    name: str,
-    subject: Subject,
-    pixels: tuple[int, ...],
-    in_lcn: Mapping[sp.Symbol, sp.Expr] | None = None,
-) -> Check:
-    steps, shape = symbolic.NamedSteps(symbolic_variances=True), (*pixels, _SYMBOLIC_CHANNELS)
-    try:
-        cnn = steps.kernel(subject.with_filters(nn.Conv).network, shape)
-        lcn = steps.kernel(subject.with_filters(nn.Local).network, shape, in_lcn)
-    except symbolic.TooLargeError:
-        detail = f"on {by(shape)} inputs the formula has over {symbolic.MAX_ENTRIES:,} steps"
-        return Check(name, "symbolic", Verdict.INCONCLUSIVE, detail=detail)
-    detail = f"{len(steps.names):,} steps in symbolic variances and two symbolic {by(shape)} inputs"
-    if cnn == lcn:
+def _identity(lab: Lab, name: str, cnn: SymbolicKernel, lcn: SymbolicKernel) -> Check:
+    """Formulas with the same steps are equal for all inputs and variances, by induction."""
+    inputs = f"two symbolic {by(cnn.x.shape)} inputs"
+    detail = f"{len(cnn.steps):,} steps in symbolic variances and {inputs}"
+    if cnn.result == lcn.result and cnn.steps == lcn.steps:
         return Check(name, "symbolic", Verdict.CONFIRMED, detail=detail)
+
     # Different formulas may still be equal, so refuting takes a point where they are not.
     generator = np.random.default_rng(lab.seed_for("counterexample"))
-    a, b = symbolic.evaluate(steps.definitions(), (cnn, lcn), lambda _: generator.uniform(0.5, 1.5))
-    difference = float(abs(a - b) / abs(a))
-    verdict = Verdict.REFUTED if difference > steps.resolution else Verdict.INCONCLUSIVE
+    x, y = generator.uniform(0.5, 1.5, (2, *cnn.x.shape))
+    steps = [*cnn.steps.values(), *lcn.steps.values()]
+    symbols = {symbol for step in steps for symbol in step.free_symbols}
+    variances = symbols - {*cnn.steps, *lcn.steps, *cnn.x.flat, *cnn.y.flat}
+    values = {symbol: generator.uniform(0.5, 1.5) for symbol in sorted(variances, key=str)}
+    a, b = (formula.evaluate(x, y, values) for formula in (cnn, lcn))
+    difference = abs(a - b) / abs(a)
+    verdict = Verdict.REFUTED if difference > decide.ROUNDING else Verdict.INCONCLUSIVE
     return Check(name, "symbolic", verdict, difference, detail=detail)
 
 
-def _numeric(lab: Lab) -> Findings:
-    subject = lab.subject
-    x = subject.at(subject.large())
+def _kernels(lab: Lab, subject: Subject) -> list[Array]:
+    """The CNN's and the LCN's, at the size for exact checks."""
+    pixels = subject.large()
+    subject, x = subject.fitted(pixels), subject.at(pixels)[:IMAGES]
+    return [lab.kernel(subject.with_filters(kind).network, x) for kind in _KINDS]
 
-    def compare(name: str, subject: Subject, factor: float = 1) -> Check:
-        cnn, lcn = (lab.kernel(subject.with_filters(k).network, x) for k in (nn.Conv, nn.Local))
-        return decide.equal(
-            name, decide.relative_difference(cnn, lcn * factor), subject.describe(x)
-        )
 
-    if math.prod(readout_pixels(subject.network, x.shape[1:-1]) or ()) > 1:
-        control = compare("kernels with pooling", subject.with_readout(nn.GlobalAvgPool()))
+def _numeric(lab: Lab, subject: Subject) -> Findings:
+    pixels = subject.large()
+    detail = subject.describe(subject.at(pixels)[:IMAGES])
+
+    def compare(name: str, cnn: Array, lcn: Array) -> Check:
+        return decide.equal(name, decide.relative_difference(cnn, lcn), detail)
+
+    cnn, lcn = _kernels(lab, subject)
+    if math.prod(subject.reaching(pixels) or ()) > 1:
+        pooled = _kernels(lab, subject.with_readout(nn.GlobalAvgPool()))
+        control = compare("kernels with pooling", *pooled)
     else:
-        control = compare(f"kernels, one {WRONG_BY:.0%} too small", subject, 1 - WRONG_BY)
-    return Findings([compare("CNN kernel - LCN kernel", subject)], [control])
+        control = compare(f"kernels, one {WRONG_BY:.0%} too small", cnn, lcn * (1 - WRONG_BY))
+    return Findings([compare(_KERNELS, cnn, lcn)], [control])
 
 
-def _finite(lab: Lab) -> Findings:
+def _sharing(lab: Lab, subject: Subject) -> Findings:
+    """What tells the two kinds apart at finite width: a CNN answers equal patches equally."""
+
+    def differences(kind: type[nn.Conv | nn.Local]) -> list[float]:
+        layers = dict.fromkeys(subject.with_filters(kind).layers)
+        return [
+            _at_equal_patches(lab, layer, axis)
+            for layer in layers
+            if isinstance(layer, nn.Filtered)
+            for axis in range(len(layer.filter))
+        ]
+
+    detail = f"each kind of filter in the model, along each axis, at width {_WIDTH}"
+    name = "outputs' difference at equal patches"
+    return Findings(
+        [decide.equal(f"finite CNNs: {name}", max(differences(nn.Conv)), detail)],
+        [decide.equal(f"finite LCNs: {name}", min(differences(nn.Local)), detail)],
+    )
+
+
+def _at_equal_patches(lab: Lab, layer: nn.Conv | nn.Local, axis: int) -> float:
+    """The relative difference between neighbouring outputs of one layer, on a constant image."""
+    # Along `axis` the image is so long that the two middle patches meet no padding.
+    pixels = list(layer.extent)
+    pixels[axis] = 2 * layer.extent[axis] + 4 * layer.strides[axis]
+    # With a variance of 0, weights would be equal whether or not they are shared.
+    network = Network(dataclasses.replace(layer, weight_var=1.0), nn.Flatten())
+    outputs = sample(
+        network,
+        np.ones((1, *pixels, 1)),
+        width=_WIDTH,
+        draws=1,
+        seed=lab.seed_for("equal patches"),
+        backend=lab.backend,
+        progress=False,
+    )
+    shape = readout_pixels(network, tuple(pixels)) or ()
+    along = np.moveaxis(outputs.reshape(*shape, _WIDTH), axis, 0)
+    middle = len(along) // 2
+    return float(np.abs(along[middle] - along[middle - 1]).max() / np.abs(along).max())
+
+
+def _finite(lab: Lab, subject: Subject) -> Findings:
     """Each kind of finite network against the other kind's kernel."""
-    cnn, lcn = (lab.subject.with_filters(kind).network for kind in (nn.Conv, nn.Local))
+    subject = subject.fitted(lab.x.shape[1:-1])
+    cnn, lcn = (subject.with_filters(kind).network for kind in _KINDS)
     tests = []
-    for name, other, finite, exact in (("CNN", "LCN", cnn, lcn), ("LCN", "CNN", lcn, cnn)):
+    for name, kind, finite, exact in ((_FINITE[0], "CNN", cnn, lcn), (_FINITE[1], "LCN", lcn, cnn)):
         ladder, limit = lab.ladder(finite, lab.limit(finite)), lab.limit(exact)
-        wrong = f"finite {name}s, kernel {WRONG_BY:.0%} too small"
+        wrong = f"finite {kind}s, kernel {WRONG_BY:.0%} too small"
         tests += [
-            experiments.kernel_test(lab, f"finite {name}s - {other} kernel", ladder, limit),
+            experiments.kernel_test(lab, name, ladder, limit),
             experiments.wrong_kernel_control(lab, wrong, ladder, limit),
         ]
     return lab.run(tests)
+
+
+def _confirmed(findings: Findings) -> str:
+    return (
+        "Without pooling, sharing weights makes no difference to the limit: the convolutional and "
+        "the locally connected network have the same formula, and their computed kernels differ by "
+        f"{changes.percent(in_words.largest(findings, _KERNELS))}. Finite networks of each kind, "
+        f"which do differ, tend to within {changes.percent(in_words.largest(findings, *_FINITE))} "
+        "of the other kind's kernel."
+    )
 
 
 CLAIM = Claim(
     id="cnn-equals-lcn",
     order=3,
     source="Novak et al. 2019, Section 5.1, Eq. 7 and 16",
+    section=sections.EQUIVARIANCE,
     statement="Without pooling, a convolutional network and a locally connected one have the "
     "same GP.",
     formula=r"K^{\mathrm{CNN}}_{\alpha\alpha}(x, y) = K^{\mathrm{LCN}}_{\alpha\alpha}(x, y)",
     methods=("symbolic", "exact", "statistical"),
+    calls=("nngp", "sample", "symbolic_kernel"),
+    in_words=in_words.by_verdict(
+        "a convolutional and a locally connected network have the same limit", _confirmed
+    ),
     objection=objection,
     examine=examine,
 )

@@ -1,90 +1,280 @@
-"""The Monte Carlo kernel's variance is proportional to 1/(M n)."""
+"""The variance of `monte_carlo` is proportional to 1/(M n), and is the one that it reports.
+
+Variances are summed over the kernel's entries, each relative to the limit's diagonal (Eq. 126).
+"""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from widelimit.kernels.inputs import Array
-from widelimit.limits import gaussianity, rates
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import experiments
-from widelimit.verify.bench import RUNGS
-from widelimit.verify.claim import Claim, Findings
-from widelimit.verify.lab import Lab, Test
+from widelimit.limits import rates
+from widelimit.limits.monte_carlo import monte_carlo
+from widelimit.verify import changes, decide, experiments, in_words
+from widelimit.verify.bench import Rung, UndecidableError, pilot_of
+from widelimit.verify.claim import Check, Claim, Findings, Plot, Verdict
+from widelimit.verify.claims.novak2019 import sections
+from widelimit.verify.lab import TRUNCATION, Lab
 
-_Estimator = Callable[[Array, int], Array]
+_FEW, _MANY = 128, 2000  # the values of M; the first is one block of a random stream
+_CHECKS = 6  # that share the error rate
+_PILOT = 1024  # networks of the narrowest width
+_PILOT_ERROR = 1.25  # a pilot may underestimate a variance
+_DIRECTIONS, _FAINTEST = 12, 1e-4  # principal components of K_n; the least variance, relatively
+_EXPONENT = "reported variance: exponent in n"
 
 
-def _averaged(kernels: Array, draws: int) -> Array:
-    """Independent copies of K_{n,M} for M = `draws` (Eq. 21)."""
-    whole = kernels[: len(kernels) // draws * draws]
-    return np.asarray(whole.reshape(-1, draws, *kernels.shape[1:]).mean(axis=1))
+class _Runs(NamedTuple):
+    """What calls of `monte_carlo` with independent seeds returned: (calls, entries)."""
+
+    rung: Rung
+    draws: int
+    errors: Array  # the mean, less the limit
+    variances: Array  # the square of the standard error
+    detail: str
+
+    @property
+    def networks(self) -> int:
+        return self.draws * len(self.errors)
+
+    def variance_of_one(self, noise: float) -> rates.Estimate:
+        """M times the reported variance. `noise` is the relative variance of one draw's share."""
+        value = self.draws * self.variances.sum(axis=1).mean(keepdims=True)
+        return rates.Estimate(value, value**2 * noise / self.networks)
 
 
-def _one_network_repeated(kernels: Array, draws: int) -> Array:
-    """What Eq. 21 would give if every draw reused the first one's seed."""
-    return _averaged(kernels[np.arange(len(kernels)) // draws * draws], draws)
+def _scatter_name(draws: int) -> str:
+    return f"M = {draws:,}: M x variance over seeds / one network's"
+
+
+def _stderr_name(draws: int) -> str:
+    return f"M = {draws:,}: reported / true stderr"
 
 
 def examine(lab: Lab) -> Findings:
-    network, margin = lab.subject.network, lab.effort.exponent
+    return changes.to_run_on(lab.subject, lab.backend, lab.x.shape[1:-1]) + lab.attempt(_finite)
+
+
+def _finite(lab: Lab) -> Findings:
+    network = lab.subject.fitted(lab.x.shape[1:-1]).network
     limit = lab.limit(network)
     ladder = lab.ladder(network, limit)
-    directions, counts = gaussianity.directions(limit), [2**step for step in range(RUNGS)]
+    # The law in M is exact at every width, so a second look needs no wider networks for it.
+    narrowest = Rung.of(network, ladder[0].width // lab.widening)
+    findings, drawn = _in_draws(lab, narrowest, limit)
+    if decide.conclude(findings) is Verdict.REFUTED:
+        return findings
+    return findings + lab.attempt(lambda _: _in_width(lab, ladder, limit, drawn))
 
-    def errors(draws: Draws) -> Array:
-        """K_n - K, relative to K along each direction. The rates are the same in every norm, and
-        this one needs half the draws of Frobenius's, which one direction dominates."""
-        return gaussianity.projected(draws.kernels - limit, directions)
 
-    def in_draws(name: str, estimator: _Estimator, room: float | None = None) -> Test:
-        def variances(draws: Sequence[Draws]) -> list[rates.Estimate]:
-            return list(map(rates.total_variance, map(estimator, map(errors, draws), counts)))
+def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
+    """The scatter over seeds, and the reported error, against K_n drawn without `monte_carlo`."""
+    rate = lab.error_rate / _CHECKS
+    # The ratios that an exponent at the edge of its margin builds up over two decades, and one.
+    scatter_margin = 100**lab.effort.exponent
+    variance_margin = 10**lab.effort.exponent
 
-        rungs = [dataclasses.replace(ladder[0], stream=f"M = {count}") for count in counts]
-        return Test(
-            name,
-            rungs,
-            lambda draws: rates.exponent(counts, variances(draws)),
-            margin,
-            target=-1,
-            room=room,
-            groups=counts,
-            asymptotic=False,
-            picture=lambda draws, _: experiments.power_law(
-                "draws M", "variance", counts, variances(draws)
-            ),
+    pilot = _pilot(lab, rung, limit, _PILOT)
+    noise = _noise(pilot)
+    # Half of the variance allowed goes to the reference, and half to the calls.
+    room = min(math.log(variance_margin), math.log(4 / variance_margin))
+    networks = max(_draws_needed(2 * noise, room, rate), 2 * _PILOT)
+    directions = _whitening(pilot).shape[1]
+    calls = 1 + math.ceil(_freedom_needed(scatter_margin, rate) / directions)
+    more_calls = max(calls, math.ceil(networks / _FEW))
+    _afford(lab, {rung: networks + more_calls * _FEW + calls * _MANY}, share=0.5)
+
+    reference = experiments.relative(lab.draw({rung: networks})[0].kernels, limit)
+    true_variance, whitening = rates.total_variance(reference), _whitening(reference)
+    few = _call(lab, rung, limit, _FEW, more_calls, share=0.1)
+    many = _call(lab, rung, limit, _MANY, calls, share=0.6)
+
+    def scatter(runs: _Runs) -> tuple[float, int]:
+        """Means of many draws are Gaussian, so this is chi-squared over its degrees of freedom."""
+        deviations = (runs.errors - runs.errors.mean(axis=0)) @ whitening
+        freedom = (len(deviations) - 1) * whitening.shape[1]
+        return float(np.square(deviations).sum() / freedom), freedom
+
+    def scatter_check(name: str, runs: _Runs, draws: int) -> Check:
+        variance, freedom = scatter(runs)
+        quantiles = special.chdtri(freedom, [rate / 2, 1 - rate / 2]) / freedom
+        ratio = draws * variance
+        margin = (1 / scatter_margin, scatter_margin)
+        return _check(name, ratio, ratio / quantiles, margin, runs.detail)
+
+    def stderr_check(name: str, runs: _Runs, factor: float = 1) -> Check:
+        reported = runs.variance_of_one(_noise(reference))
+        fit = rates.combine(np.array([0.5, -0.5]), [reported.log(), true_variance.log()])
+        ratios = factor * np.exp(_with_interval(fit, rate))
+        margin = (variance_margin**-0.5, variance_margin**0.5)
+        detail = f"{runs.detail}; against {networks:,} other networks"
+        return _check(name, ratios[0], ratios[1:], margin, detail)
+
+    points = [(1.0, len(reference) * whitening.shape[1]), scatter(few), scatter(many)]
+    estimates = [rates.Estimate(np.array([v]), np.array([2 * v**2 / f])) for v, f in points]
+    plot = experiments.power_law("draws M", "variance over seeds", [1, _FEW, _MANY], estimates)
+    evidence = [
+        scatter_check(_scatter_name(_FEW), few, _FEW),
+        dataclasses.replace(scatter_check(_scatter_name(_MANY), many, _MANY), plot=plot),
+        stderr_check(_stderr_name(_FEW), few),
+        stderr_check(_stderr_name(_MANY), many),
+    ]
+    controls = [
+        scatter_check(f"{_FEW} networks reused for M = {_MANY:,}", few, _MANY),
+        stderr_check("stderr halved", many, 0.5),
+    ]
+    return Findings(evidence, controls), many
+
+
+def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> Findings:
+    """A call at each of three widths, unless `drawn` serves. The middle one is for the control."""
+    rate, margin = lab.error_rate / _CHECKS, lab.effort.exponent
+    rungs = [dataclasses.replace(ladder[at], in_span=at > 0) for at in (0, 1, -1)]
+    widths = [rung.width for rung in rungs]
+    growth = widths[-1] // widths[0]
+    span = math.log(growth)
+
+    noises = [
+        _noise(_pilot(lab, rung, limit, max(_PILOT * widths[0] // rung.width, _PILOT // 4)))
+        for rung in rungs
+    ]
+    # A third of the variance allowed goes to the cheap narrow networks.
+    room = margin * (1 - TRUNCATION) * span
+    counts = [
+        max(_draws_needed(noise / share, room, rate), decide.FEWEST_DRAWS)
+        for noise, share in zip(noises, (1 / 3, 2, 2 / 3), strict=True)
+    ]
+    needed = dict(zip(rungs, counts, strict=True))
+    runs = []
+    if drawn.rung == rungs[0] and drawn.networks >= counts[0]:
+        runs.append(drawn)
+        del needed[drawn.rung]
+    _afford(lab, needed, share=0.5)
+    runs += [_call(lab, rung, limit, count, 1, share=0.1) for rung, count in needed.items()]
+    variances = [each.variance_of_one(noise) for each, noise in zip(runs, noises, strict=True)]
+
+    def detail(other: int) -> str:
+        return (
+            f"monte_carlo with {runs[0].networks:,} networks of width {widths[0]} and "
+            f"{runs[other].networks:,} of width {widths[other]} (in span) on "
+            f"{lab.subject.describe(lab.x)}"
         )
 
-    def at_constant_product(name: str, estimator: _Estimator, room: float | None = None) -> Test:
-        def error(draws: Draws, count: int) -> rates.Estimate:  # Eq. 126, in the norm above
-            return rates.mean(np.square(estimator(errors(draws), count)).sum(axis=1)).log()
+    def exponent_check(name: str, other: int, plot: Plot | None = None) -> Check:
+        fit = rates.exponent([1, growth], [variances[0], variances[other]])
+        value, *ends = _with_interval(fit, rate)
+        check = _check(name, value, ends, (-1 - margin, -1 + margin), detail(other))
+        return dataclasses.replace(check, plot=plot)
 
-        def measure(draws: Sequence[Draws]) -> rates.Fit:
-            against_widest = np.vstack([np.eye(RUNGS - 1), -np.ones(RUNGS - 1)])
-            return rates.combine(against_widest, list(map(error, draws, counts[::-1])))
-
-        # The ratio that an exponent at the edge of its margin would build up over the ladder.
-        return Test(
-            name, ladder, measure, margin * span, room=room, groups=counts[::-1], exponentiate=True
+    def squared_error(at: int, draws: int) -> rates.Estimate:
+        """Eq. 126 for M = `draws`: the variance, and the square of the bias."""
+        noise = variances[at].value[0] / runs[at].networks
+        bias = np.square(runs[at].errors.mean(axis=0)).sum() - noise
+        return rates.Estimate(
+            variances[at].value / draws + bias,
+            variances[at].variance / draws**2 + 4 * max(bias, 0) * noise + 2 * noise**2,
         )
 
-    span = math.log(counts[-1])
-    in_width = experiments.rate_test(
-        lab, "variance: exponent in n", ladder, lambda draws: rates.total_variance(errors(draws))
+    errors = [squared_error(0, growth).log(), squared_error(-1, 1).log()]
+    ratio, *ends = np.exp(_with_interval(rates.combine(np.array([1, -1]), errors), rate))
+    edges = (growth**-margin, growth**margin)
+    plot = experiments.power_law("width n", "M x reported variance", widths, variances)
+    evidence = [
+        exponent_check(_EXPONENT, -1, plot),
+        _check("error ratio at constant Mn", ratio, ends, edges, detail(-1)),
+    ]
+    return Findings(evidence, [exponent_check(f"twice the width taken for {growth} times", 1)])
+
+
+def _call(lab: Lab, rung: Rung, limit: Array, draws: int, calls: int, share: float) -> _Runs:
+    """`share` is that of the progress bar."""
+    explicit = lab.ensemble(rung).network.explicit
+    errors, variances = [], []
+    for call in range(calls):
+        found = monte_carlo(
+            rung.network,
+            lab.x,
+            width=rung.widths,
+            draws=draws,
+            seed=lab.seed_for(("monte_carlo", rung.widths, draws, calls, call)),
+            weight_free=not explicit,
+            backend=lab.backend,
+            progress=False,
+        )
+        errors.append(experiments.relative(found.mean - limit, limit))
+        variances.append(experiments.relative(found.stderr, limit) ** 2)
+        lab.bar.advance(share / calls)
+    width = f"{rung.width}" if explicit else f"{rung.width} (in span)"
+    detail = (
+        f"{calls:,} calls of monte_carlo, each with {draws:,} networks of width {width}, on "
+        f"{lab.subject.describe(lab.x)}"
     )
-    repeated = "one network reused M times"
-    return lab.run(
-        [
-            in_draws("variance: exponent in M", _averaged),
-            in_width,
-            at_constant_product("error ratio at constant Mn", _averaged),
-            in_draws(f"{repeated}: exponent", _one_network_repeated, 1 - margin),
-            experiments.narrow_layer_control(in_width),
-            at_constant_product(f"{repeated}: ratio", _one_network_repeated, (0.9 - margin) * span),
-        ]
+    return _Runs(rung, draws, np.array(errors), np.array(variances), detail)
+
+
+def _pilot(lab: Lab, rung: Rung, limit: Array, count: int) -> Array:
+    lab.afford_pilot({rung: count})
+    entries = experiments.relative(lab.draw({pilot_of(rung): count})[0].kernels, limit)
+    if entries.std(axis=0).max() <= decide.ROUNDING:
+        raise UndecidableError("every network has the same kernel, so there is no variance to fall")
+    return entries
+
+
+def _noise(entries: Array) -> float:
+    """The relative variance of an estimate of the total variance, times the draws behind it."""
+    return float(rates.total_variance(entries).log().variance[0]) * len(entries)
+
+
+def _whitening(entries: Array) -> Array:
+    """Columns that turn K_n's entries into uncorrelated numbers of variance 1."""
+    variances, directions = np.linalg.eigh(np.cov(entries.T))
+    kept = np.flatnonzero(variances > _FAINTEST * variances[-1])[-_DIRECTIONS:]
+    return np.asarray(directions[:, kept] / np.sqrt(variances[kept]))
+
+
+def _draws_needed(noise: float, room: float, rate: float) -> int:
+    return math.ceil(_PILOT_ERROR * noise / decide.stderr_needed(room, rate) ** 2)
+
+
+def _freedom_needed(margin: float, rate: float) -> int:
+    """The degrees of freedom at which a true ratio is confirmed, and the control's refuted."""
+    room = min(margin, _MANY / _FEW / margin)
+    freedom = np.arange(1, 10_000)
+    high, low = (special.chdtri(freedom, p) for p in (rate / 2, 1 - rate / 2))
+    above, below = (special.chdtri(freedom, p) for p in (decide.MISS_RATE, 1 - decide.MISS_RATE))
+    return int(freedom[np.argmax(np.maximum(high / below, above / low) <= room)])
+
+
+def _afford(lab: Lab, counts: dict[Rung, int], share: float) -> None:
+    shortfall = lab.cost(counts) / (share * lab.effort.budget)
+    if shortfall > 1:
+        raise UndecidableError(f"deciding takes {shortfall:.1f} times this effort's budget")
+
+
+def _with_interval(fit: rates.Fit, rate: float) -> Array:
+    """The value, and the ends of its interval."""
+    return np.asarray(fit.value + decide.critical_value(rate) * fit.stderr * np.array([0, -1, 1]))
+
+
+def _check(
+    name: str, value: float, ends: Array | Sequence[float], margin: tuple[float, float], detail: str
+) -> Check:
+    low, high = map(float, ends)
+    verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
+    return Check(name, "statistical", verdict, float(value), (low, high), margin, detail)
+
+
+def _confirmed(findings: Findings) -> str:
+    return (
+        "The Monte Carlo kernel's variance falls as 1/(Mn): over seeds, that of "
+        f"{_MANY:,} networks is {in_words.each(findings, _scatter_name(_MANY), '.2f')} times "
+        f"what 1/M predicts, and its exponent in the width n is "
+        f"{in_words.each(findings, _EXPONENT, '.2f')}. The standard error that it reports is "
+        f"{in_words.each(findings, _stderr_name(_MANY), '.2f')} times the true one."
     )
 
 
@@ -92,10 +282,15 @@ CLAIM = Claim(
     id="mc-variance-rate",
     order=2,
     source="Novak et al. 2019, Section 4, Eq. 21 and 126",
+    section=sections.MONTE_CARLO,
     statement="The Monte Carlo kernel of M networks of width n has variance proportional to "
     "1/(Mn), so its error is nearly constant at constant Mn.",
     formula=r"\mathrm{Var}\, K_{n,M} \propto 1/(Mn)",
     methods=("statistical",),
+    calls=("monte_carlo", "nngp"),
+    in_words=in_words.by_verdict(
+        "the Monte Carlo kernel has the variance that it reports, falling as 1/(Mn)", _confirmed
+    ),
     objection=experiments.needs_hidden_layer,
     examine=examine,
 )
