@@ -40,12 +40,12 @@ def to_run_on(
     """The changes that fit a subject to the sizes of a claim's finite networks and exact checks."""
     full, changes = subject.images.shape[1:-1], []
     if finite != full:
-        what = f"finite networks on inputs downsampled to {by(finite)}"
+        what = f"finite networks on inputs downsampled to {_size(finite)}"
         if subject.fitted(finite).readout != subject.readout:
             what += ", with the readout scaled to match"
         changes.append(Change(what, _effect_of_size(subject, backend, finite)))
-    if exact not in (None, full):
-        what = f"exact checks on inputs downsampled to {by(exact)}"
+    if exact and exact != full:
+        what = f"exact checks on inputs downsampled to {_size(exact)}"
         changes.append(Change(what, _effect_of_size(subject, backend, exact)))
     if subject.added_dense:
         network, x = subject.fitted(finite).network, subject.at(finite)[:IMAGES]
@@ -56,6 +56,10 @@ def to_run_on(
     return Findings(changes=changes)
 
 
+def _size(pixels: tuple[int, ...]) -> str:
+    return by(pixels) if len(pixels) > 1 else f"{pixels[0]} pixels"
+
+
 def _effect_of_size(subject: Subject, backend: str, pixels: tuple[int, ...]) -> str:
     """Against the full size or, where that is beyond exact checks, the largest that they use."""
     reference = subject.large()
@@ -64,7 +68,7 @@ def _effect_of_size(subject: Subject, backend: str, pixels: tuple[int, ...]) -> 
     if reference == pixels:
         return "not measured, since the model fits no other size within the limit of exact checks"
     moved = _correlations(subject, backend, pixels) - _correlations(subject, backend, reference)
-    against = by(reference)
+    against = _size(reference)
     if reference != subject.images.shape[1:-1]:
         against += " (the full size is beyond exact checks)"
     return f"against {against}, the kernel's correlations move by up to {np.abs(moved).max():.2g}"

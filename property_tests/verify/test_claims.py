@@ -22,10 +22,12 @@ def verdicts(*ids, **keys):
     return {o.claim.id: o.verdict for o in run(ids, effort="quick", **keys).outcomes}
 
 
-def test_the_claims_that_apply_run_on_a_users_network_and_data():
+def test_the_four_headline_claims_run_on_a_users_network_and_data():
     report = run(model=SMALL, data=normal(5, 6, 2), effort="quick")
-    assert [o.verdict for o in report.outcomes] == [Verdict.CONFIRMED] * 3
-    assert "pools over pixels" in report.skipped["cnn-equals-lcn"]
+    assert [o.verdict for o in report.outcomes] == [Verdict.CONFIRMED] * 4
+    assert not any(catalog()[claim].is_headline for claim in report.skipped)
+    for outcome in report.outcomes:
+        assert "not decided" not in outcome.claim.in_words(outcome.findings)
 
 
 def test_the_suite_takes_the_whole_layer_language():

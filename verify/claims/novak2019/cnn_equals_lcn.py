@@ -41,7 +41,7 @@ def examine(lab: Lab) -> Findings:
     if swaps:
         difference = changes.percent(decide.relative_difference(*_kernels(lab, written)))
         effect = f"as written, the CNN's and LCN's kernels differ by {difference}"
-        findings.changes.insert(0, Change(changes.listed(swaps), effect))
+        findings.changes.insert(0, Change(", ".join(swaps), effect))
     findings += _symbolic(lab, subject) + _numeric(lab, subject) + _sharing(lab, subject)
     return findings + lab.attempt(lambda _: _finite(lab, subject))
 

@@ -45,7 +45,7 @@ def examine(lab: Lab) -> Findings:
     size = _whole_periods(subject, lab.subject.large())
     findings = changes.to_run_on(lab.subject, lab.backend, lab.x.shape[1:-1], size)
     if swaps:
-        findings.changes.insert(0, Change(changes.listed(swaps), _effect_as_written(lab)))
+        findings.changes.insert(0, Change(", ".join(swaps), _effect_as_written(lab)))
     findings += _invariance(lab, subject, size) + _mean_over_shifts(lab, subject)
     return findings + lab.attempt(lambda _: _value(lab, subject.network))
 
@@ -54,9 +54,9 @@ def _invariant(subject: Subject) -> tuple[Subject, list[str]]:
     """The subject that the claim is about, and what was swapped to get it."""
     layers, readout, swaps = subject.layers, subject.readout, []
     paddings = {layer.padding for layer in layers if isinstance(layer, nn.Filtered | nn.Pool)}
-    others = [word for key, word in (("same", "zeros"), ("valid", "none")) if key in paddings]
+    others = [word for key, word in (("same", "zeros"), ("valid", "valid")) if key in paddings]
     if others:
-        swaps.append(f"circular padding in place of {' or '.join(others)}")
+        swaps.append(f"circular padding in place of {' and '.join(others)}")
     if readout and not isinstance(readout, nn.GlobalAvgPool):
         swaps.append(f"global_avg_pool in place of {type_name(readout)}")
     if any(isinstance(layer, nn.Local) for layer in layers):
