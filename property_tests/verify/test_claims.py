@@ -69,7 +69,8 @@ def test_mmd_agrees_with_the_authors_within_the_errors(function, depth):
 
 def test_a_dropped_bias_in_the_kernel_is_refuted(monkeypatch):
     monkeypatch.setattr(rules, "CONV", rules.CONV - rules.bias_var)
-    found = verdicts("convergence-in-distribution", model=SMALL, data=normal(5, 4, 2))
+    net = wl.Network(wl.Conv([3], bias_var=0.2), wl.Activation("relu"), wl.Flatten(), wl.Dense())
+    found = verdicts("convergence-in-distribution", model=net, data=normal(5, 4, 2))
     assert found == {"convergence-in-distribution": Verdict.REFUTED}
 
 

@@ -86,7 +86,8 @@ def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
 def _outputs_needed(lab: Lab, rung: Rung, directions: Array) -> int:
     """So many that a sample variance's own noise, 2 / outputs, is no more than that of K_n."""
     (pilot,) = lab.draw({pilot_of(rung): decide.FEWEST_DRAWS})
-    noise = float(gaussianity.projected(pilot.kernels, directions).var(axis=0).mean())
+    variances = gaussianity.projected(pilot.kernels, directions)
+    noise = float(variances.var(axis=0).sum() / np.square(variances.mean(axis=0)).sum())
     return max(math.ceil(2 / max(noise, 2 / _MOST_OUTPUTS)), _FEWEST_OUTPUTS)
 
 
