@@ -12,22 +12,24 @@ import sympy as sp
 from numpy.typing import ArrayLike
 
 from widelimit.kernels import devices, machine
+from widelimit.kernels import layers as nn
 from widelimit.kernels.errors import InputError, fraction, shown, variance, whole_number
 from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.network import Network
+from widelimit.kernels.network import Network, every_layer
 from widelimit.kernels.progress import Progress
-from widelimit.limits import control_variates, rates
+from widelimit.limits import control_variates
 from widelimit.limits.finite import FiniteNetwork, hidden_layers
 from widelimit.limits.monte_carlo import monte_carlo
 from widelimit.verify import decide, sequential
-from widelimit.verify.bench import Bench, Rung, UndecidableError, pilot_of
+from widelimit.verify.bench import Bench, Rung, UndecidableError, blaming, pilot_of
 from widelimit.verify.claim import Verdict
 from widelimit.verify.effort import EFFORTS, Effort
+from widelimit.verify.preconditions import samples
 from widelimit.verify.sequential import KernelCheck
 
 MAX_INPUTS = 256
 _SECONDS_A_KEPT_VALUE = 1e-6  # so that the default budget keeps at most 2.4 GB
-_ADVICE = " Use fewer or smaller inputs, a wider tolerance or a larger budget."
+_ADVICE = "Use fewer or smaller inputs, a wider tolerance or a larger budget."
 
 
 def check_kernel(
@@ -47,8 +49,14 @@ def check_kernel(
 
     `claimed` is an (N, N) matrix, or a function that makes one from `x` or from `x, x`. Finite
     networks are drawn until every entry is shown to be within the tolerance, relative to the
-    diagonal, or one beyond it, or until `budget` nominal core-seconds are spent. The chance of a
-    wrong verdict is at most `error_rate`.
+    diagonal, or one beyond it, or until `budget` nominal core-seconds are spent. An output of
+    variance 0 leaves no tolerance: its entries must be 0.
+
+    The chance of a wrong verdict is at most `error_rate`, on four conditions: enough units fire
+    for each input; enough tell apart each pair whose difference the network magnifies; the mean
+    kernel follows a + b/n; and its tails allow a normal interval, corrected for skewness. Each is
+    tested. Where one fails the networks or the intervals are widened, or the verdict is
+    "inconclusive" and `detail` says why.
     """
     inputs = few_inputs(x, net)
     tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
@@ -59,17 +67,16 @@ def check_kernel(
 
     with machine.using(threads), Progress("budget", effort.budget, show=progress) as bar:
         try:
+            distinct, copies = _distinct(inputs, net)
+            bench = Bench(distinct, effort, (seed,), backend, bar)
             if hidden_layers(net):
-                bench = Bench(inputs, effort, (seed,), backend, bar)
-                ladder = _ladders(bench, net, matrix)
-                found = sequential.settle(ladder, tolerance, error_rate, effort.budget)
+                found = _with_hidden_layers(bench, net, copies, matrix, error_rate)
             else:
+                bench.require_precision(net, has_limit=False)
                 found = _without_hidden_layers(net, inputs, matrix, tolerance)
         except UndecidableError as error:
-            nothing, detail = np.full(count**2, np.nan), f"Nothing was decided: {error}."
-            found = sequential.Decision(Verdict.INCONCLUSIVE, nothing, nothing, 0, (), detail)
+            found = sequential.Decision.none(count**2, error)
     difference, radius = (part.reshape(count, count) for part in (found.difference, found.radius))
-    detail = found.detail + _ADVICE * (found.verdict is Verdict.INCONCLUSIVE)
     return KernelCheck(
         found.verdict.value,
         difference,
@@ -78,7 +85,7 @@ def check_kernel(
         error_rate,
         found.draws,
         found.widths,
-        detail,
+        found.explained(_ADVICE),
     )
 
 
@@ -98,26 +105,68 @@ def effort_for(tolerance: float, budget: float) -> Effort:
     ratio = min(tolerance / usual.covariance, 1.5)
     least, fluctuation = math.ceil(usual.least_width / ratio), usual.fluctuation * ratio
     return dataclasses.replace(
-        usual, name="", least_width=least, fluctuation=fluctuation, budget=budget
+        usual,
+        name="",
+        covariance=tolerance,
+        least_width=least,
+        fluctuation=fluctuation,
+        budget=budget,
     )
 
 
-def scale_of(kernel: Array) -> Array:
-    """sqrt(K[i, i] K[j, j]). An output of variance 0 borrows the largest."""
-    variances = np.diag(kernel)
-    sd = np.sqrt(np.where(variances > 0, variances, variances.max() or 1))
-    return np.outer(sd, sd)
+def relative(values: Array, kernel: Array) -> Array:
+    """values[..., i, j] / sqrt(K[i, i] K[j, j]). On a scale of 0, all but 0 is infinite."""
+    sds = np.sqrt(np.diag(kernel))
+    with np.errstate(all="ignore"):
+        return np.where(values == 0, 0, values / sds[:, None] / sds)
 
 
-def _ladders(bench: Bench, net: Network, claimed: Array) -> Callable[[int], sequential.Ladder]:
-    def ladder(widening: int) -> sequential.Ladder:
+def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
+    """The inputs without repeats, which rounding could part, and where each input is among them."""
+    if any(isinstance(layer, nn.Dropout) for layer in every_layer(net)):  # each has its own mask
+        return x, np.arange(len(x))
+    rows = x.reshape(len(x), -1)
+    _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    kept, copies = np.unique(firsts[groups.ravel()], return_inverse=True)
+    return x[kept], copies
+
+
+def _with_hidden_layers(
+    bench: Bench, net: Network, copies: Array, claimed: Array, error_rate: float
+) -> sequential.Decision:
+    reference = _Reference(bench, net, copies, claimed)
+    tolerance, budget = bench.effort.covariance, bench.effort.budget
+    found = sequential.settle(reference.ladder, tolerance, error_rate, budget)
+    if found.verdict is Verdict.CONFIRMED and reference.rounded.any():
+        i, j = np.argwhere(reference.rounded)[0]
+        return found._replace(
+            verdict=Verdict.INCONCLUSIVE,
+            detail=f"K[{i}, {j}] is {claimed[i, j]:.1g}, though one of its outputs is always 0. "
+            "All else is within the tolerance.",
+            advice="If that is rounding, set it to 0.",
+        )
+    return found
+
+
+class _Reference:
+    """Finite networks on the distinct inputs, against a claim on all the inputs."""
+
+    def __init__(self, bench: Bench, net: Network, copies: Array, claimed: Array) -> None:
+        self._bench, self._net, self._claimed = bench, net, claimed
+        self._entries = np.ix_(copies, copies)
+        # Entries of a blank output that are not 0, but are as small as the others' rounding
+        self.rounded = np.zeros(claimed.shape, bool)
+
+    def ladder(self, widening: int) -> sequential.Ladder:
+        bench, count = self._bench, len(self._bench.x)
         bench.widening = widening
-        rungs = bench.ladder(net)
+        rungs = bench.ladder(self._net)
         fewest = bench.fewest(rungs[0], 2)
-        kept = (2 * len(rungs[0].widths) + 1) * claimed.size + len(claimed) * rungs[-1].outputs
-        costs = np.array([bench.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs])
-        if costs[-1] * fewest > bench.effort.budget:
-            raise UndecidableError(f"networks of width {rungs[-1].width:,} exceed the budget")
+        kept = (2 * len(rungs[0].widths) + 1) * count**2 + count * rungs[-1].outputs
+        with blaming(bench.need):
+            costs = np.array([bench.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs])
+            if costs.sum() * fewest > bench.effort.budget:
+                raise UndecidableError(f"networks of width {rungs[-1].width:,} exceed the budget")
 
         def kernels(counts: dict[Rung, int]) -> list[Array]:
             new = [bench.ensemble(rung).missing(count) for rung, count in counts.items()]
@@ -126,18 +175,27 @@ def _ladders(bench: Bench, net: Network, claimed: Array) -> Callable[[int], sequ
             drawn = bench.draw(counts, share=float(new @ costs[-len(new) :]))
             return [control_variates.denoised(d.kernels, d.surprises) for d in drawn]
 
-        scale = scale_of(kernels({pilot_of(rungs[-1]): fewest})[0].mean(axis=0))
+        pilot = kernels({pilot_of(rungs[-1]): fewest})[0].mean(axis=0)
+        theirs = relative(self._claimed, pilot[self._entries])
+        self.rounded = np.isinf(theirs) & (abs(self._claimed) < decide.ROUNDING * pilot.max())
+        theirs[self.rounded] = 0
 
-        def estimate(counts: list[int]) -> list[rates.Estimate]:
+        def estimate(counts: list[int]) -> list[samples.Mean]:
             drawn = kernels(dict(zip(rungs, counts, strict=True)))
-            # The claim enters after the variances, which a huge one would round away.
-            means = (rates.mean(-each / scale) for each in drawn)
-            return [m._replace(value=m.value + (claimed / scale).ravel()) for m in means]
+            return [self._mean(-relative(each, pilot)) for each in drawn]
 
         widths = [rung.width for rung in rungs]
-        return sequential.Ladder(widths, costs, np.array(widths) ** -0.5, fewest, estimate)
+        spreads = np.array(widths) ** -0.5
+        return sequential.Ladder(widths, costs, spreads, fewest, estimate, offset=theirs.ravel())
 
-    return ladder
+    def _mean(self, kernels: Array) -> samples.Mean:
+        if not np.isfinite(kernels).all():
+            raise UndecidableError(
+                "too few units fire: an output is 0 in most networks, but not in all",
+                "Scale the inputs up, or leave out the faintest.",
+            )
+        fields = (field.reshape(kernels.shape[1:]) for field in samples.Mean.of(kernels))
+        return samples.Mean(*(field[self._entries].ravel() for field in fields))
 
 
 def _without_hidden_layers(
@@ -145,7 +203,7 @@ def _without_hidden_layers(
 ) -> sequential.Decision:
     """Then K_n is not random, and one network settles it."""
     kernel = monte_carlo(net, x, width=1, draws=1, seed=0, progress=False).mean
-    difference = ((claimed - kernel) / scale_of(kernel)).ravel()
+    difference = relative(claimed - kernel, kernel).ravel()
     verdict, _ = decide.judge(difference, difference, (-tolerance, tolerance))
     detail = "With no hidden layer, every finite network has the same kernel."
     return sequential.Decision(verdict, difference, np.zeros_like(difference), 0, (), detail)

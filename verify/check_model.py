@@ -1,6 +1,7 @@
 """`check_model`: whether someone's PyTorch model is near its GP, and from which width."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,10 +19,15 @@ from widelimit.limits import rates
 from widelimit.limits.monte_carlo import monte_carlo
 from widelimit.limits.pytorch.factory import Drawn, Factory, Models
 from widelimit.verify import decide
-from widelimit.verify.check_kernel import few_inputs, scale_of
+from widelimit.verify.bench import Bench, UndecidableError
+from widelimit.verify.check_kernel import effort_for, few_inputs
 from widelimit.verify.claim import Verdict
+from widelimit.verify.preconditions import samples
+from widelimit.verify.preconditions.widths import Need, Needs
 
 _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
+_GAUGE_WIDTH = 512
+_FIRING_MARGIN = 4  # so that the models together expect over 20 of the units that count
 _WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -47,6 +53,7 @@ class AtWidth(NamedTuple):
     fluctuation: Gap
     mean: Gap
     readout: Gap
+    detail: str = ""  # why the verdict is inconclusive, or why the width is too narrow
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +93,9 @@ class ModelCheck:
                 for gap in (getattr(at, name) for name in names)
             )
             lines.append(f"{at.width:6} {at.draws:6}  {at.verdict:13}" + "".join(cells))
-        marked = any("*" in line for line in lines)
-        return "\n".join(lines + ["* beyond the tolerance"] * marked)
+        if any("*" in line for line in lines):
+            lines.append("* beyond the tolerance")
+        return "\n".join(filter(None, [*lines, self.widths[-1].detail]))
 
 
 def check_model(
@@ -108,7 +116,11 @@ def check_model(
     variances that it has at each width. `x` has channels last, and the model gets them first.
 
     By default the width doubles from 16 to 1,024, until two in a row are near. At most `max_draws`
-    models are drawn at each. The chance that any verdict is wrong is at most `error_rate`.
+    models are drawn at each. A verdict is about the models of that width, and not about their
+    limit. The chance that any is wrong is at most `error_rate`, on three conditions: enough units
+    fire, in all the models together; float64 can tell the GP's inputs apart; and the tails allow a
+    normal interval, corrected for skewness. Each is tested. Where one fails the intervals are
+    widened, or the verdict is "inconclusive" and that width's `detail` says why.
     """
     inputs, seed = few_inputs(x, net), whole_number("seed", seed, least=0)
     tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
@@ -122,8 +134,10 @@ def check_model(
     most = whole_number("max_draws", max_draws, least=_FIRST_LOOK)
     looks = [_FIRST_LOOK * 2**n for n in range((most // _FIRST_LOOK).bit_length())]
     intervals = len(tried) * len(looks) * len(inputs) * (len(inputs) + 2)
-    critical, found = decide.critical_value(error_rate / intervals), []
+    critical = decide.critical_value(error_rate / intervals)
+    found = []
     with Progress("models", len(tried), show=progress) as bar:
+        bench = Bench(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
             models, seeds = Models(factory, width, inputs, net), _seeds(seed, width)
             with bar.stage(f"models of width {width}"):
@@ -132,6 +146,7 @@ def check_model(
                         models.draw(next(seeds))
                         bar.advance(1 / looks[-1])
                     at = _judged(width, models, inputs, next(seeds), tolerance, critical)
+                    at = _with_preconditions(at, bench)
                     if at.verdict != Verdict.INCONCLUSIVE:
                         break
             found.append(at)
@@ -151,12 +166,15 @@ def _judged(
     net, gaps = models.net, []
     # A mean of m moves the centred covariance by m^2.
     margins = tolerance, tolerance, tolerance**0.5, tolerance
-    for (value, variance), margin in zip(
-        _statistics(models.drawn, _limit(net, x, seed)), margins, strict=True
-    ):
-        radius = critical * np.sqrt(variance)
-        verdict, at = decide.judge(value - radius, value + radius, (-margin, margin))
-        gaps.append(Gap(verdict.value, float(value[at]), float(radius[at])))
+    for mean, margin in zip(_statistics(models.drawn, _limit(net, x, seed)), margins, strict=True):
+        short, long = critical * np.sqrt(mean.variance), samples.radius(mean, critical)
+        below = np.where(mean.third < 0, long, short)
+        above = np.where(mean.third > 0, long, short)
+        verdict, at = decide.judge(mean.value - below, mean.value + above, (-margin, margin))
+        radius = long[at]
+        if verdict is Verdict.REFUTED:  # by the end that faces the margin
+            radius = below[at] if mean.value[at] > 0 else above[at]
+        gaps.append(Gap(verdict.value, float(mean.value[at]), float(radius)))
     # Raw outputs are too noisy to confirm anything, but they expose correlated readout weights.
     verdict = Verdict.INCONCLUSIVE
     if any(gap.verdict == Verdict.REFUTED for gap in gaps):
@@ -164,6 +182,28 @@ def _judged(
     elif all(gap.verdict == Verdict.CONFIRMED for gap in gaps[:-1]):
         verdict = Verdict.CONFIRMED
     return AtWidth(width, verdict.value, len(models), net, *gaps)
+
+
+def _with_preconditions(at: AtWidth, bench: Bench) -> AtWidth:
+    """No verdict on what the draws cannot have seen, and a reason for any that is not confirmed."""
+    try:
+        needs = bench.needs(at.net, _GAUGE_WIDTH, has_limit=True)
+    except UndecidableError as error:
+        needs = Needs(Need(math.inf, str(error)))
+    # A fluctuation that has been seen is there, however much more the draws have missed.
+    seen = at.fluctuation.verdict == Verdict.REFUTED
+    for need, unmet in (
+        (needs.firing, _FIRING_MARGIN * needs.firing.width > at.width * at.draws and not seen),
+        (needs.parting, math.isinf(needs.parting.width)),
+    ):
+        if unmet:
+            detail = f"Nothing was decided: {need.cause}. {need.advice}".strip()
+            return at._replace(verdict=Verdict.INCONCLUSIVE.value, detail=detail)
+    if at.verdict != Verdict.CONFIRMED and needs.greatest.width > at.width:
+        return at._replace(detail=f"Wider models may be nearer, as {needs.greatest.cause}.")
+    if at.verdict == Verdict.INCONCLUSIVE:
+        return at._replace(detail="The draws ended first. Raise max_draws, or the tolerance.")
+    return at
 
 
 def _limit(net: Network, x: Array, seed: int) -> rates.Estimate:
@@ -182,19 +222,24 @@ def _limit(net: Network, x: Array, seed: int) -> rates.Estimate:
     return rates.Estimate(found.mean, found.stderr**2)
 
 
-def _statistics(drawn: Drawn, limit: rates.Estimate) -> list[rates.Estimate]:
+def _statistics(drawn: Drawn, limit: rates.Estimate) -> list[samples.Mean]:
     """Given its last hidden layer, an output is a sum of independent terms of covariance K_n."""
-    scale, (weight_var, bias_var) = scale_of(limit.value), drawn.readout.T[..., None, None]
-    kernels, variances = (weight_var * drawn.products + bias_var) / scale, np.diag(scale)
-    covariance = rates.mean(kernels - limit.value / scale)
+    weight_var, bias_var = drawn.readout.T[..., None, None]
+    kernels = weight_var * drawn.products + bias_var
+    # An output that is blank in the GP takes the models' own scale, so anything but 0 is far off.
+    variances = np.diag(limit.value)
+    variances = np.where(variances > 0, variances, np.diag(kernels.mean(axis=0)))
+    variances = np.maximum(variances, np.finfo(float).tiny)
+    scale = np.outer(np.sqrt(variances), np.sqrt(variances))
+    covariance = samples.Mean.of((kernels - limit.value) / scale)
     covariance = covariance._replace(
-        variance=covariance.variance + (limit.variance / scale**2).ravel()
+        variance=covariance.variance + (limit.variance / scale / scale).ravel()
     )
     # Var K_n(x, x) / K(x, x)^2 is a third of the outputs' excess kurtosis.
     own = weight_var.mean() * drawn.products.diagonal(axis1=1, axis2=2) / variances
     return [
         covariance,
-        rates.mean(np.square(own - own.mean(axis=0)) * len(own) / (len(own) - 1)),
-        rates.mean(drawn.mean / np.sqrt(variances)),
-        rates.mean(drawn.square / variances - kernels.diagonal(axis1=1, axis2=2)),
+        samples.Mean.of(np.square(own - own.mean(axis=0)) * len(own) / (len(own) - 1)),
+        samples.Mean.of(drawn.mean / np.sqrt(variances)),
+        samples.Mean.of((drawn.square - kernels.diagonal(axis1=1, axis2=2)) / variances),
     ]

@@ -13,12 +13,12 @@ from widelimit.kernels.exact import nngp
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
-from widelimit.limits import rates
-from widelimit.limits.finite import hidden_layers
+from widelimit.limits.finite import FiniteNetwork, hidden_layers
 from widelimit.verify import decide, sequential
-from widelimit.verify.bench import Bench, UndecidableError
-from widelimit.verify.check_kernel import effort_for, few_inputs, scale_of
+from widelimit.verify.bench import SECOND_LOOK, Bench, UndecidableError, blaming
+from widelimit.verify.check_kernel import effort_for, few_inputs, relative
 from widelimit.verify.claim import Verdict
+from widelimit.verify.preconditions import samples
 from widelimit.verify.sequential import KernelCheck
 
 Sampler = Callable[[Array, int, int], ArrayLike]
@@ -30,6 +30,8 @@ _QUARTILE = float(special.ndtri(0.75))
 _LAW_SCALE = 3
 _FEWEST = 8 * decide.FEWEST_DRAWS  # squares of outputs are skewed
 _WIDTHS_BUDGET = 300
+_MOST_WEIGHTS = 2**25  # in one of the sampler's networks, of which it must draw thousands
+_ADVICE = "Return more outputs from each call, or use a wider tolerance or a larger max_draws."
 
 
 def check_sampler(
@@ -47,7 +49,13 @@ def check_sampler(
 
     `sampler(x, width, seed)` returns one random network's outputs, as (N,) or (N, outputs). More
     outputs mean fewer calls. Their covariance, their mean, and their mass between the GP's
-    quartiles are tested, as `check_kernel` does it, in at most `max_draws` calls.
+    quartiles are tested, as `check_kernel` does it, in at most `max_draws` calls. An output
+    whose variance is 0 in the GP must be 0.
+
+    The chance of a wrong verdict is at most `error_rate`, on the conditions of `check_kernel`,
+    which are tested in the same way. A difference that shrinks with the width refutes only if it
+    would stay beyond the tolerance when falling as slowly as 1 / log n. No test can see what the
+    sampler does only at greater widths, or too rarely to be drawn.
     """
     inputs = few_inputs(x, net)
     tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
@@ -61,23 +69,24 @@ def check_sampler(
         seeds = (n % _SEEDS for n in itertools.count(bench.seed_for("sampler")))
 
         def ladder(widening: int) -> sequential.Ladder:
-            with machine.using(None):
-                rungs = bench.ladder(net, limit)[::2] if hidden_layers(net) else []
-            widths = [widening * rung.width for rung in rungs] or [1]
+            widths = _widths(bench, net, limit, widening)
             streams = [_Stream(sampler, inputs, width, seeds, limit, bar) for width in widths]
             ones = np.ones(len(widths))
+            moments = np.arange(count * (count + 2)) < count * (count + 1)
             return sequential.Ladder(
-                widths, ones, ones, _FEWEST, lambda n: list(map(_Stream.first, streams, n))
+                widths, ones, ones, _FEWEST, lambda n: list(map(_Stream.first, streams, n)), moments
             )
 
         try:
             found = sequential.settle(ladder, tolerance, error_rate, max_draws)
         except UndecidableError as error:
-            nothing, detail = np.full(count * (count + 2), np.nan), f"Nothing was decided: {error}."
-            found = sequential.Decision(Verdict.INCONCLUSIVE, nothing, nothing, 0, (), detail)
+            found = sequential.Decision.none(count * (count + 2), error)
 
     difference, radius = (part.reshape(-1, count) for part in (found.difference, found.radius))
-    off, notes = abs(difference) - radius > tolerance, [found.detail]
+    off = (abs(difference) - radius > tolerance) & (found.verdict is Verdict.REFUTED)
+    notes = [found.explained(_ADVICE)]
+    for i in np.flatnonzero(off.diagonal() & (limit.diagonal() == 0))[:1]:
+        notes.append(f"Output {i} is not 0, where the GP's always is.")
     for i in np.flatnonzero(off[count])[:1]:
         notes.append(f"Output {i} has mean {difference[count, i]:+.2f} sd, where the GP's is 0.")
     for i in np.flatnonzero(off[count + 1])[:1]:
@@ -85,6 +94,24 @@ def check_sampler(
         notes.append(f"Output {i} lies between the GP's quartiles {share:.0%} of the time.")
     parts = difference[:count], radius[:count], tolerance, error_rate, found.draws, found.widths
     return KernelCheck(found.verdict.value, *parts, " ".join(filter(None, notes)))
+
+
+def _widths(bench: Bench, net: Network, limit: Array, widening: int) -> list[int]:
+    """Two at first. A later look has a third, which shows how the differences fall."""
+    if not hidden_layers(net):
+        bench.require_precision(net, has_limit=True)
+        return [1]
+    with machine.using(None):
+        narrowest = widening * bench.ladder(net, limit)[0].width
+    widths = [narrowest, SECOND_LOOK * narrowest]
+    if widening > 1:
+        widths.insert(0, narrowest // SECOND_LOOK)
+    with blaming(bench.need):
+        if FiniteNetwork(net, bench.x.shape[1:], widths[-1]).normals > _MOST_WEIGHTS:
+            raise UndecidableError(
+                f"at width {widths[-1]:,} the sampler would draw over {_MOST_WEIGHTS:,} weights"
+            )
+    return widths
 
 
 class _Stream:
@@ -100,27 +127,31 @@ class _Stream:
         bar: Progress,
     ) -> None:
         self._sampler, self._x, self._width, self._seeds, self._bar = sampler, x, width, seeds, bar
-        self._sd = np.sqrt(np.diag(scale_of(limit)))
-        self._limit = limit / scale_of(limit)
+        self._sd = np.sqrt(np.diag(limit))
+        self._limit = relative(limit, limit)
         self._mass = np.where(np.diag(limit) > 0, 0.5, 1)
-        self._sums, self._count = np.zeros((2, len(x) * (len(x) + 2))), 0
+        self._sums = np.zeros((3, len(x) * (len(x) + 2)))  # of the first three powers
+        self._count = 0
 
-    def first(self, count: int) -> rates.Estimate:
+    def first(self, count: int) -> samples.Mean:
         size = max(min(256, 2**20 // self._sums.size), 2)
         while self._count < count:
             outputs = [self._call() for _ in range(min(size, count - self._count))]
             if len({each.shape for each in outputs}) > 1:
                 raise InputError("the sampler's number of outputs changes from call to call")
-            f = np.array(outputs) / self._sd[:, None]
+            # A blank output has no scale, so any value but 0 counts as a standard deviation.
+            drawn, sd = np.array(outputs, float), self._sd[:, None]
+            f = np.divide(drawn, sd, out=np.sign(drawn), where=sd > 0)
             if not self._count and f.any() and (f == f[0]).all():
                 raise InputError("the sampler gives the same outputs for every seed; use its seed")
             central = (abs(f) < _QUARTILE).mean(axis=2) - self._mass
             covariance = f @ f.swapaxes(1, 2) / f.shape[2] - self._limit
             rows = np.hstack([covariance.reshape(len(f), -1), f.mean(axis=2), _LAW_SCALE * central])
-            self._sums += rows.sum(axis=0), np.square(rows).sum(axis=0)
+            self._sums += [(rows**power).sum(axis=0) for power in (1, 2, 3)]
             self._count += len(f)
-        mean, square = self._sums / count
-        return rates.Estimate(mean, np.maximum(square - mean**2, 0) / (count - 1))
+        mean, square, cube = self._sums / count
+        third = cube - 3 * mean * square + 2 * mean**3
+        return samples.Mean(mean, np.maximum(square - mean**2, 0) / (count - 1), third / count**2)
 
     def _call(self) -> Array:
         seed = next(self._seeds)

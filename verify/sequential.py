@@ -12,20 +12,29 @@ from widelimit.limits import rates
 from widelimit.verify import decide
 from widelimit.verify.bench import SECOND_LOOK, UndecidableError
 from widelimit.verify.claim import Verdict
+from widelimit.verify.preconditions import samples
 
 _GROWTH = 1.5  # of the sample, from one look to the next
+# The factors on the widths, in the order of trial, and their shares of the error rate
+_WIDENINGS = {1: 1 / 2, SECOND_LOOK: 3 / 8, SECOND_LOOK**2: 1 / 8}
 _SHOWN = 10
 _GROSS = 0.5  # beyond this, the error of an estimated diagonal outweighs the radius
 
 
 class Ladder(NamedTuple):
-    """`estimate` draws so many networks of each width, and returns differences that should be 0."""
+    """`estimate` draws so many networks of each width, and returns differences that should be 0.
+
+    Networks that are someone else's may converge by any law. `foreign` then marks the differences
+    that should hardly move with the width.
+    """
 
     widths: Sequence[int]
     costs: Array  # of one draw at each width
     spreads: Array  # of one draw at each width, up to a common factor
     fewest: int
-    estimate: Callable[[list[int]], Sequence[rates.Estimate]]
+    estimate: Callable[[list[int]], Sequence[samples.Mean]]
+    foreign: Array | None = None
+    offset: Array | float = 0  # added to the limit. It may be infinite, and would spoil the fit
 
 
 class Decision(NamedTuple):
@@ -35,21 +44,45 @@ class Decision(NamedTuple):
     draws: int
     widths: tuple[int, ...]
     detail: str = ""
+    advice: str = ""  # where more of the budget is not what would help
+    settled: bool = True  # whether the differences follow a + b/n
+
+    @classmethod
+    def none(cls, size: int, error: UndecidableError) -> "Decision":
+        nothing = np.full(size, np.nan)
+        detail = f"Nothing was decided: {error}."
+        return cls(Verdict.INCONCLUSIVE, nothing, nothing, 0, (), detail, error.advice)
+
+    def explained(self, usual_advice: str) -> str:
+        if self.verdict is not Verdict.INCONCLUSIVE:
+            return self.detail
+        return f"{self.detail} {self.advice or usual_advice}"
 
 
 def settle(
     ladder: Callable[[int], Ladder], tolerance: float, error_rate: float, budget: float
 ) -> Decision:
-    """`ladder` takes a factor for the widths. Narrow networks alone never refute a limit."""
-    first, spent = _decide(ladder(1), tolerance, error_rate / 2, budget)
-    if first.verdict is not Verdict.REFUTED:
-        return first
-    try:
-        second, _ = _decide(ladder(SECOND_LOOK), tolerance, error_rate / 2, budget - spent)
-    except UndecidableError as error:
-        detail = f"Narrow networks disagree, and wider ones are out of reach: {error}."
-        return first._replace(verdict=Verdict.INCONCLUSIVE, detail=detail)
-    return second._replace(draws=first.draws + second.draws)
+    """`ladder` takes a factor for the widths, which grows while the trend in 1/n has not set in.
+
+    The narrowest networks alone never refute a limit.
+    """
+    last: Decision | None = None
+    for widening, share in _WIDENINGS.items():
+        try:
+            found, spent = _decide(ladder(widening), tolerance, share * error_rate, budget)
+        except UndecidableError as error:
+            if last is None:
+                raise
+            doubt = last.detail or "Narrow networks disagree."
+            detail = f"{doubt} Wider ones are out of reach: {error}."
+            advice = error.advice or last.advice
+            return last._replace(verdict=Verdict.INCONCLUSIVE, detail=detail, advice=advice)
+        budget -= spent
+        last = found._replace(draws=found.draws + (last.draws if last else 0))
+        if last.settled and (last.verdict is not Verdict.REFUTED or widening > 1):
+            break
+    assert last is not None
+    return last
 
 
 def _decide(
@@ -68,14 +101,62 @@ def _decide(
         raise UndecidableError(f"the first draws at width {max(ladder.widths):,} exceed the budget")
     for look in looks:
         with np.errstate(all="ignore"):
-            fit = rates.combine(weights, ladder.estimate(look))
-        radius = decide.critical_value(error_rate / len(looks) / len(fit.value)) * fit.stderr
-        verdict, _ = decide.judge(fit.value - radius, fit.value + radius, (-tolerance, tolerance))
-        if verdict is not Verdict.INCONCLUSIVE:
+            means = ladder.estimate(look)
+            decision = _judged(ladder, weights, means, tolerance, error_rate / len(looks))
+        if decision.verdict is not Verdict.INCONCLUSIVE or not decision.settled:
             break
-    detail = "The budget ended first." * (verdict is Verdict.INCONCLUSIVE)
-    decision = Decision(verdict, fit.value, radius, sum(look), tuple(ladder.widths), detail)
-    return decision, float(look @ ladder.costs)
+    return decision._replace(draws=sum(look)), float(look @ ladder.costs)
+
+
+def _judged(
+    ladder: Ladder,
+    weights: Array,
+    means: Sequence[samples.Mean],
+    tolerance: float,
+    error_rate: float,
+) -> Decision:
+    """The verdict at one look. Its detail is written for the case that no other follows."""
+    limit, misfit = samples.combined(weights, means), samples.misfit(ladder.widths, means)
+    limit = limit._replace(value=limit.value + ladder.offset)
+    critical = decide.critical_value(error_rate / len(limit.value))
+    noise = samples.radius(limit, critical)
+    radius = noise + samples.bias_shown(misfit)
+    verdict, at = decide.judge(limit.value - radius, limit.value + radius, (-tolerance, tolerance))
+    decision = Decision(verdict, limit.value, radius, 0, tuple(ladder.widths))
+    settled = not (samples.bias_shown(misfit, critical) > tolerance / 2).any()
+
+    if ladder.foreign is not None and verdict is Verdict.CONFIRMED:
+        # A slow trend could carry a wrong limit into the margin at these widths.
+        steps = abs(means[-1].value - means[-min(2, len(means))].value)
+        if (steps[ladder.foreign] > tolerance).any():
+            verdict, settled = Verdict.INCONCLUSIVE, False
+    elif ladder.foreign is not None and verdict is Verdict.REFUTED and len(means) > 2:
+        # A difference that is still shrinking must stay beyond the margin however slowly it does.
+        off, slowest = (
+            abs(limit.value) - radius > tolerance,
+            samples.slowest_limit(ladder.widths, means),
+        )
+        left = np.sign(limit.value) * slowest.value
+        stays = ~samples.is_shrinking(means) | (
+            left - samples.radius(slowest, critical) > tolerance
+        )
+        if not (off & stays).any():
+            verdict, settled = Verdict.INCONCLUSIVE, bool((left[off] > tolerance).any())
+
+    if verdict is not Verdict.INCONCLUSIVE:
+        return decision
+    decision = decision._replace(verdict=verdict, settled=settled)
+    if not settled:
+        return decision._replace(
+            detail=f"Up to width {max(ladder.widths):,}, the networks do not near a limit as 1/n.",
+            advice="Look for a part that converges slowly, or use a wider tolerance.",
+        )
+    if noise[at] > 2 * critical * math.sqrt(limit.variance[at]):
+        return decision._replace(
+            detail="The budget ended first: the tails are heavy, and a few draws dominate.",
+            advice="Scale the inputs or the weights down, or allow more draws.",
+        )
+    return decision._replace(detail="The budget ended first.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +179,8 @@ class KernelCheck:
     @property
     def off(self) -> list[tuple[int, int]]:
         """The entries that are shown to be beyond the tolerance, the worst first."""
+        if self.verdict != Verdict.REFUTED:  # the widths may have been too narrow to show anything
+            return []
         return self._beyond(abs(self.difference) - self.radius)
 
     def _beyond(self, sizes: Array) -> list[tuple[int, int]]:
@@ -119,10 +202,13 @@ class KernelCheck:
         for i, j in entries[:_SHOWN]:
             value = self.difference[i, j]
             size = f"{value:+.2%} +- {self.radius[i, j]:.2%}"
-            if abs(value) > _GROSS:
+            if math.isinf(value):
+                size = "it is not 0, though one of the two outputs always is"
+            elif abs(value) > _GROSS:
                 size = f"{value:+.3g} times the diagonal"
             lines.append(f"  K[{i}, {j}] is {title}: {size}")
-        lines += [f"  and {len(entries) - _SHOWN:,} more"] * (len(entries) > _SHOWN)
+        if len(entries) > _SHOWN:
+            lines.append(f"  and {len(entries) - _SHOWN:,} more")
         if self.draws:
             lines.append(
                 f"From {self.draws:,} networks, extrapolated from widths "
