@@ -232,7 +232,9 @@ class Bench:
         try:
             machine.require_memory(size, f"width {width:,}", "")
         except InputError:
-            raise UndecidableError(f"networks of width {width:,} do not fit in memory") from None
+            raise UndecidableError(
+                f"networks of width {width:,} are needed, which do not fit in memory"
+            ) from None
 
 
 @contextlib.contextmanager
@@ -243,9 +245,7 @@ def blaming(need: preconditions.Need) -> Iterator[None]:
     except UndecidableError as error:
         if error.advice or not need.width:
             raise
-        raise UndecidableError(
-            f"{need.cause}. That takes wide networks, and {error}", need.advice
-        ) from None
+        raise UndecidableError(f"{need.cause}. As a result, {error}", need.advice) from None
 
 
 def pilot_of(rung: Rung) -> Rung:

@@ -89,8 +89,8 @@ def check_sampler(
         notes.append(f"Output {i} is not 0, where the GP's always is.")
     for i in np.flatnonzero(off[count])[:1]:
         notes.append(f"Output {i} has mean {difference[count, i]:+.2f} sd, where the GP's is 0.")
-    for i in np.flatnonzero(off[count + 1])[:1]:
-        share = 0.5 + difference[count + 1, i] / _LAW_SCALE
+    for i in np.flatnonzero(off[count + 1] & (limit.diagonal() > 0))[:1]:
+        share = np.clip(0.5 + difference[count + 1, i] / _LAW_SCALE, 0, 1)
         notes.append(f"Output {i} lies between the GP's quartiles {share:.0%} of the time.")
     parts = difference[:count], radius[:count], tolerance, error_rate, found.draws, found.widths
     return KernelCheck(found.verdict.value, *parts, " ".join(filter(None, notes)))

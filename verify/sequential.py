@@ -25,7 +25,7 @@ class Ladder(NamedTuple):
     """`estimate` draws so many networks of each width, and returns differences that should be 0.
 
     Networks that are someone else's may converge by any law. `foreign` then marks the differences
-    that should hardly move with the width.
+    that are moments, and so are linear in the bias.
     """
 
     widths: Sequence[int]
@@ -125,23 +125,10 @@ def _judged(
     decision = Decision(verdict, limit.value, radius, 0, tuple(ladder.widths))
     settled = not (samples.bias_shown(misfit, critical) > tolerance / 2).any()
 
-    if ladder.foreign is not None and verdict is Verdict.CONFIRMED:
-        # A slow trend could carry a wrong limit into the margin at these widths.
-        steps = abs(means[-1].value - means[-min(2, len(means))].value)
-        if (steps[ladder.foreign] > tolerance).any():
-            verdict, settled = Verdict.INCONCLUSIVE, False
-    elif ladder.foreign is not None and verdict is Verdict.REFUTED and len(means) > 2:
-        # A difference that is still shrinking must stay beyond the margin however slowly it does.
-        off, slowest = (
-            abs(limit.value) - radius > tolerance,
-            samples.slowest_limit(ladder.widths, means),
-        )
-        left = np.sign(limit.value) * slowest.value
-        stays = ~samples.is_shrinking(means) | (
-            left - samples.radius(slowest, critical) > tolerance
-        )
-        if not (off & stays).any():
-            verdict, settled = Verdict.INCONCLUSIVE, bool((left[off] > tolerance).any())
+    if ladder.foreign is not None and len(means) > 1 and verdict is not Verdict.INCONCLUSIVE:
+        stands, settled = _under_slower_laws(ladder, means, decision, tolerance, critical)
+        if not stands:
+            verdict = Verdict.INCONCLUSIVE
 
     if verdict is not Verdict.INCONCLUSIVE:
         return decision
@@ -157,6 +144,31 @@ def _judged(
             advice="Scale the inputs or the weights down, or allow more draws.",
         )
     return decision._replace(detail="The budget ended first.")
+
+
+def _under_slower_laws(
+    ladder: Ladder,
+    means: Sequence[samples.Mean],
+    decision: Decision,
+    tolerance: float,
+    critical: float,
+) -> tuple[bool, bool]:
+    """Whether a verdict stands if the bias is not b/n, and whether it may, with more draws."""
+    size, moments = abs(decision.difference), ladder.foreign
+    if decision.verdict is Verdict.CONFIRMED:
+        reach = size + decision.radius + samples.drift(ladder.widths, means, errors=1)
+        certain = samples.drift(ladder.widths, means, errors=critical)
+        return (reach[moments] <= tolerance).all(), (certain[moments] <= tolerance / 2).all()
+    if len(means) == 2:  # a first look, whose refutation is never the last word
+        return True, True
+    slowest = samples.slowest_limit(ladder.widths, means)
+    left = np.sign(decision.difference) * slowest.value
+    off = size - decision.radius > tolerance
+    doubted = off & samples.is_shrinking(means)
+    doubted &= left - samples.radius(slowest, critical) <= tolerance
+    # While a moment may be on its way to 0, the other differences may be following it.
+    stands = (off & ~doubted).any() and not doubted[moments].any()
+    return stands, stands or (left[doubted] > tolerance).all()
 
 
 @dataclass(frozen=True, eq=False)

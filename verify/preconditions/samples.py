@@ -63,6 +63,16 @@ def bias_shown(misfit: Mean, critical: float = _SIGNIFICANT) -> Array:
     return np.asarray(_BIAS_PER_MISFIT * np.maximum(shown, 0))
 
 
+def drift(widths: Sequence[int], means: Sequence[Mean], *, errors: float) -> Array:
+    """How much further the limit lies if the bias falls as 1 / sqrt(n), and not as 1/n.
+
+    It comes from the step between the two widest rungs, less so many standard errors.
+    """
+    step, ratio = combined(np.array([-1.0, 1.0]), means[-2:]), widths[-1] / widths[-2]
+    shown = np.maximum(abs(step.value) - errors * np.sqrt(step.variance), 0)
+    return np.asarray(shown * (1 / (math.sqrt(ratio) - 1) - 1 / (ratio - 1)))
+
+
 def is_shrinking(means: Sequence[Mean]) -> Array:
     """For each difference, whether it is nearer to 0 at the widest than at the narrowest."""
     narrow, wide = means[0], means[-1]
