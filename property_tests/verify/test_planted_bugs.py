@@ -92,6 +92,10 @@ def scaled_closed_form(factor):
     return plant
 
 
+def scaled_layers(factor):
+    return changed_result(weighted.Weighted, "apply", lambda z, *_: factor * z)
+
+
 def theory(change):
     return changed_result(
         finite_width, "FiniteWidth", lambda found, *_: dataclasses.replace(found, **change(found))
@@ -171,10 +175,12 @@ BUGS = {
         changed_result(operations, "mean", lambda mean, patches, _: mean * patches.shape[1]),
         "strides-and-pooling",
     ),
-    "finite: every layer's output 2% too large": (
-        changed_result(weighted.Weighted, "apply", lambda z, *_: 1.02 * z),
-        "deep-linear-is-exact",
+    "finite: every layer's output 2% too large": (scaled_layers(1.02), "deep-linear-is-exact"),
+    "finite: every layer's output 10% too large": (
+        scaled_layers(1.1),
+        "relu-variances-are-unbiased",
     ),
+    "finite: every layer's output 10% too small": (scaled_layers(0.9), "equation-56-corrected"),
     "finite: Rademacher weights stay Gaussian": (
         law("Rademacher", lambda z: z),
         "non-gaussian-weights",

@@ -14,6 +14,7 @@ from widelimit.verify.lab import Lab, Test
 from widelimit.verify.setups import RELU, WEIGHT_VAR, dense, inputs
 
 _WIDTHS = (8, 16, 32, 64)
+_MARGIN = 0.1  # of K_n as it is drawn, whose relative variance is 0.16 at the last width
 
 
 def _growth(lab: Lab, name: str, *, normalised: bool) -> Test:
@@ -39,7 +40,16 @@ def _corrected(lab: Lab) -> Findings:
     lab = lab.on(inputs(4, count=1))
     growth = _growth(lab, "exponent of K_n in n", normalised=True)
     widest = growth.rungs[-1]
-    tests = experiments.reaches(lab, "its value", [widest], lab.limit(widest.network))
+    limit = lab.limit(widest.network)
+    # Denoising leaves one input's ReLU kernel with no noise, so the control is on it as drawn.
+    as_drawn = experiments.mean_test(
+        "as drawn: K_n / K", [widest], lambda draws: draws.kernels / limit, _MARGIN, target=1
+    )
+    tests = [
+        experiments.kernel_test(lab, "denoised: K_n - K", [widest], limit),
+        as_drawn,
+        experiments.against(as_drawn, f"a limit {2 * _MARGIN:.0%} off", 1 - 2 * _MARGIN),
+    ]
     return lab.run([growth, _growth(lab, "without the factor", normalised=False), *tests])
 
 

@@ -93,7 +93,8 @@ def _bias(lab: Lab) -> Findings:
     findings = Findings()
     for name, own, network, activation, rung in _cases(lab):
         observed = dataclasses.replace(rung, statistics=_Deviations(activation))
-        findings += _with_control(own, _bias_test(name, own, network, observed))
+        test = _bias_test(name, own, network, observed)
+        findings += own.run([test, experiments.just_past(test)])
     return findings
 
 

@@ -174,22 +174,31 @@ ONE_INPUT = Claim(
 
 
 def _relu_variances(lab: Lab) -> Findings:
+    """Denoising leaves ReLU's diagonal with no noise, so it is also tested as it is drawn."""
     lab, network = lab.on(inputs(3, 2, count=2)), cnn(_DEPTH)
-    theory = finite_width(network, lab.x, points=2**12, progress=False)
+    theory, rung = finite_width(network, lab.x, points=2**12, progress=False), Rung.of(network, 4)
 
-    def ratios(draws: Draws) -> Array:
+    def as_drawn(draws: Draws) -> Array:
+        return np.diagonal(draws.kernels / theory.kernel, axis1=1, axis2=2)
+
+    def denoised(draws: Draws) -> Array:
         kernels = control_variates.denoised(draws.kernels, draws.surprises)
-        return np.diagonal(kernels / theory.kernel, axis1=1, axis2=2)
+        return as_drawn(draws._replace(kernels=kernels))
 
-    test = experiments.mean_test(
-        "variance / limit", [Rung.of(network, 4)], ratios, 2 * lab.effort.covariance, 1
-    )
-    predicted = decide.equal(
-        "finite_width's bias", np.abs(np.diag(theory.relative()[0])).max(), "on the diagonal"
-    )
-    return lab.run([test, experiments.against(test, "a bias of -1/n", 0.75)]) + Findings(
-        [predicted]
-    )
+    def test(name: str, ratios: Callable[[Draws], Array], margin: float) -> Test:
+        return experiments.mean_test(f"{name}: variance / limit", [rung], ratios, margin, target=1)
+
+    rival = 1 / rung.width
+    noisy = test("as drawn", as_drawn, rival / 2)
+    noisy = dataclasses.replace(noisy, groups=[experiments.HEAVY_TAILS])
+    tests = [
+        test("denoised", denoised, 2 * lab.effort.covariance),
+        noisy,
+        experiments.against(noisy, "a bias of -1/n", 1 - rival),
+    ]
+    bias, _ = theory.relative()
+    predicted = decide.equal("finite_width's bias", np.abs(np.diag(bias)).max(), "on the diagonal")
+    return lab.run(tests) + Findings([predicted])
 
 
 RELU_VARIANCES = Claim(
