@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: verify test test-quick test-deep lint notebooks bench seeds calibrate
+.PHONY: verify test test-quick test-deep lint notebooks bench seeds calibrate mutants
 
 verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
@@ -39,6 +39,9 @@ seeds: .venv/.has-test
 
 calibrate: .venv/.has-test
 	$(BIN)/python benchmarks/calibrate.py $(ARGS)
+
+mutants: .venv/.has-mutants
+	$(BIN)/python -m benchmarks.mutants $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("widelimit needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -1,0 +1,1 @@
+"""Mutation testing of the verification suite. See docs/development.md."""
