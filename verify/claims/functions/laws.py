@@ -1,0 +1,132 @@
+"""Samplers that have random streams of their own, against the laws that they should follow."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from widelimit.kernels import layers as nn
+from widelimit.kernels.inference.posterior import posterior
+from widelimit.kernels.inputs import Array
+from widelimit.kernels.network import Network
+from widelimit.limits.monte_carlo import sample
+from widelimit.verify import decide
+from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.verify.claims.functions.comparison import diagonal_scale, is_quick, normals
+from widelimit.verify.claims.functions.plain_recursion import State
+from widelimit.verify.claims.functions.sampling import SECTION
+from widelimit.verify.lab import Lab
+
+_KEYS: dict[str, Any] = {"backend": "numpy", "progress": False}
+_PILOT_ERROR = 1.5  # a pilot may underestimate a variance
+_MOST_DRAWS = 20_000  # a sampler that needs more is far noisier than it should be
+
+
+class Law(NamedTuple):
+    """`errors(draws, seed)` has a row for each independent draw, and should have mean 0."""
+
+    name: str
+    errors: Callable[[int, int], Array]
+    margin: float
+
+    def examined(self, lab: Lab, error_rate: float) -> Findings:
+        pilot = self._rows(decide.FEWEST_DRAWS, lab.seed_for((self.name, "pilot")))
+        error_rate /= pilot.shape[1]
+        needed = pilot.var(axis=0).max() / decide.stderr_needed(self.margin, error_rate) ** 2
+        draws = math.ceil(min(_MOST_DRAWS, max(decide.FEWEST_DRAWS, _PILOT_ERROR * needed)))
+        errors = self._rows(draws, lab.seed_for(self.name))
+        mean = errors.mean(axis=0)
+        half = decide.critical_value(error_rate) * errors.std(axis=0, ddof=1) / math.sqrt(draws)
+
+        def check(name: str, mean: Array, half: Array) -> Check:
+            margin = (-self.margin, self.margin)
+            verdict, at = decide.judge(mean - half, mean + half, margin)
+            interval = float(mean[at] - half[at]), float(mean[at] + half[at])
+            detail = f"{draws:,} draws"
+            return Check(name, "statistical", verdict, float(mean[at]), interval, margin, detail)
+
+        off, noisiest = 2 * self.margin, [half.argmax()]
+        control = check(f"{self.name}, off by {off:g}", mean[noisiest] + off, half[noisiest])
+        return Findings([check(self.name, mean, half)], [control])
+
+    def _rows(self, draws: int, seed: int) -> Array:
+        return self.errors(draws, seed).reshape(draws, -1)
+
+
+def _moment_errors(values: Array, covariance: Array) -> Array:
+    """Of the means and covariances, for values of shape (draws, inputs, channels)."""
+    products = values @ values.swapaxes(1, 2) / values.shape[2]
+    means = values.mean(axis=2) / np.sqrt(np.diag(covariance))
+    return np.dstack([(products - covariance) / diagonal_scale(covariance), means])
+
+
+def _weight_free(name: str, x: Array, *layers: nn.Layer, width: int | list[int]) -> Law:
+    """With one activation, on the first layer, the covariance is exact at every width."""
+    net, covariance = Network(*layers), State.of(x).through(layers).nngp
+
+    def errors(draws: int, seed: int) -> Array:
+        outputs = sample(net, x, width=width, draws=draws, seed=seed, weight_free=True, **_KEYS)
+        return _moment_errors(outputs, covariance)
+
+    return Law(f"weight-free {name}: means and covariances", errors, margin=0.04)
+
+
+def _float32_normals(draws: int, seed: int) -> Array:
+    """A plain dense layer on the input 1 gives its weights."""
+    keys: dict[str, Any] = {"width": 1, "outputs": 4096, "dtype": "float32"} | _KEYS
+    z = sample(Network(nn.Dense()), [[1]], draws=draws, seed=seed, **keys)[:, 0]
+    points = (-3, -2, -1.2, -0.6, -0.2, 0.1, 0.4, 0.9, 1.5, 2.5)
+    errors = [(z < point).mean(axis=1) - special.ndtr(point) for point in points]
+    # The sampler makes normals in pairs, 32 apart, from 32 streams. Hence these lags.
+    for signs in (np.sign(z), np.sign(np.abs(z) - special.ndtri(0.75), dtype=z.dtype)):
+        errors += [(signs[:, lag:] * signs[:, :-lag]).mean(axis=1) / 2 for lag in (1, 32, 64)]
+    return np.column_stack(errors)
+
+
+def _posterior_samples() -> Law:
+    net = Network(nn.Dense(weight_var=1.7, bias_var=0.13), nn.Activation("relu"))
+    found = posterior(net, normals(4, 2), normals(4, 200), noise_var=0.37, **_KEYS)
+    prediction = found.predict(normals(3, 2), covariance=True)
+
+    def errors(draws: int, seed: int) -> Array:
+        assert prediction.covariance is not None
+        deviations = prediction.sample(draws, seed=seed) - prediction.mean
+        return _moment_errors(deviations, prediction.covariance)
+
+    return Law("posterior samples: means and covariances", errors, margin=0.03)
+
+
+def _laws(lab: Lab) -> Findings:
+    scales: dict[str, Any] = {"weight_var": 1.7, "bias_var": 0.13}
+    dense, relu = nn.Dense(**scales), nn.Activation("relu")
+    conv, local = nn.Conv((2,), filter_var=[0.3, 0.7], **scales), nn.Local((2,), **scales)
+    readout = nn.Project([0.8, -0.5])
+    laws = [
+        _weight_free("vectors", normals(3, 5), dense, relu, dense, nn.Residual(dense), width=200),
+        _weight_free("signals", normals(2, 2, 3), conv, relu, local, conv, readout, width=200),
+        Law("float32 normals: distribution and independence", _float32_normals, margin=0.003),
+        _posterior_samples(),
+    ]
+    if not is_quick(lab):  # from 128 patches on, a compiled routine takes over
+        wide = nn.Conv((2, 3), filter_var=[[0.05, 0.2, 0.1], [0.3, 0.12, 0.23]], **scales)
+        x, readout = normals(3, 1, 1, 24) + normals(3, 5, 9, 24), nn.Project(normals(5, 9))
+        laws.append(
+            _weight_free("images", x, wide, relu, readout, dense, nn.Residual(dense), width=200)
+        )
+    return sum((law.examined(lab, lab.error_rate / len(laws)) for law in laws), Findings())
+
+
+LAWS = Claim(
+    id="samplers-have-their-laws",
+    source="docs/python.md; docs/inference.md",
+    statement="Weight-free networks have the covariance of explicit ones, float32 weights are "
+    "independent standard normals, and a posterior's samples have its mean and covariance.",
+    formula=r"E[f(x) f(x')] = K(x, x'), \quad P(w \leq t) = \Phi(t)",
+    methods=("statistical",),
+    examine=_laws,
+    calls=("sample", "posterior"),
+    section=SECTION,
+    order=12,
+)
