@@ -62,14 +62,13 @@ def test_the_unexpected_comes_first_then_the_headline_the_errata_and_the_rest(sh
         outcome(OTHER, REFUTED, statement="A surprise."),
         outcome(PRINTED),
         outcome(CORRECTED),
-        outcome(HEADLINE, statement="A headline.", in_words=lambda f: f"{f.evidence[0].estimate}."),
+        outcome(HEADLINE, in_words=lambda f: f"{f.evidence[0].estimate}."),
         outcome(OWN),
     )
     text = shown(run)
     order = [
         f"{OTHER}: refuted, expected confirmed A surprise. Refuted: the gap; estimate 0.250",
         f"{HEADLINE}: confirmed",
-        "A headline.",
         " 0.25.",
         "misprint",
         "Your own claims",
@@ -119,6 +118,7 @@ def test_each_claim_is_counted_once_under_its_least_certain_evidence():
         "experiments": {"as_expected": 2, "claims": 2},
         "identities": {"as_expected": 1, "claims": 1},
     }
+    assert (document["inputs"], document["pixels"]) == (None, None)
     proof, _, changed, _, identity = document["claims"]
     assert (proof["calls"], proof["identity"], proof["changes"]) == (["derive"], False, [])
     assert changed["changes"] == [{"what": "less", "effect": "none"}]
@@ -167,7 +167,9 @@ def test_the_page_says_what_was_examined_and_how_to_repeat_it():
     assert "widelimit verify --seed 7" in on_page(report(*map(outcome, catalog.catalog())))
 
 
-@pytest.mark.parametrize("claim", [c for c in catalog.catalog().values() if c.in_words])
+@pytest.mark.parametrize(
+    "claim", [c for c in catalog.catalog().values() if c.in_words], ids=lambda claim: claim.id
+)
 def test_a_claim_that_could_not_be_decided_is_still_reported(claim):
     check = Check("finite networks", "statistical", INCONCLUSIVE, detail="too deep")
     assert "too deep" in in_terminal(report(Outcome(claim, Findings([check]), 0)))

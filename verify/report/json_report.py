@@ -21,6 +21,8 @@ def to_json(report: Report) -> str:
         "seed": report.seed,
         "effort": report.effort,
         "backend": report.backend,
+        "inputs": report.inputs,
+        "pixels": report.pixels,
         "versions": versions(),
         "false_refutation_rate": decide.FALSE_REFUTATION_RATE,
         "networks": {subject.name: subject.network.to_dict() for subject in report.subjects},

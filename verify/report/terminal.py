@@ -65,7 +65,8 @@ def _show_row(outcome: Outcome, console: Console) -> None:
     changes = summary.changes(outcome)
     caveat = ", with changes" if changes else ""
     console.print(Text.assemble(_heading(outcome), (caveat, "yellow")))
-    _indented(f"{outcome.claim.statement} {summary.in_words(outcome)}".strip(), console)
+    # The words restate the claim, so one of the two is enough for a screen.
+    _indented(summary.in_words(outcome) or outcome.claim.statement, console)
     for what, effect in changes:
         _indented(f"Changed: {what}. Effect: {effect.rstrip('.')}.", console)
 
