@@ -200,3 +200,4 @@ def test_a_matrix_of_differences_is_shown_where_it_is_more_than_noise(inputs, dr
 def test_numbers_keep_the_digits_that_matter():
     assert terminal.margin((0.9999, 1.0001)) == "1 +-0.0001"
     assert terminal.number(149.0) == "149"
+    assert terminal.number(1.4e-9) == "1.4e-09"  # which is outside a margin of 1e-9

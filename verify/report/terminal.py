@@ -201,7 +201,7 @@ def number(value: float | None) -> str:
         return "undefined"
     size = abs(value)
     if size < 1e-4:
-        return f"{value:.1g}"
+        return f"{value:.2g}"
     if size < 0.1:
         return f"{value:.4f}"
     if size < 100:
