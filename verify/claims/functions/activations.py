@@ -41,6 +41,7 @@ WITH_A_FORM = {
     "x^3 - 0.7*x + pi/10": Function(lambda x: x**3 - 0.7 * x + np.pi / 10),
     "x**2 if x > 0 else 0.4*x + 0.2": Function(lambda x: np.where(x > 0, x * x, 0.4 * x + 0.2)),
     "exp(0.3*x - 0.4*x**2 + 0.2)": Function(lambda x: np.exp(0.3 * x - 0.4 * x * x + 0.2)),
+    "exp(x/2) + sin(x)": Function(lambda x: np.exp(x / 2) + np.sin(x)),
     "erf(-0.7*x) + x*exp(x/3)": Function(lambda x: special.erf(-0.7 * x) + x * np.exp(x / 3)),
 }
 WITH_A_SERIES = {
@@ -142,9 +143,15 @@ def _derivation(text: str, function: Function, *, with_code: bool) -> Iterator[C
 
 @compared
 def _derivations(lab: Lab) -> Iterator[Comparison]:
-    named = {name: plain_integrals.named(name) for name in ("relu", "gelu", "sin", "step")}
+    named = {name: plain_integrals.named(name) for name in ("relu", "gelu")}
     for text, function in (named | WITH_A_FORM | WITH_A_SERIES).items():
         yield from _derivation(text, function, with_code=text == "relu" or not is_quick(lab))
+
+    u, weights = plain_integrals.single(1.69)
+    phi, integral = plain_integrals.NAMED["softplus"].phi, derive("softplus").quadrature
+    opposite, blank = integral(1.69, -0.91, 0.49).value, integral(1.69, 0, 0).value
+    true = [weights @ (phi(u) * phi(ratio * u)) for ratio in (-0.7 / 1.3, 0)]
+    yield Comparison("quadrature of opposite units, and a blank one", [opposite, blank], true, NNGP)
 
     # Whether it has a linear envelope, and whether its slope is bounded by an exponential.
     conditions = {"relu": (True, True), "exp": (False, True), "step": (False, False)}

@@ -97,6 +97,15 @@ def _expansion(name: str, x: Array, blocks: Sequence[Block], end: Block) -> Iter
     yield kernels(f"{name}: variance", found.variance, variance, margin)
 
 
+def _many_pixels() -> Iterator[Comparison]:
+    """The pooled channels of one linear layer are Gaussian, so K_n is a Wishart matrix."""
+    x, layers = normals(2, 3, 3, 2), (nn.Conv((2, 2), bias_var=0.1), nn.GlobalAvgPool())
+    kernel = State.of(x).through(layers).nngp
+    found = finite_width(Network(*layers), x, progress=False).variance
+    true = kernel**2 + diagonal_scale(kernel) ** 2
+    yield kernels("images, pooled, with no activation: variance", found, true, _WITH_PIXELS)
+
+
 def _advice() -> Iterator[Comparison]:
     """Each number is the least that keeps the rule of docs/finite-width.md."""
     kernel = np.array([[2.3, 0.4], [0.4, 0.7]])
@@ -148,6 +157,7 @@ def _theory(_: Lab) -> Iterator[Comparison]:
     square = nn.Conv((2, 2), padding="valid", weight_var=0.8, bias_var=0.03)
     blocks = [(square, erf), (nn.Conv((2, 3), weight_var=0.9), erf)]
     yield from _expansion("images, one pixel", normals(2, 2, 4, 3) / 3, blocks, [nn.Pixel((0, 2))])
+    yield from _many_pixels()
     yield from _advice()
 
 

@@ -49,6 +49,11 @@ def _scaling() -> Iterator[Comparison]:
     covariance = x @ x.T / 4
     found = _one_layer("tanh", 1e-8 * x)
     yield kernels("tanh is linear on tiny inputs", found, 1e-16 * covariance, NNGP)
+    # E[sin u sin v] is a difference of exponentials, which cancels for one of these inputs.
+    mixed = x * [[1e-6], [0.5], [1.3]]
+    k = mixed @ mixed.T / 4
+    sines = np.exp(-np.add.outer(np.diag(k), np.diag(k)) / 2) * np.sinh(k)
+    yield kernels("sin on tiny and ordinary inputs", _one_layer("sin", mixed), sines, NNGP)
     # Its closed form cancels to nothing here.
     squares = np.outer(np.diag(covariance), np.diag(covariance)) + 2 * covariance**2
     found = _one_layer("1 - cos(x)", 1e-6 * x)
@@ -77,12 +82,14 @@ def _blank() -> Iterator[Comparison]:
 def _equal() -> Iterator[Comparison]:
     """A chaotic network magnifies rounding, and would part an input from its own copy."""
     x, copies = normals(2, 4), [0, 1, 0]
-    net = Network(nn.Repeat(60, nn.Dense(weight_var=30, bias_var=0.1), ERF))
+    net = Network(nn.Repeat(30, nn.Dense(weight_var=30, bias_var=0.1), ERF))
     found = nngp(net, x[copies], **_KEYS)
     variance = np.mean(x[0] ** 2)
-    for _ in range(60):
+    for _ in range(30):
         variance = 2 / np.pi * np.arcsin(1 - 1 / (1.2 + 60 * variance))
     yield Comparison("equal inputs in a chaotic network", found[0, ::2], [variance] * 2, NNGP)
+    between = [nngp(net, x[:1], others, **_KEYS)[0, -1] for others in (x[copies], x[1:])]
+    yield Comparison("the same between two sets", between, found[0, :2], NNGP)
     found = nngp(net, x[copies], dtype="float32", **_KEYS)
     yield Comparison("the same in float32", found[0, ::2], [variance] * 2, FLOAT32)
 

@@ -94,7 +94,7 @@ def _regression() -> Iterator[Comparison]:
     x, new, y = both[:40], both[40:], normals(40, 2) * [0.3, 7]
     kernel = _kernel(net, both)
     true = Gaussian.given(kernel, y, _NOISE)
-    found = posterior(net, x, y, noise_var=_NOISE, **_KEYS)
+    found = posterior(net, x, y, noise_var=_NOISE, backend="numpy")
     yield from _predictions("two outputs", found, new, true)
     yield Comparison("the noise and the jitter", [found.noise_var, found.jitter], [_NOISE, 0])
     if importlib.util.find_spec("zarr"):  # the extra `scale`

@@ -102,6 +102,10 @@ def _points(lab: Lab) -> Iterator[Comparison]:
     for name, q in (("tanh", 0.7), ("gelu", 1.6), ("relu", 2.3)):
         yield from _critical(name, q)
 
+    origin = critical_point("tanh", 0)
+    found = [origin.weight_var, origin.bias_var, origin.stable]
+    yield Comparison("tanh, critical at 0", found, [1, 0, True], _PROMISE)
+
     # ReLU multiplies a variance, and a small gap, by half of weight_var.
     vanishing, kept, exploding = (fixed_point("relu", weight_var=each) for each in (1.4, 2, 2.6))
     yield Comparison("relu, vanishing", _numbers(vanishing), [0, 1, 0.7, 0.7, 1], _PROMISE)

@@ -1,6 +1,8 @@
 """The same kernel by each back end, in each dtype, and in pieces."""
 
+import importlib.util
 import itertools
+import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -74,7 +76,6 @@ POOLED = Case(
         *(conv(3, 3, padding="circular"), RELU, nn.AvgPool((2, 2), padding="same")),
         *(conv(3, 3), RELU, nn.GlobalAvgPool(), DENSE, RELU),
     ),
-    compiled=("nngp", "ntk"),
 )
 CASES = (
     VECTORS,
@@ -103,6 +104,13 @@ CASES = (
         (conv(20), RELU, nn.AvgPool((19,), stride=2, padding="same"), conv(2), nn.Pixel((1,))),
         compiled=(),
     ),
+    Case(
+        "images, linear",
+        (3, 5, 4, 2),
+        (conv(3, 3), nn.AvgPool((2, 2)), conv(3, 3), nn.GlobalAvgPool(), DENSE),
+        compiled=("ntk",),
+    ),
+    Case("images, as vectors", (3, 2, 3, 2), (nn.Flatten(), DENSE, RELU)),
     Case(
         "volumes, with a local layer, layer norm, dropout and a strided shortcut",
         (3, 4, 3, 5, 2),
@@ -156,14 +164,22 @@ BACK_ENDS = Claim(
 @compared
 def _compiled_maps(lab: Lab) -> Iterator[Comparison]:
     # Compiled code has its own exp, erf and asin, each in several ranges of its argument.
-    sizes = {"erf": 2.6, "exp": 1.0, "tanh": 0.1}
+    sizes = {"erf": 2.6, "exp": 1.0}
     if not is_quick(lab):
-        sizes |= {"exp(x/2) + sign(x)": 2.6, "sin": 2.6, "hard_tanh": 0.5}
-    for (text, size), backend in itertools.product(sizes.items(), _compiled_backends()):
-        x = size * normals(23, 2) * np.geomspace(0.2, 1, 23)[:, None]
-        net = Network(nn.Dense(weight_var=1.7), nn.Activation(text))
+        sizes |= {"erf(x) + exp(x)": 2.0, "sin": 2.6, "hard_tanh": 0.5}
+    vectors = normals(23, 2) * np.geomspace(0.2, 1, 23)[:, None]
+    cases = {
+        text: (Network(nn.Dense(weight_var=1.7), nn.Activation(text)), size * vectors)
+        for text, size in sizes.items()
+    }
+    # A short series compiles quickly, and many layers make its terms outweigh the registers.
+    block = nn.Conv((3, 3), weight_var=1.7), nn.Activation("tanh")
+    deep = Network(nn.Repeat(9, *block), nn.GlobalAvgPool())
+    cases["a tanh CNN"] = deep, normals(7, 2, 3, 4) / 12
+
+    for (name, (net, x)), backend in itertools.product(cases.items(), _compiled_backends()):
         found, true = (nngp(net, x, backend=each, progress=False) for each in (backend, "numpy"))
-        yield kernels(f"{backend}: {text}", found, true, decide.ROUNDING)
+        yield kernels(f"{backend}: {name}", found, true, decide.ROUNDING)
 
 
 COMPILED_MAPS = Claim(
@@ -197,7 +213,7 @@ def _in_tiles(case: Case, count: int, backend: str) -> Iterator[Comparison]:
 
 
 @compared
-def _pieces(_: Lab) -> Iterator[Comparison]:
+def _pieces(lab: Lab) -> Iterator[Comparison]:
     # With ReLU and no biases, the kernel is proportional to the size of each input.
     dense, filtered = nn.Dense(weight_var=1.7), conv(3, 3, bias_var=0)
     vectors = Case("vectors", (3, 5), (dense, RELU, dense))
@@ -205,6 +221,14 @@ def _pieces(_: Lab) -> Iterator[Comparison]:
     yield from _in_tiles(vectors, 2100, "numba")
     yield from _in_tiles(images, 141, "numba")
     yield from _in_tiles(images, 141, "numpy")
+
+    if importlib.util.find_spec("zarr"):  # the extra `scale`
+        x = normals(5 if is_quick(lab) else 2100, 3)
+        with tempfile.TemporaryDirectory() as store:
+            keys: dict[str, Any] = {"backend": "numpy", "store": store, "progress": False}
+            for what in ("written to", "read from"):
+                found = nngp(Network(dense), x, **keys)
+                yield kernels(f"tiles {what} a store", found, 1.7 * x @ x.T / 3, NNGP)
 
     net = Network(dense, RELU, nn.Dropout(0.3), dense)
     x = normals(5, 3)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import sympy as sp
 from scipy import special
 
 from widelimit.kernels import layers as nn
@@ -24,9 +25,23 @@ _DENSE, _ERF = nn.Dense(weight_var=1.7, bias_var=0.13), nn.Activation("erf")
 _KEYS: dict[str, Any] = {"seed": 5, "backend": "numpy", "progress": False}
 _SECOND_STREAM = 2**160  # what extrapolation adds to the seed, for its wider networks
 
+_GRAMMAR: dict[str | sp.Expr, Callable[[Array], Array]] = {
+    "atan(x) - asinh(x)*erfc(x) + 2**(x/3) - E^(x/4)": lambda x: (
+        np.arctan(x) - np.arcsinh(x) * special.erfc(x) + 2 ** (x / 3) - np.exp(x / 4)
+    ),
+    "leaky_relu(x, 0.3) if -0.4 < x <= 0.9 else Max(x/2, -x)": lambda x: np.where(
+        (x > -0.4) & (x <= 0.9), np.maximum(x, 0.3 * x), np.maximum(x / 2, -x)
+    ),
+    0.3 * sp.Symbol("z") ** 2: lambda x: 0.3 * x * x,
+}
 # As they are written, these overflow long before their values do.
 _OVERFLOWING: dict[str, Callable[[Array], Array]] = {
     "exp(x)/(1 + exp(x))": special.expit,
+    "Abs(exp(x) - 1)/(exp(x) + 2)*sign(x) if x > 0 else Max(erf(x), x*exp(x))": lambda x: np.where(
+        x > 0,
+        1 - 1.5 * special.expit(math.log(2) - x),
+        np.maximum(special.erf(x), x * np.exp(-np.abs(x))),
+    ),
     "log(cosh(x))": lambda x: np.logaddexp(x, -x) - math.log(2),
     "sqrt(exp(x) + 3)*exp(-x/2)/cosh(x/900) + sinh(x)/cosh(x)": lambda x: (
         np.exp(np.logaddexp(0, math.log(3) - x) / 2) / np.cosh(x / 900) + np.tanh(x)
@@ -45,7 +60,7 @@ def _averages() -> Iterator[Comparison]:
     yield Comparison("its standard error", found.stderr, each.std(axis=0, ddof=1) / draws**0.5)
     yield fact("no network is used twice", len(np.unique(units[:, 0, 0])) == found.draws == draws)
 
-    one = monte_carlo(net, x[-3:], draws=1, seed=5, **keys)
+    one = monte_carlo(net, x[-3:], width=[3, 5], draws=1, seed=5)
     yield Comparison("the first network, on other inputs", one.mean, each[0, -3:, -3:])
     yield fact("one network has no standard error", np.isinf(one.stderr).all())
     other = sample(net, x, draws=draws, seed=6, **keys)
@@ -108,6 +123,7 @@ def _activations(_: Lab) -> Iterator[Comparison]:
     functions = {name: plain_integrals.named(name) for name in ACTIVATIONS}
     functions |= WITH_A_FORM | WITH_A_SERIES
     cases = [(text, function.phi, 1.3) for text, function in functions.items()]
+    cases += [(text, phi, 1.3) for text, phi in _GRAMMAR.items()]
     cases += [(text, phi, 400) for text, phi in _OVERFLOWING.items()]
     keys: dict[str, Any] = {"width": 50, "draws": 1} | _KEYS
     for text, phi, size in cases:
@@ -116,7 +132,7 @@ def _activations(_: Lab) -> Iterator[Comparison]:
             sample(Network(nn.Dense(), nn.Activation(each)), x, **keys)
             for each in ("identity", text)
         )
-        yield Comparison(text, after, phi(before), scale=1 + np.abs(phi(before)))
+        yield Comparison(str(text), after, phi(before), scale=1 + np.abs(phi(before)))
 
 
 FINITE_ACTIVATIONS = Claim(
