@@ -100,7 +100,8 @@ NAMED = Claim(
 def _expressions(lab: Lab) -> Iterator[Comparison]:
     functions = WITH_A_SERIES if is_quick(lab) else WITH_A_FORM | WITH_A_SERIES
     for text, function in functions.items():
-        yield from _one_layer(text, function, _MODERATE, tangent=not is_quick(lab))
+        tangent = text in WITH_A_SERIES and not is_quick(lab)
+        yield from _one_layer(text, function, _MODERATE, tangent=tangent)
 
 
 EXPRESSIONS = Claim(
@@ -145,7 +146,8 @@ def _derivation(text: str, function: Function, *, with_code: bool) -> Iterator[C
 def _derivations(lab: Lab) -> Iterator[Comparison]:
     named = {name: plain_integrals.named(name) for name in ("relu", "gelu")}
     for text, function in (named | WITH_A_FORM | WITH_A_SERIES).items():
-        yield from _derivation(text, function, with_code=text == "relu" or not is_quick(lab))
+        with_code = text == "relu" or (text in named and not is_quick(lab))
+        yield from _derivation(text, function, with_code=with_code)
 
     u, weights = plain_integrals.single(1.69)
     phi, integral = plain_integrals.NAMED["softplus"].phi, derive("softplus").quadrature

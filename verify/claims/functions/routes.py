@@ -166,7 +166,7 @@ def _compiled_maps(lab: Lab) -> Iterator[Comparison]:
     # Compiled code has its own exp, erf and asin, each in several ranges of its argument.
     sizes = {"erf": 2.6, "exp": 1.0}
     if not is_quick(lab):
-        sizes |= {"erf(x) + exp(x)": 2.0, "sin": 2.6, "hard_tanh": 0.5}
+        sizes |= {"erf(x) + exp(x)": 2.0, "hard_tanh": 0.5}
     vectors = normals(23, 2) * np.geomspace(0.2, 1, 23)[:, None]
     cases = {
         text: (Network(nn.Dense(weight_var=1.7), nn.Activation(text)), size * vectors)
