@@ -75,12 +75,8 @@ def run(
     chosen = subjects(model, data, seed, inputs, pixels)
     users = model is not None or data is not None
     claims, skipped = _select(ids, chosen, users=users)
-    has_headline = any(claim.is_headline for claim in claims)
-    usual = chosen[0]
-    if inputs is not None or pixels is not None:
-        if not has_headline:
-            raise InputError("--inputs and --pixels act on the headline claims, and none is named")
-        usual = subjects(model, data, seed)[0]
+    # The other claims' evidence must not depend on `inputs` and `pixels`.
+    usual = chosen[0] if inputs is None and pixels is None else subjects(model, data, seed)[0]
 
     outcomes = []
     stages = sum(len(chosen) if claim.objection else 1 for claim in claims)
@@ -92,7 +88,7 @@ def run(
             own = dataclasses.replace(usual, name=claim.id)
             labs = shared if claim.objection else [Lab(own, settings, seed, small, 0, bar)]
             outcomes.append(_examine(claim, labs, users=users))
-    used = chosen if has_headline else []
+    used = chosen if any(claim.is_headline for claim in claims) else []
     return Report(seed, settings.name, resolved, used, outcomes, skipped, inputs, pixels)
 
 

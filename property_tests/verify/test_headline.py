@@ -132,14 +132,14 @@ def test_zero_padding_is_reported_with_its_effect(widelimit):
     kernel = wl.nngp(ZERO_PADDED, x)
     moved = (wl.nngp(ZERO_PADDED, np.roll(x, 1, axis), x) for axis in (1, 2))
     change = max(decide.relative_difference(kernel, other) for other in moved)
-    ((what, effect),) = (
-        each.values() for each in json.loads(Path("r.json").read_text())["claims"][0]["changes"]
-    )
+    report = json.loads(Path("r.json").read_text())
+    ((what, effect),) = (each.values() for each in report["claims"][0]["changes"])
     assert status == 0
     assert what == "circular padding in place of zeros"
     assert what in " ".join(out.split())
     assert float(effect.split()[-1].rstrip("%")) == pytest.approx(100 * change, rel=0.05)
     assert given in Path("r.html").read_text()
+    assert (report["inputs"], report["pixels"]) == (2, 4)
 
 
 MODELS = {
@@ -243,7 +243,6 @@ def test_the_options_set_the_inputs_and_pixels():
             {"pixels": 4, "model": wl.Network(wl.Conv([5, 5], padding="valid"), wl.Flatten())},
             "larger --pixels, such as 6",
         ),
-        ({"pixels": 4, "ids": ["moment-bound"]}, "headline claims"),
     ],
 )
 def test_bad_sizes(keys, message):

@@ -64,7 +64,8 @@ def _finite(lab: Lab) -> Findings:
     limit = lab.limit(network)
     ladder = lab.ladder(network, limit)
     # The law in M is exact at every width, so a second look needs no wider networks for it.
-    narrowest = Rung.of(network, ladder[0].width // lab.widening)
+    widths = tuple(width // lab.widening for width in ladder[0].widths)
+    narrowest = dataclasses.replace(ladder[0], widths=widths)
     findings, drawn = _in_draws(lab, narrowest, limit)
     if decide.conclude(findings) is Verdict.REFUTED:
         return findings
@@ -159,8 +160,8 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
 
     def detail(other: int) -> str:
         return (
-            f"monte_carlo with {runs[0].networks:,} networks of width {widths[0]} and "
-            f"{runs[other].networks:,} of width {widths[other]} (in span) on "
+            f"monte_carlo with {runs[0].networks:,} networks of width {_width(lab, rungs[0])} and "
+            f"{runs[other].networks:,} of width {_width(lab, rungs[other])}, on "
             f"{lab.subject.describe(lab.x)}"
         )
 
@@ -208,12 +209,15 @@ def _call(lab: Lab, rung: Rung, limit: Array, draws: int, calls: int, share: flo
         errors.append(experiments.relative(found.mean - limit, limit))
         variances.append(experiments.relative(found.stderr, limit) ** 2)
         lab.bar.advance(share / calls)
-    width = f"{rung.width}" if explicit else f"{rung.width} (in span)"
     detail = (
-        f"{calls:,} calls of monte_carlo, each with {draws:,} networks of width {width}, on "
-        f"{lab.subject.describe(lab.x)}"
+        f"{calls:,} calls of monte_carlo, each with {draws:,} networks of width "
+        f"{_width(lab, rung)}, on {lab.subject.describe(lab.x)}"
     )
     return _Runs(rung, draws, np.array(errors), np.array(variances), detail)
+
+
+def _width(lab: Lab, rung: Rung) -> str:
+    return str(rung.width) if lab.ensemble(rung).network.explicit else f"{rung.width} (in span)"
 
 
 def _pilot(lab: Lab, rung: Rung, limit: Array, count: int) -> Array:
