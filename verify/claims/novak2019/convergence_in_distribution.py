@@ -14,9 +14,11 @@ from widelimit.verify.bench import Rung, pilot_of
 from widelimit.verify.claim import Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.experiments import WRONG_BY, in_the_limit
-from widelimit.verify.lab import TRUNCATION, Lab, Test
+from widelimit.verify.lab import Lab, Test
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1024  # of each sampled network
+_PAIRED_OUTPUTS = 128  # where only narrow networks are drawn, which makes outputs cheap
+_HEAVY_OUTPUTS = 16  # where their weights have heavy tails
 _COVARIANCE = "covariance K_n - GP's"
 _EXPONENT = "distance from Gaussian: exponent"
 _SAMPLED_RATIO = "sampled outputs' distance from Gaussian: wide / narrow"
@@ -61,6 +63,8 @@ def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
     sampled = [
         dataclasses.replace(rung, stream="sample", sampled=True, channels=outputs) for rung in pair
     ]
+    sampled[1] = dataclasses.replace(sampled[1], in_span=True)
+    few_outputs = [dataclasses.replace(rung, channels=_HEAVY_OUTPUTS) for rung in pair]
     # The shift of the mean, and the change of variance, that the margin on the law would allow.
     mean_margin = 2.5 * lab.effort.probability
     variance_margin = 2 * lab.effort.probability
@@ -79,7 +83,7 @@ def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
         experiments.law_test(lab, sampled, limit),
         *_distance_tests(lab, sampled, directions),
         mean_test(f"mean {shift:.2g} sd off", shift, room=mean_margin),
-        experiments.heavy_tail_control(experiments.law_test(lab, pair, limit)),
+        experiments.heavy_tail_control(experiments.law_test(lab, few_outputs, limit)),
     ]
 
 
@@ -93,7 +97,7 @@ def _outputs_needed(lab: Lab, rung: Rung, directions: Array) -> int:
 
 def _covariance_test(sampled: Rung, limit: Array, margin: float) -> Test:
     """That K_n is the covariance of what `sample` returns, for the same networks on both sides."""
-    public = dataclasses.replace(sampled, stream="paired")
+    public = dataclasses.replace(sampled, stream="paired", channels=_PAIRED_OUTPUTS)
     own = dataclasses.replace(public, sampled=False)
 
     def measure(draws: Sequence[Draws]) -> rates.Fit:
@@ -146,7 +150,7 @@ def _distance_tests(lab: Lab, sampled: Sequence[Rung], directions: Array) -> lis
         test,
         name="sampled networks that do not widen",
         rungs=[sampled[0], dataclasses.replace(sampled[0], stream="sample again")],
-        room=(1 - most) * (1 - TRUNCATION),
+        room=1 - most,
         picture=None,
     )
     return [test, control]

@@ -141,7 +141,7 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
 
     noises = [
         _noise(_pilot(lab, rung, limit, max(_PILOT * widths[0] // rung.width, _PILOT // 4)))
-        for rung in rungs
+        for rung in (ladder[0], ladder[1], ladder[-1])
     ]
     # A third of the variance allowed goes to the cheap narrow networks.
     room = margin * (1 - TRUNCATION) * span

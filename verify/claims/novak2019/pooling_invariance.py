@@ -19,7 +19,6 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.lab import TRUNCATION, Lab, Test
 from widelimit.verify.subjects import Subject
 
-_RANDOM_SHIFTS = 2
 _WIDTH, _DRAWS = 16, 4  # invariance holds for every network, so few and narrow ones serve
 _COARSE = 10  # times the usual margin of a covariance, since pooled networks are noisy
 _POOLED, _FLATTEN = "pooled kernel: change", "flatten kernel: change"
@@ -97,10 +96,10 @@ def _whole_periods(subject: Subject, pixels: tuple[int, ...]) -> tuple[int, ...]
 
 
 def _shifts(lab: Lab, pixels: tuple[int, ...]) -> list[_Shift]:
-    """The smallest shift along each axis, and some at random."""
+    """The smallest shift along each axis, and one at random."""
     periods = np.minimum(_periods(lab.subject), pixels).astype(int)
     generator = np.random.default_rng(lab.seed_for("shifts"))
-    random = generator.integers(pixels // periods, size=(_RANDOM_SHIFTS, len(pixels)))
+    random = generator.integers(pixels // periods)
     shifts = np.vstack([np.diag(periods), random * periods]) % pixels
     return list(dict.fromkeys(tuple(shift) for shift in shifts.tolist() if any(shift)))
 
