@@ -204,13 +204,10 @@ def _finite(lab: Lab, subject: Subject) -> Findings:
     subject = subject.fitted(lab.x.shape[1:-1])
     cnn, lcn = (subject.with_filters(kind).network for kind in _KINDS)
     tests = []
-    for name, kind, finite, exact in ((_FINITE[0], "CNN", cnn, lcn), (_FINITE[1], "LCN", lcn, cnn)):
-        ladder, limit = lab.ladder(finite, lab.limit(finite)), lab.limit(exact)
-        wrong = f"finite {kind}s, kernel {WRONG_BY:.0%} too small"
-        tests += [
-            experiments.kernel_test(lab, name, ladder, limit),
-            experiments.wrong_kernel_control(lab, wrong, ladder, limit),
-        ]
+    for name, finite, exact in zip(_FINITE, (cnn, lcn), (lcn, cnn), strict=True):
+        ladder = lab.ladder(finite, lab.limit(finite))
+        test = experiments.kernel_test(lab, name, ladder, lab.limit(exact))
+        tests += [test, experiments.just_past(test)]
     return lab.run(tests)
 
 

@@ -13,7 +13,7 @@ from widelimit.verify import changes, decide, experiments, in_words
 from widelimit.verify.bench import Rung, pilot_of
 from widelimit.verify.claim import Claim, Findings
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.experiments import WRONG_BY, in_the_limit
+from widelimit.verify.experiments import in_the_limit
 from widelimit.verify.lab import Lab, Test
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1024  # of each sampled network
@@ -44,15 +44,9 @@ def _on_kernels(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
         ladder,
         lambda draws: gaussianity.characteristic_gap(draws.kernels, directions),
     )
-    return [
-        experiments.kernel_test(lab, _COVARIANCE, ladder, limit),
-        rate,
-        experiments.wrong_kernel_control(lab, f"kernel {WRONG_BY:.0%} too small", ladder, limit),
-        experiments.wrong_kernel_control(
-            lab, f"one pair's entry {WRONG_BY:.0%} off", ladder, limit, one_pair=True
-        ),
-        experiments.narrow_layer_control(rate),
-    ]
+    covariance = experiments.kernel_test(lab, _COVARIANCE, ladder, limit)
+    controls = [experiments.just_past(covariance), experiments.narrow_layer_control(rate)]
+    return [covariance, rate, *controls]
 
 
 def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:

@@ -16,7 +16,7 @@ from widelimit.limits.monte_carlo import sample
 from widelimit.verify import changes, decide, experiments, in_words
 from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import TRUNCATION, Lab, Test
+from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject
 
 _WIDTH, _DRAWS = 16, 4  # invariance holds for every network, so few and narrow ones serve
@@ -193,16 +193,9 @@ def _value(lab: Lab, network: Network) -> Findings:
     limit = lab.limit(network)
     ladder = lab.ladder(network, limit)
     ends = [dataclasses.replace(rung, in_span=True) for rung in (ladder[0], ladder[-1])]
-
-    def test(name: str, claimed: Array) -> Test:
-        usual = experiments.kernel_test(lab, name, ends, claimed)
-        return dataclasses.replace(usual, margin=_COARSE * usual.margin)
-
-    true = test("finite pooled networks - pooled kernel", limit)
-    excess = 2.5 * true.margin
-    wrong = test(f"networks {excess:.0%} above the pooled kernel", limit / (1 + excess))
-    room = excess - true.margin * (1 + TRUNCATION)
-    return lab.run([true, dataclasses.replace(wrong, room=room)])
+    test = experiments.kernel_test(lab, "finite pooled networks - pooled kernel", ends, limit)
+    test = dataclasses.replace(test, margin=_COARSE * test.margin)
+    return lab.run([test, experiments.just_past(test)])
 
 
 def _confirmed(findings: Findings) -> str:
