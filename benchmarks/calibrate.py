@@ -1,4 +1,4 @@
-"""How often each statistical claim, and `check_kernel`, errs over consecutive seeds.
+"""How often each statistical claim, and each check of a user's work, errs over consecutive seeds.
 
 Finished seeds are kept in the log, so the same command goes on where it stopped.
 """
@@ -10,6 +10,7 @@ import multiprocessing
 from pathlib import Path
 
 import common
+import hard_families
 from scipy import stats
 
 import widelimit as wl
@@ -24,6 +25,7 @@ GROUPS = {  # the headline claims share their draws
     "headline": [name for name in STATISTICAL if catalog()[name].objection],
     **{name: [name] for name in STATISTICAL if not catalog()[name].objection},
     "check_kernel": [],
+    "hard": [],
 }
 
 
@@ -49,17 +51,24 @@ def kernels(seed):
         wl.check_kernel(net, x, claimed, seed=seed, threads=1, progress=False).verdict
         for claimed in (kernel, 1.03 * kernel, one_pair)
     )
-    return {
-        "check_kernel": [true == "refuted", true == "inconclusive", planted.count("refuted"), 2]
-    }
+    return {"check_kernel": counted([true], planted)}
+
+
+def counted(true, false):
+    """A row, from the verdicts on what is true and on what is false."""
+    wrong = "refuted" in true or "confirmed" in false
+    return [wrong, "inconclusive" in true, false.count("refuted"), len(false)]
 
 
 def measure(job):
     group, seed, effort = job
-    return {
-        "job": job,
-        "rows": claims(GROUPS[group], seed, effort) if GROUPS[group] else kernels(seed),
-    }
+    if group == "hard":
+        rows = {name: counted(*family(seed)) for name, family in hard_families.FAMILIES.items()}
+    elif group == "check_kernel":
+        rows = kernels(seed)
+    else:
+        rows = claims(GROUPS[group], seed, effort)
+    return {"job": job, "rows": rows}
 
 
 def show(records):
@@ -68,10 +77,12 @@ def show(records):
         for name, row in record["rows"].items():
             totals[name].append(row)
     common.header("Claim", "Seeds", "Wrong verdicts", "Inconclusive", "Planted errors caught")
-    for name in (name for name in [*STATISTICAL, "check_kernel"] if name in totals):
+    for name in [*STATISTICAL, "check_kernel", *hard_families.FAMILIES]:
+        if name not in totals:
+            continue
         wrong, undecided, caught, planted = map(sum, zip(*totals[name], strict=True))
         cells = len(totals[name]), wrong, undecided, f"{caught:,} of {planted:,}"
-        common.row(f"`{name}`", *map(str, cells))
+        common.row(name if name in hard_families.FAMILIES else f"`{name}`", *map(str, cells))
     wrong, count = (
         sum(row[0] for rows in totals.values() for row in rows),
         sum(map(len, totals.values())),

@@ -106,7 +106,7 @@ class Bench:
             if width < needs.greatest.width:
                 continue
             self.need = needs.greatest
-            if width > SECOND_LOOK * self.need.width:
+            if self.need.width < max(width / SECOND_LOOK, least):
                 self.need = preconditions.Need()  # it is not what set the width
             widths = [tuple(ratio * width << step for ratio in ratios) for step in range(RUNGS)]
             rungs = [Rung(network, each, explicit=needs.explicit) for each in widths]

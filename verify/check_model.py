@@ -27,7 +27,6 @@ from widelimit.verify.preconditions.widths import Need, Needs
 
 _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
 _GAUGE_WIDTH = 512
-_FIRING_MARGIN = 4  # so that the models together expect over 20 of the units that count
 _WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -190,11 +189,13 @@ def _with_preconditions(at: AtWidth, bench: Bench) -> AtWidth:
         needs = bench.needs(at.net, _GAUGE_WIDTH, has_limit=True)
     except UndecidableError as error:
         needs = Needs(Need(math.inf, str(error)))
+    units = at.width * at.draws
     # A fluctuation that has been seen is there, however much more the draws have missed.
     seen = at.fluctuation.verdict == Verdict.REFUTED
     for need, unmet in (
-        (needs.firing, _FIRING_MARGIN * needs.firing.width > at.width * at.draws and not seen),
         (needs.parting, math.isinf(needs.parting.width)),
+        (needs.firing, needs.firing.width > units and not seen),
+        (needs.units, needs.units.width > units and at.verdict != Verdict.REFUTED),
     ):
         if unmet:
             detail = f"Nothing was decided: {need.cause}. {need.advice}".strip()

@@ -27,13 +27,28 @@ SHIFTS = float(_PARTS) ** -np.arange(23)  # of u, in standard deviations: from 1
 @functools.lru_cache(4096)
 def log_moments(function: Function, sd: float) -> Array:
     """log E phi(u)^2 and log E phi(u)^4, for u of that standard deviation."""
+    log_sizes, log_weights = _on_nodes(function, sd)
+    return np.array([logsumexp(power * log_sizes + log_weights) for power in (2, 4)])
+
+
+@functools.lru_cache(4096)
+def tail_probability(function: Function, sd: float, power: int, share: float) -> float:
+    """The probability of the largest values of phi(u)^power that make `share` of its mean."""
+    log_sizes, log_weights = _on_nodes(function, sd)
+    order = np.argsort(-log_sizes, kind="stable")
+    parts = np.logaddexp.accumulate((power * log_sizes + log_weights)[order])
+    count = np.searchsorted(parts, parts[-1] + math.log(share)) + 1
+    return float(np.exp(log_weights[order[:count]]).sum())
+
+
+def _on_nodes(function: Function, sd: float) -> tuple[Array, Array]:
+    """log |phi(u)| and the log weights of a quadrature over u."""
     # The nodes crowd towards 0, where a wide Gaussian sees all of an activation's shape.
     end = math.asinh(1e6 * _REACH)
     nodes = 1e-6 * np.sinh(np.linspace(-end, end, 4096))
-    log_weights = np.log(np.gradient(nodes)) + _log_density(nodes)
     with np.errstate(all="ignore"):
         log_sizes = np.log(abs(function(sd * nodes)))
-        return np.array([logsumexp(power * log_sizes + log_weights) for power in (2, 4)])
+    return log_sizes, np.log(np.gradient(nodes)) + _log_density(nodes)
 
 
 @functools.lru_cache(4096)

@@ -29,11 +29,15 @@ _LOG_DISTANCES = np.linspace(math.log(responses.SHIFTS[-1]), 0, 177)
 
 _ORDINARY_RARITY = 12  # twice a ReLU's. Up to here, the fluctuation of the draws is a fair guide
 _CAUTION = 2.5  # on rarity beyond that, which keeps the chance that no unit counts under 0.5%
+_UNSEEN = 0.1  # the share of a unit's fourth moment that a sample may well have missed
+_SIGHTINGS = 7  # expected, of the units that carry that share. There are none once in 1,000
+_FIRST_LOOK = 2048  # units in the widest networks of a first look, for each of the narrowest one
 _AMPLIFIED = 3  # times its square, by later layers, for a distance to need measuring well
 _NEGLIGIBLE = 1 / 30  # of the tolerance
 _SMALLEST_SD = 1e-153  # its square is the end of float64's full precision
 _SKETCH = 32  # units from which distances are measured
 _MOST_ROWS = 1024  # whose pairs are listed
+_RESCALE = "Scale the inputs or the weights so that typical units make the activation's variance."
 _MIXING = (nn.AvgPool, nn.MaxPool, nn.GlobalAvgPool, nn.Project)
 _SINGLING_OUT = (nn.LayerNorm, nn.Pixel, nn.Project)
 
@@ -45,11 +49,15 @@ class Need(NamedTuple):
     cause: str = ""
     advice: str = ""
 
+    def over(self, divisor: float) -> "Need":
+        return self._replace(width=self.width / divisor)
+
 
 class Needs(NamedTuple):
     firing: Need = Need()  # for each input's own variance
     parting: Need = Need()  # for the differences between inputs
     explicit: bool = False  # whether drawing within the span would wrongly part two inputs
+    units: Need = Need()  # in all draws together, to show the fluctuation at any one width
 
     @property
     def greatest(self) -> Need:
@@ -92,17 +100,20 @@ def needs(
         chain = _Chain(layers, _NEGLIGIBLE * tolerance)
         # A faint pixel counts for little, unless it is scaled up or is all that is read.
         singled_out = not output_sds.all() or any(isinstance(k, _SINGLING_OUT) for k in kinds)
-        firing = [
-            layer.firing(each_pixel=singled_out or chain.is_steep_after(layer)) for layer in layers
-        ]
-        firing += [_dropout(kind.rate, chain) for kind in kinds if isinstance(kind, nn.Dropout)]
+        rarities = [_dropout(kind.rate, chain) for kind in kinds if isinstance(kind, nn.Dropout)]
+        tails, units = [], []
+        for layer in layers:
+            each_pixel = singled_out or chain.is_steep_after(layer)
+            rarities.append(layer.firing(each_pixel=each_pixel))
+            for_mean, for_fluctuation = layer.tails(tolerance / 2, each_pixel=each_pixel)
+            tails.append(for_mean.over(_FIRST_LOOK))
+            units.append(for_fluctuation)
         parting = chain.parting(x[numbers], resolution, across_pixels)
         explicit = chain.needs_explicit_weights(across_pixels, copies=len(numbers) < len(x))
-    first, second = (
-        need._replace(width=need.width / fluctuation)
-        for need in (max(firing, default=Need()), parting)
+    firing = max([*(need.over(fluctuation) for need in rarities), *tails, Need()])
+    return Needs(
+        firing, parting.over(fluctuation), explicit or cancels, max([*units, *rarities, Need()])
     )
-    return Needs(first, second, explicit or cancels)
 
 
 class _Draw(NamedTuple):
@@ -174,8 +185,35 @@ class _Layer:
         return Need(
             _CAUTION * max(rarity - _ORDINARY_RARITY, 0),
             f"too few units fire, or their tails are too heavy: at {self.name}, {how}",
-            "Scale the inputs or the weights so that typical units make the activation's variance.",
+            _RESCALE,
         )
+
+    def tails(self, share: float, *, each_pixel: bool) -> tuple[Need, Need]:
+        """How many units a sample needs, for the variance of its mean and for its own.
+
+        A rare part can have little of the mean, and so a modest rarity, but most of the variance.
+        The mean can do without it if it has less than `share`.
+        """
+        sds, pixels = self._scales
+        squares = self._at_each_scale(responses.log_moments)[:, 0]
+        parts = pixels * np.exp(squares - self._for_each_input(squares)[:, None])
+        counted = np.flatnonzero((pixels > 0 if each_pixel else parts > share).any(axis=0))
+        for_mean = for_fluctuation = 1.0
+        for sd in (sds[at] for at in counted):
+            unseen = responses.tail_probability(self.function, sd, 4, _UNSEEN)
+            negligible = responses.tail_probability(self.function, sd, 2, share)
+            for_mean = min(for_mean, max(unseen, negligible))
+            for_fluctuation = min(for_fluctuation, unseen)
+        first, second = (
+            Need(
+                _SIGHTINGS / probability,
+                f"too few units fire, or their tails are too heavy: at {self.name}, much of the "
+                f"noise comes from one unit in {1 / probability:.2g}",
+                _RESCALE,
+            )
+            for probability in (for_mean, for_fluctuation)
+        )
+        return first, second
 
     @functools.cached_property
     def response(self) -> tuple[Array, Array]:
