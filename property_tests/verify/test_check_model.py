@@ -119,3 +119,36 @@ def test_the_seed_fixes_the_result_and_leaves_the_users_generator_alone():
 def test_bad_input_is_named(factory, keys, message):
     with pytest.raises(wl.InputError, match=message):
         check_model(factory, X, **keys)
+
+
+class Shaped(Own):
+    def __init__(self, function, width):
+        super().__init__(width)
+        self.function = function
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize(
+    ("expression", "function", "variance"),
+    [
+        ("Max(x - 1, 0)", lambda z: (z - 1).relu(), 0.04),
+        # The jump has 4% of the kernel, and makes its variance about 5.
+        ("x + 100*Heaviside(x - 4.5)", lambda z: z + 100 * (z > 4.5), 1),
+    ],
+)
+def test_units_that_no_draw_shows_leave_no_verdict(expression, function, variance):
+    x, net = np.full((1, 4), (variance / 2) ** 0.5), fcn(expression, weight_var=2)
+    found = check_model(functools.partial(Shaped, function), x, net=net, widths=[64], max_draws=256)
+    assert found.verdict != "confirmed"
+    assert "too few units fire" in repr(found)
+
+
+def test_a_blank_output_borrows_no_scale():
+    x, net = X[:2] * [[1], [0]], fcn("erf", weight_var=2)
+    verdicts = [
+        check_model(functools.partial(Shaped, function), x, net=net, widths=[64]).verdict
+        for function in (torch.erf, lambda z: torch.erf(z) + 1e-4)
+    ]
+    assert verdicts == ["confirmed", "refuted"]

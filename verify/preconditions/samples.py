@@ -9,6 +9,7 @@ import numpy as np
 from widelimit.kernels.inputs import Array
 from widelimit.limits import rates
 
+_HEAVY = 1 / 8  # a mean's skewness. Doubled from here on, it covers z^4 and lognormal laws
 _SIGNIFICANT = 3  # standard errors. A false alarm costs draws, and cannot make a verdict wrong
 _BIAS_PER_MISFIT = 1.25  # if the bias goes as 1 / sqrt(n). For a term in 1/n^2 it is 0.2
 
@@ -42,7 +43,9 @@ def radius(mean: Mean, critical: float) -> Array:
     normal quantile z: z + g (2 z^2 + 1) / 6 + 5 g^2 z (4 z^2 - 1) / 72.
     """
     with np.errstate(all="ignore"):
-        skewness = np.minimum(np.nan_to_num(abs(mean.third) / mean.variance**1.5), 1)
+        seen = np.minimum(np.nan_to_num(abs(mean.third) / mean.variance**1.5), 1)
+    # Such a sample lacks skewness too, and the more so the heavier the tail: up to half of it.
+    skewness = np.minimum(seen * np.minimum(1 + seen / _HEAVY, 2), 1)
     first = skewness * (2 * critical**2 + 1) / 6
     second = 5 * skewness**2 * critical * (4 * critical**2 - 1) / 72
     return np.asarray((critical + first + second) * np.sqrt(mean.variance))

@@ -170,13 +170,19 @@ class _Layer:
         log_shares = log_shares.reshape(*log_shares.shape, *[1] * (log_moments.ndim - 1))
         return np.asarray(logsumexp(log_shares + log_moments, axis=1))
 
+    def _over_pixels(self, log_moments: Array) -> Array:
+        """The moments of a channel's mean over pixels. The fourth is its bound, by Minkowski."""
+        second = self._for_each_input(log_moments[:, 0])
+        fourth = 2 * self._for_each_input(log_moments[:, 1] / 2)
+        return np.stack([second, fourth], axis=1)
+
     def firing(self, *, each_pixel: bool) -> Need:
         """The width, at a fluctuation of 1, at which enough units carry each input's variance."""
         moments, shares = self._at_each_scale(responses.log_moments), self._scales[1]
         if each_pixel:
             rarities = np.where(shares > 0, _rarity(*moments.T), 0).max(axis=1)
         else:
-            rarities = np.where(shares.any(axis=1), _rarity(*self._for_each_input(moments).T), 0)
+            rarities = np.where(shares.any(axis=1), _rarity(*self._over_pixels(moments).T), 0)
         rarity, which = float(rarities.max()), self.inputs[rarities.argmax()]
         if rarity < math.inf:
             how = f"about one unit in {rarity:.2g} carries the variance of input {which}"
@@ -219,7 +225,7 @@ class _Layer:
     def response(self) -> tuple[Array, Array]:
         """For each of _LOG_DISTANCES before it: the log distance after it, and the rarity."""
         squares = self._for_each_input(self._at_each_scale(responses.log_moments))[:, :1]
-        changes = self._for_each_input(self._at_each_scale(responses.log_change_moments))
+        changes = self._over_pixels(self._at_each_scale(responses.log_change_moments))
         # Where nothing changes, nothing is missed. Where nothing fires, `firing` says so.
         changing = np.isfinite(changes[:, 0] - squares)
         after = np.where(changing, (changes[:, 0] - squares) / 2, 2 * _LOG_DISTANCES[0])
