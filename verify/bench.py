@@ -21,6 +21,8 @@ from widelimit.limits.finite import FiniteNetwork, hidden_layers
 from widelimit.verify.decide import FEWEST_DRAWS
 from widelimit.verify.effort import Effort
 from widelimit.verify.preconditions import widths as preconditions
+from widelimit.verify.preconditions.firing import Need
+from widelimit.verify.preconditions.parting import FLOAT64_RESOLUTION, KERNEL_RESOLUTION
 from widelimit.verify.sampled import SampledEnsemble
 
 RUNGS = 4  # widths, each twice the one before
@@ -84,7 +86,7 @@ class Bench:
     ) -> None:
         self.x, self.effort, self._seed, self.backend, self.bar = x, effort, seed, backend, bar
         self.widening = 1
-        self.need = preconditions.Need()  # what made the last ladder wide, if a precondition did
+        self.need = Need()  # what made the last ladder wide, if a precondition did
         self._ensembles: dict[Rung, Ensemble] = {}
 
     def seed_for(self, purpose: object) -> int:
@@ -107,7 +109,7 @@ class Bench:
                 continue
             self.need = needs.greatest
             if self.need.width < max(width / SECOND_LOOK, least):
-                self.need = preconditions.Need()  # it is not what set the width
+                self.need = Need()  # it is not what set the width
             widths = [tuple(ratio * width << step for ratio in ratios) for step in range(RUNGS)]
             rungs = [Rung(network, each, explicit=needs.explicit) for each in widths]
             with blaming(self.need):
@@ -147,11 +149,7 @@ class Bench:
                 self.seed_for("gauge"),
                 fluctuation=self.effort.fluctuation,
                 tolerance=self.effort.covariance,
-                resolution=(
-                    preconditions.KERNEL_RESOLUTION
-                    if has_limit
-                    else preconditions.FLOAT64_RESOLUTION
-                ),
+                resolution=KERNEL_RESOLUTION if has_limit else FLOAT64_RESOLUTION,
             )
 
         if finite.normals > _GAUGE_WEIGHTS:
@@ -238,7 +236,7 @@ class Bench:
 
 
 @contextlib.contextmanager
-def blaming(need: preconditions.Need) -> Iterator[None]:
+def blaming(need: Need) -> Iterator[None]:
     """Where networks turn out too wide to draw, say what made them so."""
     try:
         yield

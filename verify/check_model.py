@@ -23,7 +23,8 @@ from widelimit.verify.bench import Bench, UndecidableError
 from widelimit.verify.check_kernel import effort_for, few_inputs
 from widelimit.verify.claim import Verdict
 from widelimit.verify.preconditions import samples
-from widelimit.verify.preconditions.widths import Need, Needs
+from widelimit.verify.preconditions.firing import Need
+from widelimit.verify.preconditions.widths import Needs
 
 _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
 _GAUGE_WIDTH = 512
@@ -180,7 +181,8 @@ def _judged(
         verdict = Verdict.REFUTED
     elif all(gap.verdict == Verdict.CONFIRMED for gap in gaps[:-1]):
         verdict = Verdict.CONFIRMED
-    return AtWidth(width, verdict.value, len(models), net, *gaps)
+    covariance, fluctuation, centre, readout = gaps
+    return AtWidth(width, verdict.value, len(models), net, covariance, fluctuation, centre, readout)
 
 
 def _with_preconditions(at: AtWidth, bench: Bench) -> AtWidth:

@@ -158,7 +158,9 @@ def _under_slower_laws(
     if decision.verdict is Verdict.CONFIRMED:
         reach = size + decision.radius + samples.drift(ladder.widths, means, errors=1)
         certain = samples.drift(ladder.widths, means, errors=critical)
-        return (reach[moments] <= tolerance).all(), (certain[moments] <= tolerance / 2).all()
+        return bool(reach[moments].max() <= tolerance), bool(
+            certain[moments].max() <= tolerance / 2
+        )
     if len(means) == 2:  # a first look, whose refutation is never the last word
         return True, True
     slowest = samples.slowest_limit(ladder.widths, means)
@@ -168,7 +170,7 @@ def _under_slower_laws(
     doubted &= left - samples.radius(slowest, critical) <= tolerance
     # While a moment may be on its way to 0, the other differences may be following it.
     stands = (off & ~doubted).any() and not doubted[moments].any()
-    return stands, stands or (left[doubted] > tolerance).all()
+    return bool(stands), bool(stands or (left[doubted] > tolerance).all())
 
 
 @dataclass(frozen=True, eq=False)

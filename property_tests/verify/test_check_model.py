@@ -152,3 +152,18 @@ def test_a_blank_output_borrows_no_scale():
         for function in (torch.erf, lambda z: torch.erf(z) + 1e-4)
     ]
     assert verdicts == ["confirmed", "refuted"]
+
+
+@pytest.mark.filterwarnings("ignore::widelimit.AccuracyWarning")
+def test_models_too_narrow_to_part_two_inputs_are_far_and_say_why():
+    class Signs(Own):
+        def forward(self, x):
+            hidden = self.first(x)
+            for _ in range(3):
+                hidden = hidden.sign() @ torch.randn(32, 32)
+            return self.last(hidden.sign())
+
+    x = np.array([[1, 0, 0, 0], [1, 1e-5, 0, 0]])
+    found = check_model(Signs, x, net=fcn("sign", 4), widths=[32])
+    assert found.verdict == "refuted"
+    assert "Wider models may be nearer, as narrow networks do not tell" in repr(found)

@@ -17,7 +17,7 @@ from widelimit.verify import bench
 from widelimit.verify.check_kernel import effort_for
 from widelimit.verify.claim import Verdict
 from widelimit.verify.claims.self_checks import own_checks
-from widelimit.verify.preconditions import responses, samples, widths
+from widelimit.verify.preconditions import firing, responses, samples, widths
 from widelimit.verify.run import run
 
 from helpers import FALSE_ALARM, fcn, normal
@@ -256,7 +256,7 @@ def test_the_suite_misses_no_test_of_the_samples(name, removed, monkeypatch):
 def test_the_suite_misses_no_need_of_width(removed, family, monkeypatch):
     needs, cases = widths.needs, own_checks._hard_cases
     monkeypatch.setattr(
-        widths, "needs", lambda *a, **k: needs(*a, **k)._replace(**{removed: widths.Need()})
+        widths, "needs", lambda *a, **k: needs(*a, **k)._replace(**{removed: firing.Need()})
     )
     monkeypatch.setattr(own_checks, "_easy_cases", lambda _: [])
     monkeypatch.setattr(

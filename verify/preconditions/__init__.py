@@ -1,5 +1,6 @@
 """What must hold before an interval from finite networks can carry a verdict on their limit.
 
-`widths` finds how many units a layer needs, from `responses` of its activation. `samples` tests the
-draws themselves: their tails, and their trend in 1/n. Nothing here knows an exact kernel.
+`widths` finds how many units the layers need for `firing` and for `parting`, from the `responses`
+of their activations. `samples` tests the draws themselves: their tails, and their trend in 1/n.
+Nothing here knows an exact kernel.
 """

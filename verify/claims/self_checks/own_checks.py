@@ -39,7 +39,7 @@ def _network(activation: str, depth: int = 1) -> Network:
 
 def _pair(angle: float) -> Array:
     """Two inputs of variance 1."""
-    return math.sqrt(2) * np.array([[1, 0], [math.cos(angle), math.sin(angle)]])
+    return np.asarray(math.sqrt(2) * np.array([[1, 0], [math.cos(angle), math.sin(angle)]]))
 
 
 def _kernel(net: Network, x: Array, claimed: Array) -> Callable[..., sequential.KernelCheck]:
