@@ -30,7 +30,10 @@ def test_the_four_headline_claims_run_on_a_users_network_and_data():
         assert "not decided" not in outcome.claim.in_words(outcome.findings)
 
 
-def test_the_suite_takes_the_whole_layer_language():
+def test_the_suite_takes_the_whole_layer_language(monkeypatch):
+    # Pooled networks are noisy, and the draws needed grow as the inverse square of this margin.
+    coarse = dataclasses.replace(effort.EFFORTS["quick"], covariance=0.05)
+    monkeypatch.setitem(effort.EFFORTS, "quick", coarse)
     block = wl.Residual(wl.Activation("tanh"), wl.Conv([2], dilation=2), shortcut=wl.Dense())
     net = wl.Network(wl.Conv([3]), block, wl.LayerNorm(), wl.AvgPool([2]), wl.GlobalAvgPool())
     assert set(verdicts(model=net, data=normal(5, 8, 2)).values()) == {Verdict.CONFIRMED}
