@@ -40,6 +40,7 @@ class Call(NamedTuple):
 
     run: Callable
     seeds: int = 0
+    is_slow: bool = False  # it spends its time in SymPy, and has many like it
 
     def observe(self):
         return self.run(0) if self.seeds else self.run()

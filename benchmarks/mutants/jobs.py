@@ -37,6 +37,7 @@ class Battery:
         from .battery import CALLS
 
         self.jobs = CALLS
+        self.slow = {name for name, call in CALLS.items() if call.is_slow}
 
     def expect(self, name):
         """Only the first seed, since the others run the same lines."""
@@ -62,6 +63,7 @@ class Suite:
     """Runs one claim as `widelimit verify --effort quick` does."""
 
     unnoticed = PASSED
+    slow = frozenset()  # no claim is ever skipped
 
     def __init__(self):
         from widelimit.verify.catalog import catalog
@@ -90,13 +92,13 @@ class Suite:
 
 
 def load(kind, root):
-    """The names of the jobs, and the lines that importing them runs."""
+    """The names of the jobs and of the slow ones, and the lines that importing them runs."""
     tracer = _tracer(root)
     with tracer.collect():
         judge = kind()
     if not Path(sys.modules["widelimit.kernels"].__file__).resolve().is_relative_to(root):
         raise SystemExit("widelimit was not imported from the copy")
-    yield list(judge.jobs), _lines(tracer, root)
+    yield list(judge.jobs), judge.slow, _lines(tracer, root)
 
 
 def trace(kind, root, names):

@@ -1,5 +1,6 @@
 """The three judges of a mutant: the battery, the quick suite and the tests."""
 
+import collections
 import hashlib
 import os
 import pickle
@@ -17,6 +18,7 @@ from .reach import COMPILED, Reach
 
 STDERR = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 _TRACED_AT_ONCE = 8
+_SLOW_ALIKE = 2
 _COMMAND_SECONDS = 3600
 # A named bug takes its own `old` text out of the source, which this file would report.
 _OWN_TESTS = "property_tests/test_mutants.py"
@@ -39,7 +41,7 @@ class Stage:
         messages, _ = sandbox.in_copy(clean, jobs.load, kind, clean.root)
         if not messages:
             raise SystemExit("the checkout cannot be imported")
-        names, imported = messages[0]
+        names, self._slow, imported = messages[0]
         self.traces = self._traced(names, path, pool)
         lines = {name: trace.lines for name, trace in self.traces.items()}
         self.reach = Reach(clean.root, lines, imported)
@@ -68,10 +70,17 @@ class Stage:
         return digest(self._clean.root, {*trace.lines, *self._also})
 
     def judge(self, mutant):
-        names = self.reach.jobs(mutant.file, mutant.line)
+        names = self._thinned(self.reach.jobs(mutant.file, mutant.line), mutant.file)
         slack = self._slack + (120 if mutant.file in COMPILED else 0)
         with sandbox.mutated_copy(self._clean, mutant) as copy:
             return self._run(copy, names, slack)
+
+    def _thinned(self, names, file):
+        """Of the slow jobs that run the very same lines of `file`, only the cheapest few."""
+        alike = collections.defaultdict(list)
+        for name in sorted(names & self._slow, key=lambda name: self.traces[name].seconds):
+            alike[frozenset(self.traces[name].lines.get(file, ()))].append(name)
+        return names - {name for group in alike.values() for name in group[_SLOW_ALIKE:]}
 
     def judge_no_bug(self):
         """The control: all the jobs, in one process, on the clean copy."""

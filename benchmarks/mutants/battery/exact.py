@@ -113,6 +113,10 @@ def select(y, **options):
     return [words(found.net.to_dict(), found.noise), numbers(figures, 1e-6)]
 
 
+def _is_slow(run):
+    return isinstance(run, partial) and run.func in (activation, derive, symbolic)
+
+
 _calls = {}
 for backend in ("numpy", "numba"):
     for name, model in MODELS.items():
@@ -158,4 +162,4 @@ _calls |= {
     "select: evidence": partial(select, _Y, by="evidence"),
     "select: validation": partial(select, _Y, by="validation", validation=(_NEW, _NEW[:, :2])),
 }
-CALLS = {name: Call(run) for name, run in _calls.items()}
+CALLS = {name: Call(run, is_slow=_is_slow(run)) for name, run in _calls.items()}
