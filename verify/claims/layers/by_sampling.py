@@ -11,6 +11,7 @@ from widelimit.kernels.expectations.conditions import is_continuous
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.layer_tables import LAYER_TYPES
 from widelimit.kernels.network import Network, every_layer
+from widelimit.limits.ensemble import Draws
 from widelimit.verify import experiments
 from widelimit.verify.bench import Rung
 from widelimit.verify.claim import Findings
@@ -56,22 +57,24 @@ def _tests(lab: Lab, case: Case, axes: int) -> Iterator[Test]:
     name, has_ntk = f"{axes} pixel axes, {case}", _has_ntk(network)
     width = _WIDTH * lab.widening
     rung = Rung(network, (width,), channels=1, tangent=has_ntk, stratified=True)
-    tests = [experiments.kernel_test(lab, f"{name}: K_n - nngp", [rung], lab.limit(network))]
+    tests = [_mean_test(lab, f"{name}: K_n - nngp", rung, "kernels", lab.limit(network))]
     if has_ntk:
         limit = ntk(network, lab.x, backend=lab.backend, progress=False)
-        tests.append(
-            experiments.mean_test(
-                f"{name}: finite NTK - ntk",
-                [rung],
-                lambda draws: experiments.relative(draws.tangents - limit, limit),
-                lab.effort.covariance,
-            )
-        )
+        tests.append(_mean_test(lab, f"{name}: finite NTK - ntk", rung, "tangents", limit))
     for test in tests:
-        # Only layer norm ties the units together, and so biases a network of one hidden layer.
-        test = dataclasses.replace(test, asymptotic=nn.LayerNorm() in network.layers)
         yield test
         yield experiments.just_past(test)
+
+
+def _mean_test(lab: Lab, name: str, rung: Rung, field: str, limit: Array) -> Test:
+    """Of the kernels as they were drawn: control variates would hide a layer of the wrong scale."""
+
+    def error(draws: Draws) -> Array:
+        return experiments.relative(getattr(draws, field) - limit, limit)
+
+    test = experiments.mean_test(name, [rung], error, lab.effort.covariance)
+    # Only layer norm ties the units together, and so biases a network of one hidden layer.
+    return dataclasses.replace(test, asymptotic=nn.LayerNorm() in rung.network.layers)
 
 
 def _has_ntk(network: Network) -> bool:

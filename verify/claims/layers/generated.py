@@ -16,9 +16,9 @@ def _claim(name: str) -> Claim:
     kind = LAYER_TYPES[name]
     is_activation = kind is nn.Activation
     *others, last = map(str, cases.axes_of(name))
-    setting = f"On {', '.join(others)} and {last} pixel axes"
+    setting = f"on {', '.join(others)} and {last} pixel axes"
     if keys := keys_of(name):
-        setting += f", and with its keys {', '.join(keys)}"
+        setting += ", trying " + ", ".join(f"`{key}`" for key in keys)
     claim = functools.partial(
         Claim,
         id=f"{'activation' if name in ACTIVATIONS else 'layer'}-{name.replace('_', '-')}",
@@ -29,14 +29,15 @@ def _claim(name: str) -> Claim:
     )
     if kind is nn.MaxPool:
         return claim(
-            statement=f"{setting}, a finite {name} takes the largest value in avg_pool's windows.",
+            statement=f"A finite `{name}` takes the largest value in `avg_pool`'s windows, {setting}.",
             methods=("exact",),
             calls=("sample",),
             examine=functools.partial(max_pool.examine, name),
         )
     jumps = name in ACTIVATIONS and not is_continuous(nn.Activation(name).function)
     calls = ("nngp",) if jumps else ("nngp", "ntk")
-    statement = f"{setting}, {name} has the {' and the '.join(calls)} of its finite networks."
+    kernels = " and the ".join(call.upper() for call in calls)
+    statement = f"`{name}` has the {kernels} of its finite networks, {setting}."
     sampled = kind in _NOT_LINEAR
     return claim(
         statement=statement,
