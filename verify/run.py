@@ -12,11 +12,11 @@ from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
 from widelimit.kernels.progress import Progress
-from widelimit.verify import decide, own_claims
+from widelimit.verify import decide, own_claims, workers
 from widelimit.verify.catalog import catalog
 from widelimit.verify.changes import on_each
 from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
-from widelimit.verify.effort import EFFORTS
+from widelimit.verify.effort import EFFORTS, Effort
 from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import Subject, subjects
 
@@ -78,18 +78,51 @@ def run(
     # The other claims' evidence must not depend on `inputs` and `pixels`.
     usual = chosen[0] if inputs is None and pixels is None else subjects(model, data, seed)[0]
 
-    outcomes = []
-    stages = sum(len(chosen) if claim.objection else 1 for claim in claims)
-    with machine.using(threads), Progress("", stages, show=progress, delay=0) as bar:
+    # A claim's own inputs are tiny, and compiling for them would take longer than NumPy does.
+    small = "numpy" if backend.strip().lower() == "auto" else backend
+    headline = [claim for claim in claims if claim.is_headline]
+    apart = [claim for claim in claims if not claim.is_headline and not claim.file]
+    own = [claim for claim in claims if claim.file]
+    stages = len(chosen) * len(headline) + len(apart) + len(own)
+    with (
+        machine.using(threads),
+        workers.pool(len(apart), uses_gpu=resolved == "cupy") as pool,
+        Progress("", stages, show=progress, delay=0) as bar,
+    ):
         shared = [Lab(subject, settings, seed, backend, 0, bar) for subject in chosen]
-        # A claim's own inputs are tiny, and compiling for them would take longer than NumPy does.
-        small = "numpy" if backend.strip().lower() == "auto" else backend
-        for claim in claims:
-            own = dataclasses.replace(usual, name=claim.id)
-            labs = shared if claim.objection else [Lab(own, settings, seed, small, 0, bar)]
-            outcomes.append(_examine(claim, labs, users=users))
+        outcomes = [_examine(claim, shared, users=users) for claim in headline]
+        setting = _Setting(usual, settings, seed, small)
+        if pool:
+            found = pool.map(setting.in_a_worker, [claim.id for claim in apart])
+            for claim in apart:
+                with bar.stage(claim.id):
+                    outcomes.append(Outcome(claim, *next(found)))
+        else:
+            outcomes += [setting.examine(claim, bar) for claim in apart]
+        outcomes += [setting.examine(claim, bar) for claim in own]
     used = chosen if any(claim.is_headline for claim in claims) else []
     return Report(seed, settings.name, resolved, used, outcomes, skipped, inputs, pixels)
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """All that a claim needs if it brings its own networks."""
+
+    subject: Subject
+    effort: Effort
+    seed: int
+    backend: str
+
+    def examine(self, claim: Claim, bar: Progress) -> Outcome:
+        subject = dataclasses.replace(self.subject, name=claim.id)
+        lab = Lab(subject, self.effort, self.seed, self.backend, 0, bar)
+        return _examine(claim, [lab], users=False)
+
+    def in_a_worker(self, name: str) -> tuple[Findings, float, str | None]:
+        """An outcome without its claim, whose functions cannot be sent between processes."""
+        with machine.using(1):
+            outcome = self.examine(catalog()[name], Progress("", 1, show=False))
+        return outcome.findings, outcome.seconds, outcome.crash
 
 
 def _select(
