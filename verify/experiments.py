@@ -17,7 +17,6 @@ from widelimit.verify.claim import Curves, Differences, Findings, Series
 from widelimit.verify.lab import TRUNCATION, Lab, Test
 from widelimit.verify.subjects import Subject
 
-WRONG_BY = 0.03  # the error planted in a kernel
 HEAVY_TAILS = 32  # times the usual pilot, for a statistic whose variance comes from rare draws
 _NARROW, _ANY_WIDTH = 2, 32
 _TAIL_INDEX = 1.5  # below 2 the variance is infinite, and the central limit theorem fails
@@ -163,19 +162,6 @@ def heavy_tail_control(test: Test) -> Test:
     """A test of the law, with output weights that have no variance."""
     rungs = [dataclasses.replace(r, stream="control", tail_index=_TAIL_INDEX) for r in test.rungs]
     return dataclasses.replace(test, name="heavy-tailed output weights", rungs=rungs, room=0.1)
-
-
-def wrong_kernel_control(
-    lab: Lab, name: str, ladder: Sequence[Rung], limit: Array, *, one_pair: bool = False
-) -> Test:
-    wrong = limit * (1 - WRONG_BY)
-    if one_pair:
-        wrong = limit.copy()
-        wrong[[0, 1], [1, 0]] -= WRONG_BY * np.sqrt(np.diag(limit)[:2]).prod()
-    test = kernel_test(lab, name, ladder, wrong)
-    return dataclasses.replace(
-        test, room=WRONG_BY - test.margin * (1 + TRUNCATION * test.asymptotic)
-    )
 
 
 def rate_test(lab: Lab, name: str, ladder: Sequence[Rung], statistic: _Statistic) -> Test:

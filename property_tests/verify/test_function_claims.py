@@ -20,10 +20,7 @@ from widelimit.verify.claims.functions.comparison import Comparison, compared
 from widelimit.verify.run import run
 
 UNCLAIMED = {
-    "check_kernel": "it gives verdicts, whose error rates benchmarks/calibrate.py measures",
-    "check_sampler": "the same",
     "fashion_mnist": "it reads a file, and computes nothing",
-    "phase_diagram": "fixed-points-match-iteration calls it, but not at quick effort",
 }
 
 

@@ -34,7 +34,6 @@ SECTION = "Activations"
 _ANGLES = (0.2, 0.23, 1.76, 2.3, 3.32)
 _MODERATE = (0.61, 1.9, 0.07, 1.3, 0.83)  # variances
 _SPREAD = (0.61, 5.3, 0.003, 1.3, 2.9)
-_QUICK_TANGENTS = ("relu", "erf", "sigmoid", "hard_tanh")  # one for each route to a slope's map
 
 # Between them they take each rule of docs/activations.md, and each part of the grammar.
 WITH_A_FORM = {
@@ -77,16 +76,14 @@ def _one_layer(
 def _named(lab: Lab) -> Iterator[Comparison]:
     variances = _MODERATE if is_quick(lab) else _SPREAD
     for name in ACTIVATIONS:
-        tangent = name in _QUICK_TANGENTS or not is_quick(lab)
-        yield from _one_layer(name, plain_integrals.named(name), variances, tangent=tangent)
+        yield from _one_layer(name, plain_integrals.named(name), variances)
 
 
 NAMED = Claim(
     id="named-activations-match-quadrature",
     source="docs/accuracy.md",
     statement="For every named activation, the NNGP kernel and the NTK of one hidden layer are "
-    "the Gaussian integrals that define them, to the promised accuracy. Quick effort takes the "
-    "NTK of four.",
+    "the Gaussian integrals that define them, to the promised accuracy.",
     formula=r"K' = E[\phi(u) \phi(v)], \quad \Theta' = E[\phi'(u) \phi'(v)] \, \Theta",
     methods=("exact",),
     examine=_named,

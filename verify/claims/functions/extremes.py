@@ -20,7 +20,6 @@ from widelimit.verify.claims.functions.comparison import (
     Comparison,
     compared,
     fact,
-    is_quick,
     kernels,
     normals,
 )
@@ -117,13 +116,12 @@ def _out_of_reach() -> Iterator[Comparison]:
 
 
 @compared
-def _extremes(lab: Lab) -> Iterator[Comparison]:
+def _extremes(_: Lab) -> Iterator[Comparison]:
     yield from _scaling()
     yield from _blank()
     yield from _equal()
     yield from _out_of_reach()
-    if not is_quick(lab):
-        yield from _large()
+    yield from _large()
 
 
 EXTREMES = Claim(

@@ -9,7 +9,7 @@ import scipy
 from widelimit.kernels.phase import phase_diagram
 from widelimit.kernels.propagation import FixedPoint, critical_point, fixed_point
 from widelimit.verify.claim import Claim
-from widelimit.verify.claims.functions.comparison import Comparison, compared, fact, is_quick
+from widelimit.verify.claims.functions.comparison import Comparison, compared, fact
 from widelimit.verify.claims.functions.plain_integrals import (
     NAMED,
     Function,
@@ -94,7 +94,7 @@ def _diagram() -> Iterator[Comparison]:
 
 
 @compared
-def _points(lab: Lab) -> Iterator[Comparison]:
+def _points(_: Lab) -> Iterator[Comparison]:
     yield from _fixed("tanh", 1.3, 0.2, start=40)
     yield from _fixed("tanh", 2.6, 0.1, start=0.01)
     yield from _fixed("erf", 5.5, 0.3, start=1)
@@ -115,20 +115,19 @@ def _points(lab: Lab) -> Iterator[Comparison]:
     yield fact("relu: the phases", phases == ["ordered", "critical", "chaotic"])
     beyond = fixed_point("gelu", weight_var=2.3, bias_var=0.03, initial_variance=3)
     yield fact("gelu explodes from beyond its unstable fixed point", beyond.variance == np.inf)
-    if not is_quick(lab):
-        yield from _diagram()
+    yield from _diagram()
 
 
 POINTS = Claim(
     id="fixed-points-match-iteration",
     source="Novak et al. 2019, Appendix C; docs/activations.md",
     statement="Fixed points, their depth scales and critical points are those that iterating the "
-    "layer's integrals leads to. From standard effort on, so are a phase diagram's values, to 1%.",
+    "layer's integrals leads to. So are a phase diagram's values, to 1%.",
     formula=r"q^* = \sigma_b^2 + \sigma_\omega^2 E \phi(u)^2, \quad \chi = \sigma_\omega^2 "
     r"E \phi'(u)^2",
     methods=("exact",),
     examine=_points,
-    calls=("fixed_point", "critical_point"),
+    calls=("fixed_point", "critical_point", "phase_diagram"),
     section=SECTION,
     order=30,
 )

@@ -68,6 +68,7 @@ FLATTENED = Case(
     "images, flattened",
     (3, 11, 13, 2),
     (nn.Repeat(3, conv(3, 3), RELU), nn.Flatten(), DENSE),
+    compiled=("nngp", "ntk"),
 )
 POOLED = Case(
     "images, pooled twice",
@@ -128,7 +129,7 @@ def _against_the_recursion(case: Case, dtype: str, lab: Lab) -> Iterator[Compari
     true = State.of(case.x).through(case.layers)
     for function, kernel, margin in ((nngp, true.nngp, NNGP), (ntk, true.ntk, NTK)):
         backends = ["numpy"]
-        if not is_quick(lab) or (dtype == "float64" and function.__name__ in case.compiled):
+        if not is_quick(lab) or function.__name__ in case.compiled:
             backends += _compiled_backends()
         for backend in backends:
             found = function(case.net, case.x, backend=backend, dtype=dtype, progress=False)
@@ -162,11 +163,9 @@ BACK_ENDS = Claim(
 
 
 @compared
-def _compiled_maps(lab: Lab) -> Iterator[Comparison]:
+def _compiled_maps(_: Lab) -> Iterator[Comparison]:
     # Compiled code has its own exp, erf and asin, each in several ranges of its argument.
-    sizes = {"erf": 2.6, "exp": 1.0}
-    if not is_quick(lab):
-        sizes |= {"erf(x) + exp(x)": 2.0, "hard_tanh": 0.5}
+    sizes = {"erf": 2.6, "exp": 1.0, "erf(x) + exp(x)": 2.0, "hard_tanh": 0.5}
     vectors = normals(23, 2) * np.geomspace(0.2, 1, 23)[:, None]
     cases = {
         text: (Network(nn.Dense(weight_var=1.7), nn.Activation(text)), size * vectors)

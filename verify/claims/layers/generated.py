@@ -29,7 +29,7 @@ def _claim(name: str) -> Claim:
     )
     if kind is nn.MaxPool:
         return claim(
-            statement=f"A finite `{name}` takes the largest value in `avg_pool`'s windows, {setting}.",
+            statement=f"`{name}` takes the largest value in `avg_pool`'s windows, {setting}.",
             methods=("exact",),
             calls=("sample",),
             examine=functools.partial(max_pool.examine, name),

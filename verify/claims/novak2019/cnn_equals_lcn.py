@@ -17,12 +17,12 @@ from widelimit.limits.monte_carlo import sample
 from widelimit.verify import changes, decide, experiments, in_words
 from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.experiments import WRONG_BY
 from widelimit.verify.lab import Lab
 from widelimit.verify.subjects import IMAGES, Subject, readout_pixels
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
 _WIDTH = 4  # sharing shows in every network, so one narrow one serves
+_WRONG_BY = 0.03  # the error planted in a formula or an exact kernel
 _KINDS = (nn.Conv, nn.Local)
 _KERNELS = "CNN kernel - LCN kernel"
 _FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
@@ -97,9 +97,9 @@ def _symbolic(lab: Lab, subject: Subject) -> Findings:
 
     # The last layer's, since depth can make the kernel forget an earlier one.
     weight_var, _ = symbolic.scales(sum(isinstance(layer, nn.Affine) for layer in subject.layers))
-    off = {weight_var: weight_var * (1 - sp.nsimplify(WRONG_BY))}
+    off = {weight_var: weight_var * (1 - sp.nsimplify(_WRONG_BY))}
     wrong = dataclasses.replace(lcn, steps={k: v.xreplace(off) for k, v in lcn.steps.items()})
-    controls = [_identity(lab, f"formulas, one variance {WRONG_BY:.0%} off", cnn, wrong)]
+    controls = [_identity(lab, f"formulas, one variance {_WRONG_BY:.0%} off", cnn, wrong)]
 
     final = subject.reaching(pixels) or ()
     if math.prod(final) > 1:  # pooling one pixel is no pooling
@@ -153,7 +153,7 @@ def _numeric(lab: Lab, subject: Subject) -> Findings:
         pooled = _kernels(lab, subject.with_readout(nn.GlobalAvgPool()))
         control = compare("kernels with pooling", *pooled)
     else:
-        control = compare(f"kernels, one {WRONG_BY:.0%} too small", cnn, lcn * (1 - WRONG_BY))
+        control = compare(f"kernels, one {_WRONG_BY:.0%} too small", cnn, lcn * (1 - _WRONG_BY))
     return Findings([compare(_KERNELS, cnn, lcn)], [control])
 
 
