@@ -25,7 +25,7 @@ GROUPS = {  # the headline claims share their draws
     "headline": [name for name in STATISTICAL if catalog()[name].objection],
     **{name: [name] for name in STATISTICAL if not catalog()[name].objection},
     "check_kernel": [],
-    "hard": [],
+    **{group: [] for group in hard_families.GROUPS},
 }
 
 
@@ -62,8 +62,10 @@ def counted(true, false):
 
 def measure(job):
     group, seed, effort = job
-    if group == "hard":
-        rows = {name: counted(*family(seed)) for name, family in hard_families.FAMILIES.items()}
+    if group in hard_families.GROUPS:
+        rows = {
+            name: counted(*family(seed)) for name, family in hard_families.GROUPS[group].items()
+        }
     elif group == "check_kernel":
         rows = kernels(seed)
     else:

@@ -142,21 +142,20 @@ _SAMPLERS = {
     "exp, variance 4": (_EXP, pair(1, (4, 4))),
     "exp, variance 0.5": (_EXP, pair(1, (0.5, 0.5))),
 }
-FAMILIES = {
-    **{
+GROUPS = {
+    "hard-kernels": {
         f"`check_kernel`: {name}": functools.partial(kernel_family, *case)
         for name, case in _KERNELS.items()
     },
-    **{
-        f"`check_sampler`: {name}": functools.partial(sampler_family, *case)
-        for name, case in _SAMPLERS.items()
+    "hard-samplers": {
+        **{
+            f"`check_sampler`: {name}": functools.partial(sampler_family, *case)
+            for name, case in _SAMPLERS.items()
+        },
+        "`check_sampler`: erf, with a bias of 10 / sqrt(n)": functools.partial(
+            sampler_family, network("erf"), pair(), true=lambda width: 1 + 10 / width**0.5, false=()
+        ),
     },
-    "`check_sampler`: erf, with a bias of 10 / sqrt(n)": functools.partial(
-        sampler_family,
-        network("erf"),
-        pair(),
-        true=lambda width: 1 + 10 / width**0.5,
-        false=(),
-    ),
-    "`check_model`: linear, and with a rare jump": model_family,
+    "hard-models": {"`check_model`: linear, and with a rare jump": model_family},
 }
+FAMILIES = [name for families in GROUPS.values() for name in families]

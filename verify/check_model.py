@@ -53,16 +53,19 @@ class AtWidth(NamedTuple):
     fluctuation: Gap
     mean: Gap
     readout: Gap
-    detail: str = ""  # why the verdict is inconclusive, or why the width is too narrow
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCheck:
-    """A verdict for each width that was tried."""
+    """A verdict for each width that was tried.
+
+    `details` say, for each, why its verdict is inconclusive or why it is too narrow, or are empty.
+    """
 
     widths: tuple[AtWidth, ...]
     tolerance: float
     error_rate: float
+    details: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -95,7 +98,7 @@ class ModelCheck:
             lines.append(f"{at.width:6} {at.draws:6}  {at.verdict:13}" + "".join(cells))
         if any("*" in line for line in lines):
             lines.append("* beyond the tolerance")
-        return "\n".join(filter(None, [*lines, self.widths[-1].detail]))
+        return "\n".join(filter(None, [*lines, *self.details[-1:]]))
 
 
 def check_model(
@@ -120,7 +123,7 @@ def check_model(
     limit. The chance that any is wrong is at most `error_rate`, on three conditions: enough units
     fire, in all the models together; float64 can tell the GP's inputs apart; and the tails allow a
     normal interval, corrected for skewness. Each is tested. Where one fails the intervals are
-    widened, or the verdict is "inconclusive" and that width's `detail` says why.
+    widened, or the verdict is "inconclusive" and the result's `details` say why.
     """
     inputs, seed = few_inputs(x, net), whole_number("seed", seed, least=0)
     tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
@@ -135,7 +138,7 @@ def check_model(
     looks = [_FIRST_LOOK * 2**n for n in range((most // _FIRST_LOOK).bit_length())]
     intervals = len(tried) * len(looks) * len(inputs) * (len(inputs) + 2)
     critical = decide.critical_value(error_rate / intervals)
-    found = []
+    found, details = [], []
     with Progress("models", len(tried), show=progress) as bar:
         bench = Bench(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
@@ -146,13 +149,14 @@ def check_model(
                         models.draw(next(seeds))
                         bar.advance(1 / looks[-1])
                     at = _judged(width, models, inputs, next(seeds), tolerance, critical)
-                    at = _with_preconditions(at, bench)
+                    at, detail = _with_preconditions(at, bench)
                     if at.verdict != Verdict.INCONCLUSIVE:
                         break
             found.append(at)
+            details.append(detail)
             if widths is None and [at.verdict for at in found[-2:]] == [Verdict.CONFIRMED] * 2:
                 break
-    return ModelCheck(tuple(found), tolerance, error_rate)
+    return ModelCheck(tuple(found), tolerance, error_rate, tuple(details))
 
 
 def _seeds(seed: int, width: int) -> Iterator[int]:
@@ -185,7 +189,7 @@ def _judged(
     return AtWidth(width, verdict.value, len(models), net, covariance, fluctuation, centre, readout)
 
 
-def _with_preconditions(at: AtWidth, bench: Bench) -> AtWidth:
+def _with_preconditions(at: AtWidth, bench: Bench) -> tuple[AtWidth, str]:
     """No verdict on what the draws cannot have seen, and a reason for any that is not confirmed."""
     try:
         needs = bench.needs(at.net, _GAUGE_WIDTH, has_limit=True)
@@ -201,12 +205,12 @@ def _with_preconditions(at: AtWidth, bench: Bench) -> AtWidth:
     ):
         if unmet:
             detail = f"Nothing was decided: {need.cause}. {need.advice}".strip()
-            return at._replace(verdict=Verdict.INCONCLUSIVE.value, detail=detail)
+            return at._replace(verdict=Verdict.INCONCLUSIVE.value), detail
     if at.verdict != Verdict.CONFIRMED and needs.greatest.width > at.width:
-        return at._replace(detail=f"Wider models may be nearer, as {needs.greatest.cause}.")
+        return at, f"Wider models may be nearer, as {needs.greatest.cause}."
     if at.verdict == Verdict.INCONCLUSIVE:
-        return at._replace(detail="The draws ended first. Raise max_draws, or the tolerance.")
-    return at
+        return at, "The draws ended first. Raise max_draws, or the tolerance."
+    return at, ""
 
 
 def _limit(net: Network, x: Array, seed: int) -> rates.Estimate:

@@ -166,10 +166,10 @@ def _under_slower_laws(
     slowest = samples.slowest_limit(ladder.widths, means)
     left = np.sign(decision.difference) * slowest.value
     off = size - decision.radius > tolerance
-    doubted = off & samples.is_shrinking(means)
-    doubted &= left - samples.radius(slowest, critical) <= tolerance
+    stays = left - samples.radius(slowest, critical) > tolerance
+    doubted = (size > tolerance) & samples.is_shrinking(means) & ~stays
     # While a moment may be on its way to 0, the other differences may be following it.
-    stands = (off & ~doubted).any() and not doubted[moments].any()
+    stands = (off & stays)[moments].any() or ((off & ~doubted).any() and not doubted[moments].any())
     return bool(stands), bool(stands or (left[doubted] > tolerance).all())
 
 

@@ -13,7 +13,7 @@ from scipy import special
 import widelimit as wl
 from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.progress import Progress
-from widelimit.verify import bench
+from widelimit.verify import bench, sequential
 from widelimit.verify.check_kernel import effort_for
 from widelimit.verify.claim import Verdict
 from widelimit.verify.claims.self_checks import own_checks
@@ -248,6 +248,22 @@ def test_the_suite_misses_no_test_of_the_samples(name, removed, monkeypatch):
     assert {check.verdict for check in own_checks._misleading_samples()} == {Verdict.CONFIRMED}
     monkeypatch.setattr(samples, name, removed)
     assert Verdict.REFUTED in {check.verdict for check in own_checks._misleading_samples()}
+
+
+def test_the_law_does_not_refute_while_a_variance_is_on_its_way():
+    """The misfit lengthens the variance's interval, so that only the law seems to be off."""
+
+    def ladder(widening):
+        sizes, ones = [widening * n for n in (6, 24, 96)], np.ones(3)
+        biases = [1000 / n**0.5 for n in sizes]
+        central = [3 * (special.erf(0.477 / (1 + bias) ** 0.5) - 0.5) for bias in biases]
+        means = [
+            samples.Mean(np.array(values), np.full(2, 1e-8), np.zeros(2))
+            for values in zip(biases, central, strict=True)
+        ]
+        return sequential.Ladder(sizes, ones, ones, 1, lambda _: means, np.array([True, False]))
+
+    assert sequential.settle(ladder, 0.1, 1e-3, budget=20).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
