@@ -138,7 +138,7 @@ def _examine(lab: Lab) -> Findings:
     for name, experiment in _EXPERIMENTS.items():
         add(name, experiment(generator, count), _misses)
     add(f"a check of {_COMPONENTS} means", _mean(generator, _COMPONENTS * count), _refutations)
-    return findings + rules.critical_values() + rules.verdicts()
+    return findings + rules.critical_values() + rules.directions() + rules.verdicts()
 
 
 CLAIM = Claim(

@@ -1,10 +1,11 @@
-"""The critical values, sample sizes and rules that turn intervals into verdicts."""
+"""The parts of the statistics that can be checked exactly."""
 
 import math
 
 import mpmath
 import numpy as np
 
+from widelimit.limits import gaussianity
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Findings, Verdict
 
@@ -41,6 +42,20 @@ def critical_values() -> Findings:
             tails("critical values 0.001% too small", 1 - 1e-5),
             power("standard errors 0.001% too large", 1 + 1e-5),
         ],
+    )
+
+
+def directions() -> Findings:
+    """Laws are compared along each output, and along the difference of two standardised ones."""
+    found = gaussianity.directions(np.array([[4, 3.0], [3, 9]]))  # a correlation of 1/2
+
+    def check(name: str, last: list[float]) -> Check:
+        difference = np.abs(found - [[1 / 2, 0], [0, 1 / 3], last]).max()
+        return decide.equal(name, difference, "two outputs")
+
+    return Findings(
+        [check("directions of comparison - those by hand", [1 / 2, -1 / 3])],
+        [check("their sum for their difference", [1 / 2 / 3**0.5, 1 / 3 / 3**0.5])],
     )
 
 
