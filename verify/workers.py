@@ -25,8 +25,9 @@ def pool(tasks: int, *, uses_gpu: bool) -> Iterator[ProcessPoolExecutor | None]:
     if processes < 2:
         yield None
         return
-    # A fork saves importing everything again, but CUDA and macOS do not survive one.
-    method = "fork" if sys.platform == "linux" and not uses_gpu else "spawn"
+    # A fork saves importing everything again, but CUDA, macOS and threads do not survive one.
+    may_fork = sys.platform == "linux" and not uses_gpu and threading.active_count() == 1
+    method = "fork" if may_fork else "spawn"
     executor = ProcessPoolExecutor(processes, multiprocessing.get_context(method), _start)
     try:
         executor.submit(os.getpid).result()  # forks them all

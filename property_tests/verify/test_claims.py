@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ import widelimit as wl
 from widelimit.kernels import geometry, rules
 from widelimit.limits.ensemble import Ensemble
 from widelimit.limits.finite import FiniteNetwork
-from widelimit.verify import datasets, effort
+from widelimit.verify import datasets, effort, workers
 from widelimit.verify.catalog import catalog
 from widelimit.verify.claim import Verdict
 from widelimit.verify.claims.matthews2018 import mmd
+from widelimit.verify.lab import Lab
 from widelimit.verify.run import error_rate, run
 
 from helpers import cnn, fcn, normal, z_limit
@@ -49,6 +51,19 @@ def test_the_evidence_does_not_depend_on_the_threads():
     ids = ["dense-head", "mmd-against-width", "finite-width-variance", "mc-rank"]
     one, three = (run(ids, effort="quick", seed=7, threads=n).outcomes for n in (1, 3))
     assert [o.findings for o in one] == [o.findings for o in three]
+
+
+@pytest.mark.parametrize("other_threads", [0, 1], ids=["forked", "spawned"])
+def test_processes_find_what_one_does(monkeypatch, other_threads):
+    ids = ["mc-rank", "pixel-readout", "lemma-f8-corrected", "layer-pixel"]
+    alone = run(ids, effort="quick", threads=1).outcomes
+    monkeypatch.setattr(workers, "_TASKS_FOR_A_PROCESS", 2)
+    monkeypatch.setattr(workers.threading, "active_count", lambda: 1 + other_threads)
+    settle = mock.create_autospec(Lab.settle, side_effect=Lab.settle)
+    monkeypatch.setattr(Lab, "settle", settle)
+    shared = run(ids, effort="quick", threads=2).outcomes
+    settle.assert_not_called()  # in this process
+    assert [(o.claim, o.findings) for o in shared] == [(o.claim, o.findings) for o in alone]
 
 
 def test_the_error_rates_add_up_to_the_promise():

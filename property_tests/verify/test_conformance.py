@@ -1,4 +1,4 @@
-"""The claims on the layers and on the intervals: that they are complete, and catch bugs."""
+"""The claims on the layers are complete, and their tools are right."""
 
 import dataclasses
 import math
@@ -10,14 +10,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels import rules
-from widelimit.kernels.activations import k12
 from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
-from widelimit.limits import cubature, monte_carlo, rates
+from widelimit.limits import cubature, rates
 from widelimit.limits.ensemble import Ensemble
 from widelimit.limits.finite import FiniteNetwork
 from widelimit.limits.tangent import hidden_response
-from widelimit.verify import decide, experiments
+from widelimit.verify import experiments
 from widelimit.verify.catalog import catalog
 from widelimit.verify.claims.layers import cases
 from widelimit.verify.lab import Test as Statement
@@ -84,49 +82,3 @@ def test_a_control_is_judged_on_the_noisiest_entry(asymptotic, target):
     control = experiments.just_past(Statement("", [], lambda _: fit, 0.01, asymptotic=asymptotic))
     assert control.target == pytest.approx(target)
     assert control.measure([]).value.tolist() == [2]
-
-
-def scaled(owner, name, change):
-    def plant(patch):
-        original = getattr(owner, name)
-        patch.setattr(owner, name, lambda *given: change(original(*given)))
-
-    return plant
-
-
-def rule(name, expression):
-    return lambda patch: patch.setattr(rules, name, expression)
-
-
-BUGS = {
-    "global pooling too large on images": (
-        scaled(rules, "projection", lambda h: h * (4 if h.ndim == 2 else 1)),
-        "layer-global-avg-pool",
-    ),
-    "an NTK without its bias term": (
-        scaled(rules, "tangent", lambda t: t - rules.bias_var * int(t.has(rules.weight_var))),
-        "layer-dense",
-    ),
-    "a residual that averages": (rule("RESIDUAL", (k12 + rules.other) / 2), "layer-residual"),
-    "a layer norm 5% off": (rule("LAYER_NORM", 0.95 * rules.LAYER_NORM), "layer-layer-norm"),
-    "standard errors halved": (
-        scaled(rates, "mean", lambda mean: mean._replace(variance=mean.variance / 4)),
-        "intervals-cover",
-    ),
-    "monte_carlo's standard errors halved": (
-        scaled(monte_carlo, "_estimate", lambda k: dataclasses.replace(k, stderr=k.stderr / 2)),
-        "intervals-cover",
-    ),
-    "a critical value halved": (
-        scaled(decide, "critical_value", lambda value: value / 2),
-        "intervals-cover",
-    ),
-}
-
-
-@pytest.mark.parametrize("bug", BUGS)
-def test_the_suite_catches(bug, monkeypatch):
-    plant, claim = BUGS[bug]
-    plant(monkeypatch)
-    (outcome,) = run([claim], effort="quick").outcomes
-    assert (outcome.verdict, outcome.crash) == ("refuted", None)

@@ -13,8 +13,8 @@ from widelimit.kernels.activations import k12
 from widelimit.kernels.corrections import finite_width
 from widelimit.kernels.expectations import closed_form, conditions
 from widelimit.kernels.inference import posterior, targets
-from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations, weighted
-from widelimit.verify import datasets, tails
+from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations, rates, weighted
+from widelimit.verify import datasets, decide, tails
 from widelimit.verify.claims.errata import lemma_f8
 from widelimit.verify.claims.matthews2018 import central_limit
 from widelimit.verify.claims.novak2019 import monte_carlo_kernel
@@ -294,6 +294,34 @@ BUGS = {
     "1/n theory: a variance 0.1% too large": (
         theory(lambda found: {"variance": 1.001 * found.variance}),
         "one-input-moments",
+    ),
+    "kernel: global pooling too large on images": (
+        changed_result(rules, "projection", lambda h, *_: h * (4 if h.ndim == 2 else 1)),
+        "layer-global-avg-pool",
+    ),
+    "kernel: an NTK without its bias term": (
+        changed_result(
+            rules,
+            "tangent",
+            lambda step, _: step - rules.bias_var * int(step.has(rules.weight_var)),
+        ),
+        "layer-dense",
+    ),
+    "kernel: a residual that averages": (
+        rule("RESIDUAL", lambda added: added / 2),
+        "layer-residual",
+    ),
+    "kernel: a layer norm 5% off": (
+        rule("LAYER_NORM", lambda norm: 0.95 * norm),
+        "layer-layer-norm",
+    ),
+    "statistics: standard errors halved": (
+        changed_result(rates, "mean", lambda mean, _: mean._replace(variance=mean.variance / 4)),
+        "intervals-cover",
+    ),
+    "statistics: a critical value halved": (
+        changed_result(decide, "critical_value", lambda value, _: value / 2),
+        "intervals-cover",
     ),
     # An identity runs none of the product, so what can be wrong is its own mathematics.
     "identity: Chebyshev's bound with the squared mean": (
