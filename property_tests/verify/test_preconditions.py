@@ -251,16 +251,13 @@ def test_the_suite_misses_no_test_of_the_samples(name, removed, monkeypatch):
 
 
 def test_the_law_does_not_refute_while_a_variance_is_on_its_way():
-    """The misfit lengthens the variance's interval, so that only the law seems to be off."""
+    """The variance's interval is long, so that only the law seems to be off."""
 
     def ladder(widening):
         sizes, ones = [widening * n for n in (6, 24, 96)], np.ones(3)
-        biases = [1000 / n**0.5 for n in sizes]
-        central = [3 * (special.erf(0.477 / (1 + bias) ** 0.5) - 0.5) for bias in biases]
-        means = [
-            samples.Mean(np.array(values), np.full(2, 1e-8), np.zeros(2))
-            for values in zip(biases, central, strict=True)
-        ]
+        variances = np.square([0.15, 0.001])
+        # The law's difference is bounded, and so stands still while the variance is far off.
+        means = [samples.Mean(np.array([10 / n**0.5, -0.5]), variances, np.zeros(2)) for n in sizes]
         return sequential.Ladder(sizes, ones, ones, 1, lambda _: means, np.array([True, False]))
 
     assert sequential.settle(ladder, 0.1, 1e-3, budget=20).verdict == "inconclusive"
