@@ -63,7 +63,7 @@ def _finite(lab: Lab) -> Findings:
     network = lab.subject.fitted(lab.x.shape[1:-1]).network
     limit = lab.limit(network)
     ladder = lab.ladder(network, limit)
-    # The law in M is exact at every width, so a second look needs no wider networks for it.
+    # The law in M is exact at every width, so a second look takes more networks, not wider ones.
     widths = tuple(width // lab.widening for width in ladder[0].widths)
     narrowest = dataclasses.replace(ladder[0], widths=widths)
     findings, drawn = _in_draws(lab, narrowest, limit)
@@ -79,11 +79,12 @@ def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
     scatter_margin = 100**lab.effort.exponent
     variance_margin = 10**lab.effort.exponent
 
-    pilot = _pilot(lab, rung, limit, _PILOT)
+    # A pilot may miss the rare draws that make the noise of a variance, so a second look has more.
+    pilot = _pilot(lab, rung, limit, _PILOT * lab.widening)
     noise = _noise(pilot)
     # Half of the variance allowed goes to the reference, and half to the calls.
     room = min(math.log(variance_margin), math.log(4 / variance_margin))
-    networks = max(_draws_needed(2 * noise, room, rate), 2 * _PILOT)
+    networks = lab.widening * max(_draws_needed(2 * noise, room, rate), 2 * _PILOT)
     directions = _whitening(pilot).shape[1]
     calls = 1 + math.ceil(_freedom_needed(scatter_margin, rate) / directions)
     more_calls = max(calls, math.ceil(networks / _FEW))
