@@ -90,14 +90,16 @@ def run(
         Progress("", stages, show=progress, delay=0) as bar,
     ):
         shared = [Lab(subject, settings, seed, backend, 0, bar) for subject in chosen]
-        outcomes = [_examine(claim, shared, users=users) for claim in headline]
         setting = _Setting(usual, settings, seed, small)
         if pool:
             found = pool.map(setting.in_a_worker, [claim.id for claim in apart])
+            with machine.using(workers.spare_threads(len(apart))):
+                outcomes = [_examine(claim, shared, users=users) for claim in headline]
             for claim in apart:
                 with bar.stage(claim.id):
                     outcomes.append(Outcome(claim, *next(found)))
         else:
+            outcomes = [_examine(claim, shared, users=users) for claim in headline]
             outcomes += [setting.examine(claim, bar) for claim in apart]
         outcomes += [setting.examine(claim, bar) for claim in own]
     used = chosen if any(claim.is_headline for claim in claims) else []

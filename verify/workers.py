@@ -1,6 +1,7 @@
 """Processes for the claims that bring their own networks. Threads would wait on SymPy and Numba."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ from widelimit.kernels import machine
 
 _MOST_PROCESSES = 8  # each derives and compiles for itself, so more gain little
 _TASKS_FOR_A_PROCESS = 8
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # SymPy and Numba make millions, and keep most
 
 
 @contextlib.contextmanager
@@ -21,7 +23,7 @@ def pool(tasks: int, *, uses_gpu: bool) -> Iterator[ProcessPoolExecutor | None]:
 
     Enter it before any thread is started, since a process may be forked.
     """
-    processes = min(machine.cores(), _MOST_PROCESSES, tasks // _TASKS_FOR_A_PROCESS)
+    processes = _processes(tasks)
     if processes < 2:
         yield None
         return
@@ -36,7 +38,17 @@ def pool(tasks: int, *, uses_gpu: bool) -> Iterator[ProcessPoolExecutor | None]:
         executor.shutdown(cancel_futures=True)
 
 
+def spare_threads(tasks: int) -> int:
+    """For work beside the pool."""
+    return max(machine.cores() - _processes(tasks), 1)
+
+
+def _processes(tasks: int) -> int:
+    return min(machine.cores(), _MOST_PROCESSES, tasks // _TASKS_FOR_A_PROCESS)
+
+
 def _start() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker at once, and quietly
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
