@@ -52,7 +52,7 @@ class Ensemble:
     tail_index: float | None = None
     xp: Any = np  # where they run; what is kept is on the host
     law: str | None = None
-    statistics: Statistics = control_variates.surprises
+    statistics: Statistics | None = control_variates.surprises
     tangent: bool = False
     stratified: bool = False
     _drawn: Draws | None = None
@@ -122,12 +122,15 @@ class Ensemble:
     def _batch(self, normals: Array) -> Draws:
         surprises: list[Array] = []
         normals, direction = normals[:, : self.network.normals], normals[:, self.network.normals :]
-        features, outputs = self.network.forward(
-            self.x, normals, lambda *layer: surprises.extend(self.statistics(*layer))
-        )
+
+        def observe(features: Array, bias_std: float, z: Array) -> None:
+            if self.statistics:
+                surprises.extend(self.statistics(features, bias_std, z))
+
+        features, outputs = self.network.forward(self.x, normals, observe)
         kernels = conditional_kernels(self.network, features)
         tangents = kernels[:, :0, :0]
         if self.tangent:
             tangents = kernels + hidden_response(self.network, self.x, normals, direction)
-        fields = kernels, outputs, self.xp.stack(surprises, axis=1), tangents
-        return Draws(*map(devices.on_host, fields))
+        stacked = self.xp.stack(surprises, axis=1) if surprises else kernels[:, None, :0, :0]
+        return Draws(*map(devices.on_host, (kernels, outputs, stacked, tangents)))

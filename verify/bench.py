@@ -55,7 +55,7 @@ class Rung:
     stream: str = ""
     tail_index: float | None = None
     law: str | None = None
-    statistics: Statistics = control_variates.surprises
+    statistics: Statistics | None = control_variates.surprises
     index: int | None = None  # the n of a + b/n, if it is not the largest width
     channels: int | None = None  # of the output
     in_span: bool = False  # whatever the size; see FiniteNetwork

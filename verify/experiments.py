@@ -68,8 +68,9 @@ def against(test: Test, name: str, target: float) -> Test:
 def just_past(test: Test) -> Test:
     """The control that moves the target just past the margin, on the noisiest component alone.
 
-    A component with no noise would catch it whatever the sample. It lies half a margin outside, or
-    a whole one where a share of the margin is set aside for the terms in 1/n^2.
+    A component with no noise would catch it whatever the sample. The sample grows as the inverse
+    square of how far outside it lies. That is 3/4 of a margin, or a whole one where a share is set
+    aside for the terms in 1/n^2.
     """
 
     def noisiest(draws: Sequence[Draws]) -> rates.Fit:
@@ -77,7 +78,7 @@ def just_past(test: Test) -> Test:
         at = [int(fit.stderr.argmax())]
         return rates.Fit(fit.value[at], fit.variances[:, at])
 
-    distance = (2 if test.asymptotic else 1.5) * test.margin
+    distance = (2 if test.asymptotic else 1.75) * test.margin
     control = dataclasses.replace(test, measure=noisiest, picture=None)
     return against(
         control, f"{test.name}, noisiest entry {distance:.2%} off", test.target + distance

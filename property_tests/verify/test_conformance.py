@@ -76,7 +76,7 @@ def test_stratified_units_keep_the_mean_and_lose_noise():
         assert (error < z_limit(6) * stats.sem(drawn)).all()
 
 
-@pytest.mark.parametrize(("asymptotic", "target"), [(False, 0.015), (True, 0.02)])
+@pytest.mark.parametrize(("asymptotic", "target"), [(False, 0.0175), (True, 0.02)])
 def test_a_control_is_judged_on_the_noisiest_entry(asymptotic, target):
     fit = rates.Fit(np.array([1.0, 2, 3]), np.array([[0, 9.0, 4]]))
     control = experiments.just_past(Statement("", [], lambda _: fit, 0.01, asymptotic=asymptotic))

@@ -14,7 +14,7 @@ from widelimit.kernels.network import Network
 from widelimit.limits.monte_carlo import sample
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings
-from widelimit.verify.claims.functions.comparison import diagonal_scale, normals
+from widelimit.verify.claims.functions.comparison import diagonal_scale, is_quick, normals
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.sampling import SECTION
 from widelimit.verify.lab import Lab
@@ -109,12 +109,12 @@ def _laws(lab: Lab) -> Findings:
         Law("float32 normals: distribution and independence", _float32_normals, margin=0.003),
         _posterior_samples(),
     ]
-    # From 128 patches on, a compiled routine takes over.
-    wide = nn.Conv((2, 3), filter_var=[[0.05, 0.2, 0.1], [0.3, 0.12, 0.23]], **scales)
-    x, readout = normals(3, 1, 1, 24) + normals(3, 5, 9, 24), nn.Project(normals(5, 9))
-    laws.append(
-        _weight_free("images", x, wide, relu, readout, dense, nn.Residual(dense), width=200)
-    )
+    if not is_quick(lab):  # from 128 patches on a compiled routine takes over
+        wide = nn.Conv((2, 3), filter_var=[[0.05, 0.2, 0.1], [0.3, 0.12, 0.23]], **scales)
+        x, readout = normals(3, 1, 1, 24) + normals(3, 5, 9, 24), nn.Project(normals(5, 9))
+        laws.append(
+            _weight_free("images", x, wide, relu, readout, dense, nn.Residual(dense), width=200)
+        )
     return sum((law.examined(lab, lab.error_rate / len(laws)) for law in laws), Findings())
 
 

@@ -56,7 +56,7 @@ def _tests(lab: Lab, case: Case, axes: int) -> Iterator[Test]:
     assert network is not None
     name, has_ntk = f"{axes} pixel axes, {case}", _has_ntk(network)
     width = _WIDTH * lab.widening
-    rung = Rung(network, (width,), channels=1, tangent=has_ntk, stratified=True)
+    rung = Rung(network, (width,), channels=1, statistics=None, tangent=has_ntk, stratified=True)
     tests = [_mean_test(lab, f"{name}: K_n - nngp", rung, "kernels", lab.limit(network))]
     if has_ntk:
         limit = ntk(network, lab.x, backend=lab.backend, progress=False)
