@@ -44,17 +44,11 @@ class NamedSteps:
         self._symbolic_variances, self._by_norms = symbolic_variances, by_norms
         self.names: dict[sp.Expr, sp.Symbol] = {}
         self.latex_names: dict[sp.Symbol, str] = {}
-        self.resolution = 1e-25  # of `evaluate`; a square root near 0 halves the digits
 
     def definitions(self) -> dict[sp.Symbol, sp.Expr]:
         return {name: expr for expr, name in self.names.items()}
 
-    def kernel(
-        self,
-        network: Network,
-        input_shape: tuple[int, ...],
-        replace: Mapping[sp.Symbol, sp.Expr] | None = None,
-    ) -> sp.Expr:
+    def kernel(self, network: Network, input_shape: tuple[int, ...]) -> sp.Expr:
         """K(x, y) for symbolic x and y."""
         nodes = Graph(network, input_shape).nodes
         goal: _Entry = ((0, ()), (1, ()))
@@ -72,7 +66,7 @@ class NamedSteps:
         weighted = 0
         for number, node in enumerate(nodes):
             weighted += isinstance(node.layer, nn.Affine)
-            rule = self._written_out(node, weighted).xreplace(replace or {})
+            rule = self._written_out(node, weighted)
             values[node] = {
                 entry: self._name(self._value(node, rule, entry, values), number, entry)
                 for entry in wanted[node]
@@ -95,7 +89,6 @@ class NamedSteps:
         """The node's rule with its constants put in and its sum expanded."""
         layer, rule = node.layer, node.rule
         if isinstance(layer, nn.Activation) and rule == rules.EXPECTATION:
-            self.resolution = 1e-11
             return _by_quadrature(layer.function, layer.name)(k11, k12, k22)
         if node.source is None and self._by_norms:
             return inner / node.constants["channels"]

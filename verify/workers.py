@@ -1,7 +1,6 @@
 """Processes for the claims that bring their own networks. Threads would wait on SymPy and Numba."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import signal
@@ -14,7 +13,6 @@ from widelimit.kernels import machine
 
 _MOST_PROCESSES = 8  # each derives and compiles for itself, so more gain little
 _TASKS_FOR_A_PROCESS = 8
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # SymPy and Numba make millions, and keep most
 
 
 @contextlib.contextmanager
@@ -48,7 +46,6 @@ def _processes(tasks: int) -> int:
 
 
 def _start() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker at once, and quietly
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
