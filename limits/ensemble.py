@@ -98,13 +98,15 @@ class Ensemble:
             readout /= np.sqrt(
                 generator.chisquare(self.tail_index, readout.shape) / self.tail_index
             )
-        direction = generator.standard_normal(normals.shape if self.tangent else (block.draws, 0))
+        if not self.tangent:
+            if self.stratified:
+                self._stratify([normals], generator)
+            return normals
+        direction = generator.standard_normal(normals.shape)
         if self.stratified:
-            self._stratify([normals, direction] if self.tangent else [normals], generator)
-        if self.tangent:
-            # Random signs have the covariance of normals, which is all that counts, and less noise.
-            return np.hstack([normals, np.sign(direction)])
-        return normals
+            self._stratify([normals, direction], generator)
+        # Random signs have the covariance of normals, which is all that counts, and less noise.
+        return np.hstack([normals, np.sign(direction)])
 
     def _stratify(self, parts: list[Array], generator: np.random.Generator) -> None:
         """Give the first layer's units Sobol's points, under one random shift for each network."""

@@ -29,6 +29,11 @@ class Fit(NamedTuple):
     def stderr(self) -> Array:
         return np.asarray(np.sqrt(self.variances.sum(axis=0)))
 
+    def noisiest(self) -> "Fit":
+        """The one component that has the largest standard error."""
+        at = [int(self.stderr.argmax())]
+        return Fit(self.value[at], self.variances[:, at])
+
 
 def mean(samples: Array) -> Estimate:
     """The mean over the first axis, with the other axes flattened."""

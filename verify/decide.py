@@ -1,7 +1,7 @@
 """From intervals to verdicts, and from error rates to sample sizes. See docs/statistics.md."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import sympy as sp
@@ -53,6 +53,15 @@ def statistical(name: str, fit: Fit, error_rate: float, margin: tuple[float, flo
     verdict, at = judge(low, high, margin)
     interval = float(low[at]), float(high[at])
     return Check(name, "statistical", verdict, float(fit.value[at]), interval, margin)
+
+
+def from_interval(
+    name: str, value: float, ends: Array | Sequence[float], margin: tuple[float, float], detail: str
+) -> Check:
+    """A statistical check of one number, whose interval was found by other means."""
+    low, high = map(float, ends)
+    verdict, _ = judge(np.array([low]), np.array([high]), margin)
+    return Check(name, "statistical", verdict, float(value), (low, high), margin, detail)
 
 
 def between(name: str, value: float, margin: tuple[float, float], detail: str = "") -> Check:

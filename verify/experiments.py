@@ -72,14 +72,10 @@ def just_past(test: Test) -> Test:
     square of how far outside it lies. That is 3/4 of a margin, or a whole one where a share is set
     aside for the terms in 1/n^2.
     """
-
-    def noisiest(draws: Sequence[Draws]) -> rates.Fit:
-        fit = test.measure(draws)
-        at = [int(fit.stderr.argmax())]
-        return rates.Fit(fit.value[at], fit.variances[:, at])
-
     distance = (2 if test.asymptotic else 1.75) * test.margin
-    control = dataclasses.replace(test, measure=noisiest, picture=None)
+    control = dataclasses.replace(
+        test, measure=lambda draws: test.measure(draws).noisiest(), picture=None
+    )
     return against(
         control, f"{test.name}, noisiest entry {distance:.2%} off", test.target + distance
     )

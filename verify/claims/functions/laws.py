@@ -1,5 +1,6 @@
 """Samplers that have random streams of their own, against the laws that they should follow."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from widelimit.kernels import layers as nn
 from widelimit.kernels.inference.posterior import posterior
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.network import Network
+from widelimit.limits import rates
 from widelimit.limits.monte_carlo import sample
 from widelimit.verify import decide
 from widelimit.verify.claim import Check, Claim, Findings
@@ -33,23 +35,20 @@ class Law(NamedTuple):
 
     def examined(self, lab: Lab, error_rate: float) -> Findings:
         pilot = self._rows(decide.FEWEST_DRAWS, lab.seed_for((self.name, "pilot")))
-        error_rate /= pilot.shape[1]
-        needed = pilot.var(axis=0).max() / decide.stderr_needed(self.margin, error_rate) ** 2
+        each_rate = error_rate / pilot.shape[1]
+        needed = pilot.var(axis=0).max() / decide.stderr_needed(self.margin, each_rate) ** 2
         draws = math.ceil(min(_MOST_DRAWS, max(decide.FEWEST_DRAWS, _PILOT_ERROR * needed)))
         errors = self._rows(draws, lab.seed_for(self.name))
-        mean = errors.mean(axis=0)
-        half = decide.critical_value(error_rate) * errors.std(axis=0, ddof=1) / math.sqrt(draws)
+        fit = rates.combine(np.ones(1), [rates.mean(errors)])
 
-        def check(name: str, mean: Array, half: Array) -> Check:
-            margin = (-self.margin, self.margin)
-            verdict, at = decide.judge(mean - half, mean + half, margin)
-            interval = float(mean[at] - half[at]), float(mean[at] + half[at])
-            detail = f"{draws:,} draws"
-            return Check(name, "statistical", verdict, float(mean[at]), interval, margin, detail)
+        def check(name: str, fit: rates.Fit, rate: float) -> Check:
+            found = decide.statistical(name, fit, rate, (-self.margin, self.margin))
+            return dataclasses.replace(found, detail=f"{draws:,} draws")
 
-        off, noisiest = 2 * self.margin, [half.argmax()]
-        control = check(f"{self.name}, off by {off:g}", mean[noisiest] + off, half[noisiest])
-        return Findings([check(self.name, mean, half)], [control])
+        off, noisiest = 2 * self.margin, fit.noisiest()
+        moved = noisiest._replace(value=noisiest.value + off)
+        control = check(f"{self.name}, off by {off:g}", moved, each_rate)
+        return Findings([check(self.name, fit, error_rate)], [control])
 
     def _rows(self, draws: int, seed: int) -> Array:
         return self.errors(draws, seed).reshape(draws, -1)

@@ -72,10 +72,8 @@ def _averages() -> Iterator[Comparison]:
     )
     yield Comparison("a final dense layer's variances", scaled, 0.13 + 1.7 * plain)
 
-    wide: dict[str, Any] = {
-        "width": 4100,
-        "draws": 2,
-    } | _KEYS  # so wide that the inputs run in batches
+    # So wide that the inputs run in batches.
+    wide: dict[str, Any] = {"width": 4100, "draws": 2} | _KEYS
     net, x = Network(_DENSE, _ERF, _DENSE), normals(70, 2)
     together, apart = sample(net, x, outputs=2, **wide), sample(net, x[60:], outputs=2, **wide)
     yield Comparison("inputs in batches", together[:, 60:], apart)

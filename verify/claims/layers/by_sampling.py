@@ -7,7 +7,7 @@ import numpy as np
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels.exact import ntk
-from widelimit.kernels.expectations.conditions import is_continuous
+from widelimit.kernels.expectations.conditions import has_tangent_kernel
 from widelimit.kernels.inputs import Array
 from widelimit.kernels.layer_tables import LAYER_TYPES
 from widelimit.kernels.network import Network, every_layer
@@ -78,6 +78,5 @@ def _mean_test(lab: Lab, name: str, rung: Rung, field: str, limit: Array) -> Tes
 
 
 def _has_ntk(network: Network) -> bool:
-    """That of an activation that jumps is infinite."""
-    layers = every_layer(network)
-    return all(is_continuous(each.function) for each in layers if isinstance(each, nn.Activation))
+    activations = (each for each in every_layer(network) if isinstance(each, nn.Activation))
+    return all(has_tangent_kernel(each.function) for each in activations)

@@ -4,7 +4,7 @@ import functools
 
 from widelimit.kernels import layers as nn
 from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.kernels.expectations.conditions import is_continuous
+from widelimit.kernels.expectations.conditions import has_tangent_kernel
 from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
 from widelimit.verify.claim import Claim
 from widelimit.verify.claims.layers import by_cubature, by_sampling, cases, max_pool
@@ -34,8 +34,8 @@ def _claim(name: str) -> Claim:
             calls=("sample",),
             examine=functools.partial(max_pool.examine, name),
         )
-    jumps = name in ACTIVATIONS and not is_continuous(nn.Activation(name).function)
-    calls = ("nngp",) if jumps else ("nngp", "ntk")
+    lacks_ntk = name in ACTIVATIONS and not has_tangent_kernel(nn.Activation(name).function)
+    calls = ("nngp",) if lacks_ntk else ("nngp", "ntk")
     kernels = " and the ".join(call.upper() for call in calls)
     statement = f"`{name}` has the {kernels} of its finite networks, {setting}."
     sampled = kind in _NOT_LINEAR

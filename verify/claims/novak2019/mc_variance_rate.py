@@ -106,7 +106,7 @@ def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
         quantiles = special.chdtri(freedom, [rate / 2, 1 - rate / 2]) / freedom
         ratio = draws * variance
         margin = (1 / scatter_margin, scatter_margin)
-        return _check(name, ratio, ratio / quantiles, margin, runs.detail)
+        return decide.from_interval(name, ratio, ratio / quantiles, margin, runs.detail)
 
     def stderr_check(name: str, runs: _Runs, factor: float = 1) -> Check:
         reported = runs.variance_of_one(_noise(reference))
@@ -114,7 +114,7 @@ def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
         ratios = factor * np.exp(_with_interval(fit, rate))
         margin = (variance_margin**-0.5, variance_margin**0.5)
         detail = f"{runs.detail}; against {networks:,} other networks"
-        return _check(name, ratios[0], ratios[1:], margin, detail)
+        return decide.from_interval(name, ratios[0], ratios[1:], margin, detail)
 
     points = [(1.0, len(reference) * whitening.shape[1]), scatter(few), scatter(many)]
     estimates = [rates.Estimate(np.array([v]), np.array([2 * v**2 / f])) for v, f in points]
@@ -169,7 +169,7 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
     def exponent_check(name: str, other: int, plot: Plot | None = None) -> Check:
         fit = rates.exponent([1, growth], [variances[0], variances[other]])
         value, *ends = _with_interval(fit, rate)
-        check = _check(name, value, ends, (-1 - margin, -1 + margin), detail(other))
+        check = decide.from_interval(name, value, ends, (-1 - margin, -1 + margin), detail(other))
         return dataclasses.replace(check, plot=plot)
 
     def squared_error(at: int, draws: int) -> rates.Estimate:
@@ -187,7 +187,7 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
     plot = experiments.power_law("width n", "M x reported variance", widths, variances)
     evidence = [
         exponent_check(_EXPONENT, -1, plot),
-        _check("error ratio at constant Mn", ratio, ends, edges, detail(-1)),
+        decide.from_interval("error ratio at constant Mn", ratio, ends, edges, detail(-1)),
     ]
     return Findings(evidence, [exponent_check(f"twice the width taken for {growth} times", 1)])
 
@@ -262,15 +262,7 @@ def _afford(lab: Lab, counts: dict[Rung, int], share: float) -> None:
 
 def _with_interval(fit: rates.Fit, rate: float) -> Array:
     """The value, and the ends of its interval."""
-    return np.asarray(fit.value + decide.critical_value(rate) * fit.stderr * np.array([0, -1, 1]))
-
-
-def _check(
-    name: str, value: float, ends: Array | Sequence[float], margin: tuple[float, float], detail: str
-) -> Check:
-    low, high = map(float, ends)
-    verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
-    return Check(name, "statistical", verdict, float(value), (low, high), margin, detail)
+    return np.asarray(fit.value + decide.radius(fit, rate) * np.array([0, -1, 1]))
 
 
 def _confirmed(findings: Findings) -> str:

@@ -114,11 +114,10 @@ def _refutations(fit: rates.Fit, shortened: float) -> Array:
 
 def _judged(name: str, missed: Array, error_rate: float) -> Check:
     found = stats.binomtest(int(missed.sum()), len(missed))
-    low, high = found.proportion_ci(1 - error_rate)
+    ends = found.proportion_ci(1 - error_rate)
     margin = (_RATE - _MARGIN, _RATE + _MARGIN)
-    verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
     detail = f"{len(missed):,} experiments of {_DRAWS} draws, at an error rate of {_RATE:g}"
-    return Check(name, "statistical", verdict, found.statistic, (low, high), margin, detail)
+    return decide.from_interval(name, found.statistic, ends, margin, detail)
 
 
 def _examine(lab: Lab) -> Findings:
