@@ -14,11 +14,11 @@ import hard_families
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels import machine
-from widelimit.kernels.progress import Progress
-from widelimit.verify import decide, setups
-from widelimit.verify.catalog import catalog
-from widelimit.verify.run import run
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.progress import Progress
+from widelimit.verify.engine import decide, setups
+from widelimit.verify.suite.catalog import catalog
+from widelimit.verify.suite.run import run
 
 STATISTICAL = [claim.id for claim in catalog().values() if "statistical" in claim.methods]
 GROUPS = {  # the headline claims share their draws
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("--effort", default="quick")
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--log", type=Path, default=Path("calibration.jsonl"))
-    parser.add_argument("--processes", type=int, default=machine.cores())
+    parser.add_argument("--processes", type=int, default=hardware.cores())
     options = parser.parse_args()
     jobs = [
         [group, seed, options.effort] for seed in range(options.count) for group in options.groups

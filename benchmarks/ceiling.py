@@ -8,12 +8,13 @@ import timeit
 import numpy as np
 from numba import njit
 
-from widelimit.kernels import gram, machine
-from widelimit.kernels import layers as nn
-from widelimit.kernels.backends import numba
-from widelimit.kernels.graph import Graph
-from widelimit.kernels.network import Network, every_layer
-from widelimit.kernels.survey import fitted_plan
+from widelimit.kernels.backends.numba import runner as numba
+from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.runtime import gram
+from widelimit.kernels.runtime.fitting import fitted_plan
+from widelimit.kernels.support import hardware
 
 SLOTS, CALLS = 512, 200_000
 
@@ -46,6 +47,6 @@ def maps_a_second(net, dtype):
         _repeat(step, buffers, np.zeros(4, np.int64), terms, np.array([*loop.constants, 0], dtype))
 
     def every_core():
-        list(machine.in_parallel(one_core, range(machine.cores()), machine.cores()))
+        list(hardware.in_parallel(one_core, range(hardware.cores()), hardware.cores()))
 
-    return machine.cores() * SLOTS * CALLS / min(timeit.repeat(every_core, number=1, repeat=8))
+    return hardware.cores() * SLOTS * CALLS / min(timeit.repeat(every_core, number=1, repeat=8))

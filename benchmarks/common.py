@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers, machine
-from widelimit.kernels.graph import Graph
+from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.model import layers
+from widelimit.kernels.support.hardware import cores
 from widelimit.verify import datasets
 
 MODELS = Path(__file__).parent / "models"
@@ -35,7 +36,7 @@ def images(path, count):
 
 
 def hardware():
-    return f"{platform.machine()}, {machine.cores()} cores, Python {platform.python_version()}"
+    return f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}"
 
 
 def maps(net, shape):

@@ -15,7 +15,7 @@ import common
 import numpy as np
 
 import widelimit as wl
-from widelimit.kernels import devices
+from widelimit.kernels.support import devices
 from widelimit.verify import datasets
 
 # Inputs on each side: ours, and the batches that the plain code may choose from.

@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 
 import widelimit as wl
-from widelimit.kernels.activations import on_arrays
+from widelimit.kernels.model.functions.activations import on_arrays
 
 KERNEL = {"tolerance": 0.05, "budget": 20, "threads": 1, "progress": False}
 SAMPLER = {"tolerance": 0.1, "max_draws": 8192, "progress": False}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from widelimit.cli import main
-from widelimit.kernels import devices
+from widelimit.kernels.support import devices
 
 import emulator
 

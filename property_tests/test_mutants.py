@@ -77,7 +77,7 @@ def test_a_random_mutant_changes_one_line_and_outlasts_other_edits(tool, tmp_pat
         (tmp_path / "a.py").write_text(source)
         return list(bugs.drawn(tmp_path, bugs.sites(tmp_path, "a.py"), seed=0))
 
-    source = (ROOT / "limits/mmd.py").read_text()
+    source = (ROOT / "limits/statistics/mmd.py").read_text()
     found = mutants(source)
     assert len(found) > 15
     for mutant in found:

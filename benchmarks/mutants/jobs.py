@@ -66,8 +66,8 @@ class Suite:
     slow = frozenset()  # no claim is ever skipped
 
     def __init__(self):
-        from widelimit.verify.catalog import catalog
-        from widelimit.verify.run import run
+        from widelimit.verify.suite.catalog import catalog
+        from widelimit.verify.suite.run import run
 
         self.jobs, self._run = catalog(), run
 

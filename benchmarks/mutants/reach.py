@@ -5,10 +5,10 @@ import collections
 
 # Numba compiles these, so their lines leave no trace. A job that reads one reaches all of it.
 COMPILED = (
-    "kernels/backends/lanes.py",
-    "kernels/backends/loops.py",
-    "limits/box_muller.py",
-    "limits/convolution.py",
+    "kernels/backends/numba/lanes.py",
+    "kernels/backends/numba/loops.py",
+    "limits/networks/box_muller.py",
+    "limits/networks/convolution.py",
 )
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 

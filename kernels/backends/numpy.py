@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import devices
-from widelimit.kernels.backends import arrays, runner
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.plan import Placed, Plan
-from widelimit.kernels.planes import Level
-from widelimit.kernels.stages import Part, Route
+from widelimit.kernels.backends import runner
+from widelimit.kernels.compiler.plan import Placed, Plan
+from widelimit.kernels.compiler.planes import Level
+from widelimit.kernels.compiler.stages import Part, Route
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import array_code
 
 _ENTRIES_IN_A_TILE = 2**16  # keeps temporaries in cache
 TEMPORARIES = 12  # arrays that a formula has alive at once, at most
@@ -22,10 +23,10 @@ BYTES_IN_A_VIEW = 256  # `windows` makes one for each filter position
 def listing(plan: Plan) -> runner.Listing:
     def source(group: Sequence[Placed]) -> str:
         formula = group[0].step.formula
-        return arrays.source(formula, arrays.arguments(formula))
+        return array_code.source(formula, array_code.arguments(formula))
 
     calls, code = runner.numbered(([placed] for placed in plan.body + plan.head), source)
-    header = f"import numpy as xp\nfrom scipy import special\n\n\n{arrays.SATURATE}"
+    header = f"import numpy as xp\nfrom scipy import special\n\n\n{array_code.SATURATE}"
     return runner.Listing(calls, f"{header}\n\n{code}")
 
 
@@ -74,7 +75,7 @@ class Runner(runner.Runner):
                 window = windows(k, levels) if node.windows else [k]
                 on_left, on_right = (terms(side, placed, levels) for side in sides)
                 other = held.get(step.other)
-                held[step.target] = arrays.apply(step, window, other, on_left, on_right)
+                held[step.target] = array_code.apply(step, window, other, on_left, on_right)
             for total, result in zip(totals, self.plan.results, strict=True):
                 total += held[result].sum(axis=tuple(range(1, len(plane) + 1)), dtype=np.float64)
         return totals
@@ -84,14 +85,14 @@ class Runner(runner.Runner):
         held: dict[int | None, Any] = dict(zip(self.plan.results, kernels, strict=True))
         for _, step, span in self.plan.head:
             operands = [held[step.source]], held.get(step.other), rows[span], columns[span]
-            held[step.target] = arrays.apply(step, *operands)
+            held[step.target] = array_code.apply(step, *operands)
         return np.array([held[result] for result in self.plan.results])
 
     def body_bytes(self, inputs: int, pairs: int) -> int:
         plan, slots = self.plan, self.route.stages[0].planes.most_slots
         terms = max(step.terms * slots[node.level] for node, step, _ in plan.body)
-        arrays = (plan.registers + TEMPORARIES) * max(slots)
-        reals = (4 * pairs + 2 * inputs) * terms + pairs * arrays
+        array_code = (plan.registers + TEMPORARIES) * max(slots)
+        reals = (4 * pairs + 2 * inputs) * terms + pairs * array_code
         indices = 8 * 4 * max(slots)
         return reals * plan.dtype.itemsize + indices + BYTES_IN_A_VIEW * plan.longest_sum
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.planes import Plane
+from widelimit.kernels.compiler.planes import Plane
+from widelimit.kernels.support.arrays import Array
 
 START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
 

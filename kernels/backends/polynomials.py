@@ -12,7 +12,7 @@ import numpy as np
 import sympy as sp
 from numpy.polynomial.polynomial import polyadd, polymul, polysub
 
-from widelimit.kernels.backends.lowering import Formula, correlation
+from widelimit.kernels.support.formulas.lowering import Formula, correlation
 
 _NODES = 36
 _size, _gap, _root = sp.symbols("size gap root", positive=True)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.locks import fork_safe_lock
-from widelimit.kernels.plan import Placed
-from widelimit.kernels.stages import Part, Route
+from widelimit.kernels.compiler.plan import Placed
+from widelimit.kernels.compiler.stages import Part, Route
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.locks import fork_safe_lock
 
+_MODULES = {"numpy": "numpy", "numba": "numba.runner", "cupy": "cuda.runner"}
 _importing = fork_safe_lock()  # a child would wait for good on a module that is half imported
 
 
@@ -65,4 +66,4 @@ def numbered(
 def module(backend: str) -> ModuleType:
     """It has a class `Runner(plan)`, and `listing(plan)` for the code that this runs."""
     with _importing:
-        return importlib.import_module(f"{__package__}.{backend}")
+        return importlib.import_module(f"{__package__}.{_MODULES[backend]}")

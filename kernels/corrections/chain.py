@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
-from widelimit.kernels.activations import x
+from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.corrections import pixel_pairs
-from widelimit.kernels.errors import InputError, by
-from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_order import walk
-from widelimit.kernels.network import Network, unrolled
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.activations import x
+from widelimit.kernels.model.layer_order import walk
+from widelimit.kernels.model.network import Network, unrolled
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by
 
 SMALLER = "Downsample the inputs or use fewer of them, or estimate the bias with monte_carlo"
 
@@ -54,7 +54,7 @@ def checked_graph(network: Network, input_shape: tuple[int, ...]) -> Graph:
     pairs = [max(map(pixel_pairs.pixels, (node, node.source or node))) ** 2 for node in nodes]
     sizes = [count * size for count, size in zip(pairs, filters, strict=True)]
     what = f"the 1/n theory on inputs of {by(input_shape)}"
-    machine.require_memory(32 * sum(sizes) + 64 * max(sizes, default=0), what, SMALLER)
+    hardware.require_memory(32 * sum(sizes) + 64 * max(sizes, default=0), what, SMALLER)
     return graph
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.corrections import derivatives
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support.arrays import Array
 
 
 def activated(activation: nn.Activation, covariances: Array) -> Array:

@@ -15,19 +15,18 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import maps
-from widelimit.kernels.activations import k11, k12, k22
-from widelimit.kernels.backends import arrays
-from widelimit.kernels.backends.lowering import can_lower
 from widelimit.kernels.corrections import nodes
-from widelimit.kernels.errors import AccuracyWarning, shown
-from widelimit.kernels.expectations import moments, panels
+from widelimit.kernels.expectations import activation_maps, moments, panels
 from widelimit.kernels.expectations.closed_form import closed_form
-from widelimit.kernels.expectations.conditions import is_continuous
-from widelimit.kernels.expectations.pieces import is_scale_free
 from widelimit.kernels.expectations.uncertainty import SQUARINGS
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.steps import KERNEL
+from widelimit.kernels.model.functions.conditions import is_continuous
+from widelimit.kernels.model.functions.pieces import is_scale_free
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, shown
+from widelimit.kernels.support.formulas import array_code
+from widelimit.kernels.support.formulas.lowering import can_lower
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
+from widelimit.kernels.support.formulas.steps import KERNEL
 
 _AT_ONCE, _SUMMED_AT_ONCE = 16, 2**13
 _NEARLY_PARALLEL = 1e-3  # a sine, below which a Hessian of about 1 / sine^3 cancels too much
@@ -55,8 +54,8 @@ def value(function: sp.Expr, covariances: Array) -> Array:
         return np.full(len(covariances), np.nan)
     variances = None
     if not is_scale_free(function):
-        variances = maps.Range.of(np.maximum(covariances[:, ::2], 0))
-    chosen = maps.choose(function, variances, covariances.dtype)
+        variances = activation_maps.Range.of(np.maximum(covariances[:, ::2], 0))
+    chosen = activation_maps.choose(function, variances, covariances.dtype)
     if chosen.guarded:
         _warn_if_off(chosen, covariances)
     count = len(covariances) // _SUMMED_AT_ONCE + 1 if len(chosen.steps) > 1 else 1
@@ -81,7 +80,7 @@ def derivatives(function: sp.Expr, covariances: Array) -> tuple[Array, Array]:
     return gradient, hessian
 
 
-def _run(chosen: maps.Map, covariances: Array) -> Array:
+def _run(chosen: activation_maps.Map, covariances: Array) -> Array:
     first, between, second = covariances.T
     sides = np.stack([np.maximum(first, 0), np.maximum(second, 0)])
     numbers: list[Any] = [0, 1]  # equal for a unit with itself, which only a guard asks
@@ -96,16 +95,18 @@ def _run(chosen: maps.Map, covariances: Array) -> Array:
             terms = [*tables[step.table][step.rows.start : step.rows.stop].swapaxes(0, 1)]
         else:
             terms = [
-                arrays.terms(
+                array_code.terms(
                     step.formula, between.dtype, side, None, np.zeros(()), np.array(number)
                 )
                 for side, number in zip(sides, numbers, strict=True)
             ]
-        held[step.target] = arrays.apply(step, [held[step.source]], held.get(step.other), *terms)
+        held[step.target] = array_code.apply(
+            step, [held[step.source]], held.get(step.other), *terms
+        )
     return np.asarray(held[KERNEL])
 
 
-def _warn_if_off(chosen: maps.Map, covariances: Array) -> None:
+def _warn_if_off(chosen: activation_maps.Map, covariances: Array) -> None:
     """A guarded map is right for a unit with itself."""
     assert chosen.uncertainty is not None
     known, rows = chosen.uncertainty, covariances[np.ptp(covariances, axis=1) > 0]

@@ -20,9 +20,9 @@ import sympy as sp
 
 from widelimit.kernels.corrections import derivatives, nodes
 from widelimit.kernels.corrections.chain import Affine, Hidden
-from widelimit.kernels.errors import AccuracyWarning, InputError, shown
 from widelimit.kernels.expectations import faithful, mesh
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, InputError, shown
 
 OVERFLOW = "the 1/n theory overflows. Bring the inputs and variances nearer to 1"
 COMPRESSED = 192  # up to this many entries, as many probes stand for all the rest

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from widelimit.kernels import devices, machine
-from widelimit.kernels import layers as nn
-from widelimit.kernels.backends import arrays
+from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.corrections import derivatives, nodes, pixel_pairs
 from widelimit.kernels.corrections.chain import SMALLER, Affine, Hidden, chain, checked_graph
 from widelimit.kernels.corrections.expansion import (
@@ -20,11 +18,14 @@ from widelimit.kernels.corrections.expansion import (
     VALUES_IN_A_BATCH,
     Expansion,
 )
-from widelimit.kernels.errors import InputError, by, fraction, shown, whole_number
-from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.network import Network, require_numbers
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.network import Network, require_numbers
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by, fraction, shown, whole_number
+from widelimit.kernels.support.formulas import array_code
+from widelimit.kernels.support.progress import Progress
 
 MAX_OPERATIONS = 2e12  # about half an hour of one core
 _SMALL_PARAMETER = 0.1  # Var(K_n) / K^2, up to which the terms in 1/n^2 are left out
@@ -127,12 +128,12 @@ def finite_width(
     shares = _shares(relative_widths, len(hidden))
     each = 24 * sum(at_once * (h.pixels**2 + 14 * len(h.entries)) for h in hidden)
     each += 400 * max(most, pixels) ** 2 + 80 * VALUES_IN_A_BATCH
-    machine.require_memory(64 * count**2 + each, what, SMALLER)
+    hardware.require_memory(64 * count**2 + each, what, SMALLER)
 
     first, second = np.triu_indices(count, min(count - 1, 1))
     chunks = [slice(start, start + at_once) for start in range(0, pairs, at_once)]
     sums, visits = np.zeros((3, count, count)), np.zeros((count, count))
-    with machine.using(threads), Progress("1/n theory", len(chunks), show=progress) as bar:
+    with hardware.using(threads), Progress("1/n theory", len(chunks), show=progress) as bar:
         for link in hidden:  # once, and not in every thread
             derivatives.prepare(link.function)
 
@@ -144,8 +145,8 @@ def finite_width(
             with np.errstate(all="ignore"):
                 return Expansion(links, _blocks(*sides), shares, points, lambda: bar.advance(0))
 
-        workers = max(min(machine.cores(), machine.free_memory() // (2 * each)), 1)
-        for chunk, found in zip(chunks, machine.in_parallel(expand, chunks, workers), strict=True):
+        workers = max(min(hardware.cores(), hardware.free_memory() // (2 * each)), 1)
+        for chunk, found in zip(chunks, hardware.in_parallel(expand, chunks, workers), strict=True):
             i, j = first[chunk], second[chunk]
             at = np.array([i, i, j]), np.array([i, j, j])
             np.add.at(visits, at, 1)
@@ -160,7 +161,7 @@ def finite_width(
 def _blocks(first: Array, second: Array) -> Array:
     """The input kernel (Eq. 5), laid out as expansion.py has it."""
     blocks = [
-        [arrays.input_kernel(*sides).ravel() for sides in ((a, a), (a, b), (b, b))]
+        [array_code.input_kernel(*sides).ravel() for sides in ((a, a), (a, b), (b, b))]
         for a, b in zip(first.astype(float), second.astype(float), strict=True)
     ]
     return np.array(blocks).transpose(2, 1, 0)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.expectations import faithful, mesh, panels
-from widelimit.kernels.expectations.pieces import is_scale_free, pieces
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 
 USUAL = 25_000  # about as many nodes as a rule has
 ACCURACY = 1e-6

@@ -9,12 +9,13 @@ import numpy as np
 import scipy
 import sympy as sp
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import rules
-from widelimit.kernels.activations import k12
-from widelimit.kernels.geometry import NOTHING
-from widelimit.kernels.graph import Node
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.compiler.graph import Node
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.recursion import layer_rules
+from widelimit.kernels.recursion.geometry import NOTHING
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.rules import k12
 
 _share, _same = sp.symbols("share same")
 
@@ -42,7 +43,7 @@ def affine_map(node: Node) -> AffineMap:
         case nn.Flatten():
             sources = np.arange(count)[None] * (count + 1)
         case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
-            h = rules.projection(node.layer, node.shape).ravel()
+            h = layer_rules.projection(node.layer, node.shape).ravel()
             sources = np.arange(count**2)[None]
             values |= {"h1": np.repeat(h, count), "h2": np.tile(h, count)}
         case _:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from widelimit.kernels.activations import x
-from widelimit.kernels.expectations.pieces import pieces
+from widelimit.kernels.model.functions.activations import x
+from widelimit.kernels.model.functions.pieces import pieces
 
 MOST_ATOMS = 24
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import sympy as sp
 
-from widelimit.kernels.activations import ACTIVATIONS, k11, k12, k22, x
-from widelimit.kernels.expectations import mesh, polar, precise, quadrature, stein
+from widelimit.kernels.expectations import mesh, polar, quadrature, stein
 from widelimit.kernels.expectations.atoms import Atom, NoClosedFormError, decompose
 from widelimit.kernels.expectations.terms import Terms, as_expression, combined
-from widelimit.kernels.expressions import parse
-from widelimit.kernels.time_limit import OutOfTime, time_limit
+from widelimit.kernels.model.functions import precise
+from widelimit.kernels.model.functions.activations import ACTIVATIONS, x
+from widelimit.kernels.model.functions.expressions import parse
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
+from widelimit.kernels.support.time_limit import OutOfTime, time_limit
 
 SECONDS = 8
 AGREEMENT = 1e-11  # with quadrature, relative to the diagonal

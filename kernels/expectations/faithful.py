@@ -12,10 +12,10 @@ import numpy as np
 import sympy as sp
 from numpy.polynomial import chebyshev
 
-from widelimit.kernels.activations import on_arrays
-from widelimit.kernels.expectations import precise
-from widelimit.kernels.expectations.intervals import bounds
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions import precise
+from widelimit.kernels.model.functions.activations import on_arrays
+from widelimit.kernels.model.functions.intervals import bounds
+from widelimit.kernels.support.arrays import Array
 
 _BINADES = np.arange(-24, 7)  # counted from that of the standard deviation
 _SAMPLES = np.array([0.5319, 0.6781, 0.8117, 0.9873])

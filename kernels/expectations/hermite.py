@@ -11,7 +11,7 @@ import sympy as sp
 
 from widelimit.kernels.expectations import faithful, landmarks, mesh, moments, octaves, panels
 from widelimit.kernels.expectations.kinks import Kink
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
 
 FEWEST, MOST = 32, 2**14  # coefficients
 _MOST_CUTS = 1500  # a function that needs more is beyond the longest series

@@ -13,13 +13,20 @@ import numpy as np
 import sympy as sp
 from scipy.special import ndtr
 
-from widelimit.kernels import devices, rules
-from widelimit.kernels.activations import k12
-from widelimit.kernels.backends.lowering import Formula, left, nonnegative, orientation, right
-from widelimit.kernels.expectations.conditions import SECONDS
-from widelimit.kernels.expectations.pieces import pieces
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.time_limit import within
+from widelimit.kernels.model.functions.conditions import SECONDS
+from widelimit.kernels.model.functions.pieces import pieces
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.lowering import (
+    Formula,
+    left,
+    nonnegative,
+    orientation,
+    right,
+)
+from widelimit.kernels.support.formulas.rules import k12
+from widelimit.kernels.support.time_limit import within
 
 HIGHEST_ORDER = 6
 _MOST_KINKS = 6  # every pair of them is a step

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.activations import on_arrays, x
-from widelimit.kernels.expectations.pieces import derivative, pieces, zeros
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions.activations import on_arrays, x
+from widelimit.kernels.model.functions.pieces import derivative, pieces, zeros
+from widelimit.kernels.support.arrays import Array
 
 _BENDING = (sp.exp, sp.sinh, sp.cosh, sp.tanh, sp.erf, sp.erfc, sp.atan, sp.asinh)
 _STEPS = np.append(0, 4.0 ** np.arange(-250, 250))

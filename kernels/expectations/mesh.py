@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.expectations import faithful, landmarks, panels
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions.activations import on_arrays
+from widelimit.kernels.support.arrays import Array
 
 FARTHEST = 52  # standard deviations; beyond them even the density's root underflows
 VANISHING = 1e-140  # a norm below this may be taken as 0

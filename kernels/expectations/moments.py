@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.activations import k11, k12, k22
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.expectations import faithful, mesh, octaves, panels, precise, quadrature
+from widelimit.kernels.expectations import faithful, mesh, octaves, panels, quadrature
 from widelimit.kernels.expectations.closed_form import closed_form
 from widelimit.kernels.expectations.quadrature import Integral
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions import precise
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
 _GOOD_ENOUGH = 1e-13
 

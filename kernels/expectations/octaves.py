@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from widelimit.kernels import devices
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
 
 POINTS = chebyshev.chebpts1(24)
 _TO_CHEBYSHEV = np.linalg.inv(chebyshev.chebvander(POINTS, len(POINTS) - 1))

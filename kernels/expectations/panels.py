@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
 
 NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _HALVES = np.concatenate([NODES, (NODES - 1) / 2, (NODES + 1) / 2])

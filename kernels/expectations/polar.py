@@ -6,8 +6,8 @@ correlation, the radius separates, and the two signs differ only for psi in (0, 
 
 import sympy as sp
 
-from widelimit.kernels.activations import k11, k12, k22
 from widelimit.kernels.expectations.terms import Terms, combined
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
 _angle, _sine, _cosine = sp.symbols("angle sine cosine")
 

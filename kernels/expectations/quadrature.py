@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.errors import AccuracyWarning, InputError
 from widelimit.kernels.expectations import faithful, mesh, panels
-from widelimit.kernels.expectations.pieces import pieces
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model.functions.pieces import pieces
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, InputError
 
 _PROMISE, _ROUNDING = 1e-9, 2e-15  # of the diagonal
 _MOST_VALUES = 10**8  # of phi, in one integral: a few seconds

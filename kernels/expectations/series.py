@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import devices, rules
-from widelimit.kernels.activations import k12
-from widelimit.kernels.backends.lowering import Formula, left, lower, right, saturate
 from widelimit.kernels.expectations import faithful, hermite, kinks, moments, octaves, thinning
 from widelimit.kernels.expectations.thinning import GROUP
 from widelimit.kernels.expectations.uncertainty import Uncertainty, spread_over
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.steps import CHAIN, CORRELATION, KERNEL, TANGENT, Step
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.lowering import Formula, left, lower, right, saturate
+from widelimit.kernels.support.formulas.rules import k12
+from widelimit.kernels.support.formulas.steps import CHAIN, CORRELATION, KERNEL, TANGENT, Step
 
 _RESULT = TANGENT  # see maps.Map
 _CHEAP, _MOST_OCTAVES = 8, 64  # up to that octave series are short, and so many are examined

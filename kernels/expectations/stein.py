@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import sympy as sp
 
-from widelimit.kernels.activations import k11, k12, k22
 from widelimit.kernels.expectations.atoms import Atom, NoClosedFormError
 from widelimit.kernels.expectations.terms import Terms, combined, root
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
 
 class _Gaussian(NamedTuple):

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import sympy as sp
 
-from widelimit.kernels.activations import k11, k12, k22
 from widelimit.kernels.expectations.atoms import NoClosedFormError
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
 _HIGHEST_DEGREE = 32
 

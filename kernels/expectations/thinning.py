@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.kernels.expectations.uncertainty import SQUARINGS
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
 
 GROUP = 8  # consecutive terms that lie equally far apart
 _DENSITIES = (8, 16, 32)  # terms in each doubling

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.kernels import devices
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
 
 SQUARINGS = 14  # c^(2^14) tells "near" from the rest: it is 1/e where 1 - |c| is 6e-5
 _HOPELESS = 1e100

@@ -7,11 +7,10 @@ square's memory, and no array that BLAS sees comes near 2^31 entries.
 import numpy as np
 from scipy import linalg
 
-from widelimit.kernels import machine
 from widelimit.kernels.inference.tiles import length
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.job import slices
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.progress import Progress
 
 PANEL = 512
 
@@ -113,5 +112,5 @@ class Triangle:
 
 
 def _solved(corner: Array, rows: Array, *, transposed: bool) -> Array:
-    with machine.using(None):  # SciPy has a BLAS of its own, whose idle threads would slow NumPy's
+    with hardware.using(None):  # SciPy has a BLAS of its own, whose idle threads would slow NumPy's
         return np.asarray(linalg.blas.dtrsm(1.0, corner, rows.T, lower=1, trans_a=transposed).T)

@@ -6,10 +6,10 @@ import warnings
 import numpy as np
 from scipy import linalg
 
-from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.inference.tiles import Tiles
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
+from widelimit.kernels.support.progress import Progress
 
 TOLERANCE = 1e-8
 MOST_STEPS = 1000

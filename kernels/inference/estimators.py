@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from widelimit.kernels import extras
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError, shown, whole_number
 from widelimit.kernels.inference.posterior import posterior
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import extras
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown, whole_number
 
 extras.imported("sklearn", "sklearn", "widelimit.estimators")
 

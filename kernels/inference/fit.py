@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.errors import InputError, variance
 from widelimit.kernels.inference.cholesky import Triangle
 from widelimit.kernels.inference.conjugate_gradients import Stored, column_exponents
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, variance
 
 _JITTERS = [10.0**power for power in range(-10, 6)]  # of the mean diagonal (G.4)
 

@@ -10,9 +10,10 @@ import numpy as np
 import psutil
 from rich.filesize import decimal
 
-from widelimit.kernels import cluster, machine
-from widelimit.kernels.inference.covariance import Rows
+from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.tiles import Tiles
+from widelimit.kernels.runtime.covariance import Rows
+from widelimit.kernels.support import hardware
 
 _WORK_A_SECOND = 7e8  # of one core, nominally
 _OPERATIONS_A_SECOND = 2.5e10
@@ -32,8 +33,8 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
     """Print one line. `memory` is what the job holds, and `operations` its linear algebra."""
     first, missing = matrices[0], [(tiles, tiles.missing()) for tiles in matrices]
     pairs = sum(tiles.pairs(place) for tiles, places in missing for place in places)
-    with machine.using(first.resources.threads):
-        cores, nominal, where = machine.cores(), _nominal(matrices), ""
+    with hardware.using(first.resources.threads):
+        cores, nominal, where = hardware.cores(), _nominal(matrices), ""
         # A trial must be a small part of the job, and its cost must lie in the pairs.
         worth_a_trial = nominal > _LONG and pairs > 1000 and not first.input_work
         seconds = pairs * _seconds_a_pair(first) if worth_a_trial else nominal / cores
@@ -45,7 +46,7 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
         seconds *= cores / threads
         where = f" on {threads} of the cluster's threads"
     if operations / _OPERATIONS_A_SECOND > _LONG:
-        with machine.algebra(first.resources.threads):
+        with hardware.algebra(first.resources.threads):
             seconds += operations * _seconds_an_operation()
     else:
         seconds += operations / _OPERATIONS_A_SECOND / cores

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, machine
-from widelimit.kernels.cluster import Scheduler
-from widelimit.kernels.errors import AccuracyWarning, InputError, one_of
-from widelimit.kernels.exact import covariance_of
 from widelimit.kernels.inference import cholesky, conjugate_gradients, forecast
-from widelimit.kernels.inference.covariance import Covariance
+from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.fit import Fit, Noise, fit
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.targets import Targets, targets_of
 from widelimit.kernels.inference.tiles import Resources, Tiles, length
-from widelimit.kernels.inputs import Array, as_inputs, like_training
-from widelimit.kernels.job import slices
-from widelimit.kernels.network import Network
+from widelimit.kernels.model.inputs import as_inputs, like_training
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.runtime.exact_covariance import covariance_of
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.errors import AccuracyWarning, InputError, one_of
 
 SOLVERS = ("auto", "cholesky", "conjugate-gradients")
 _VALUES_IN_A_SOLVE = 2**23  # of right-hand sides; conjugate gradients hold several such arrays
@@ -56,13 +56,13 @@ class Posterior:
             mean, joint = self._jointly(cross)
             spread = joint.diagonal().copy()
         elif variance:
-            with machine.using(resources.threads):
+            with hardware.using(resources.threads):
                 spread = cross.covariance.diagonal(cross.left, resources.progress).astype(float)
         if joint is None:
             for rows, tiles in itertools.groupby(cross.each("prediction"), lambda tile: tile[0]):
                 strip = np.empty((length(rows), cross.shape[1] if variance else 0))
                 for _, columns, values in tiles:
-                    with machine.algebra(resources.threads):
+                    with hardware.algebra(resources.threads):
                         mean[rows] += values @ solution[columns]
                     if variance:
                         strip[:, columns] = values
@@ -77,21 +77,21 @@ class Posterior:
 
     def _explained(self, strip: Array) -> Array:
         parts = slices(0, len(strip), max(_VALUES_IN_A_SOLVE // strip.shape[1], 256))
-        with machine.algebra(self._tiles.resources.threads):
+        with hardware.algebra(self._tiles.resources.threads):
             return np.concatenate([self._fit.system.explained(strip[p], full=False) for p in parts])
 
     def _jointly(self, cross: Tiles) -> tuple[Array, Array]:
         """The mean, yet to be rescaled, and the covariance."""
         count, training = cross.shape
         copies = 1 if self.residual is None else 8
-        machine.require_memory(
+        hardware.require_memory(
             8 * count * (copies * training + 3 * count),
             f"the covariance of {count:,} predictions",
             "Ask for the variance alone, or for fewer inputs",
         )
         own = Tiles(cross.covariance, cross.left, cross.left, cross.resources, None)
         prior, rows = own.assemble(np.empty(own.shape)), cross.assemble(np.empty(cross.shape))
-        with machine.algebra(cross.resources.threads):
+        with hardware.algebra(cross.resources.threads):
             mean = rows @ self._fit.solution
             joint = prior - self._fit.system.explained(rows, full=True)
         joint = (joint + joint.T) / 2
@@ -145,7 +145,7 @@ def posterior(
     """
     covariance, noise = covariance_of(net, backend, dtype), Noise.of(noise_var, relative_noise)
     inputs = as_inputs(devices.on_host(x), "x", covariance.net)
-    machine.require_memory(inputs.nbytes, "a copy of x", "Use fewer or smaller inputs")
+    hardware.require_memory(inputs.nbytes, "a copy of x", "Use fewer or smaller inputs")
     inputs = inputs.copy()  # the user's may change
     targets = targets_of(y, len(inputs), classify=classify)
     resources = Resources(store, scheduler, threads, progress)
@@ -175,7 +175,7 @@ def conditioned(
         forecast.announce(matrices, memory + 8 * min(tested, tiles.size) * count, operations, note)
 
     system: cholesky.Triangle | conjugate_gradients.Stored
-    with machine.algebra(resources.threads):
+    with hardware.algebra(resources.threads):
         if iterative:
             system = conjugate_gradients.Stored(tiles)
         else:
@@ -217,10 +217,10 @@ def _is_iterative(solver: str, count: int, resources: Resources) -> bool:
         raise InputError("conjugate gradients read the kernel from a store; give one")
     needed = cholesky.bytes_needed(count)
     needed += needed // 8  # for tiles and predictions
-    if solver == "auto" and has_store and needed > machine.free_memory():
+    if solver == "auto" and has_store and needed > hardware.free_memory():
         return True
     if solver != "conjugate-gradients":
-        machine.require_memory(
+        hardware.require_memory(
             needed,
             f"the Cholesky factor of {count:,} inputs",
             "Use fewer, or give a store and solve by conjugate gradients",

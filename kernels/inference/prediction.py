@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, whole_number
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Prediction:
         if self.covariance is None:
             raise InputError("samples need the covariance: use predict(x, covariance=True)")
         needed = 8 * (2 * draws * self.mean.size + 3 * self.covariance.size)
-        machine.require_memory(needed, f"{draws:,} samples", "Draw fewer at a time")
+        hardware.require_memory(needed, f"{draws:,} samples", "Draw fewer at a time")
         # Not Cholesky: at a training input with no noise, the covariance is singular.
         sizes, directions = np.linalg.eigh(self.covariance)
         shape = draws, len(self.mean), self.mean[0].size

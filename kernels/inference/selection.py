@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels import devices, machine
-from widelimit.kernels import layers as nn
-from widelimit.kernels.cluster import Scheduler
-from widelimit.kernels.errors import InputError, one_of, shown
-from widelimit.kernels.exact import covariance_of
 from widelimit.kernels.inference import cholesky
-from widelimit.kernels.inference.covariance import Covariance
+from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.fit import Noise, fit
 from widelimit.kernels.inference.targets import Targets, targets_of
 from widelimit.kernels.inference.tiles import Resources, Tiles
-from widelimit.kernels.inputs import as_inputs, like_training
-from widelimit.kernels.network import Network
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import as_inputs, like_training
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.runtime.exact_covariance import covariance_of
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.errors import InputError, one_of, shown
+from widelimit.kernels.support.progress import Progress
 
 CRITERIA = ("evidence", "leave-one-out", "validation")
 MOST_TRIALS = 100_000
@@ -111,7 +111,7 @@ def select(
     with Progress("selection", len(candidates), show=progress) as bar:
         for number, (candidate, covariance, settings) in enumerate(candidates, 1):
             tiles = Tiles.of(covariance, as_inputs(inputs, "x", covariance.net), None, resources)
-            with bar.stage(f"network {number} of {len(candidates)}"), machine.algebra(threads):
+            with bar.stage(f"network {number} of {len(candidates)}"), hardware.algebra(threads):
                 for noise, rank, *scores in _scores(tiles, targets, noises, by, validation, bar):
                     name = "relative_noise" if noise.relative else "noise_var"
                     ranked.append((rank, Trial(candidate, settings | {name: noise.value}, *scores)))
@@ -127,7 +127,7 @@ def _scores(
     if by == "validation":
         parts.append(tiles.against(like_training(validation[0], "validation x", tiles.right.x)))
         wanted = targets.like(validation[1], parts[1].shape[0], "validation y")
-    machine.require_memory(
+    hardware.require_memory(
         cholesky.bytes_needed(count) + sum(8 * count * part.shape[0] for part in parts),
         f"choosing on {count:,} inputs",
         "Choose on a subset",

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import extras
-from widelimit.kernels.errors import InputError, shown
 from widelimit.kernels.inference import drafts
-from widelimit.kernels.inference.covariance import Covariance
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.support import extras
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 
 FORMAT = 1
 KERNEL = "kernel"

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from widelimit.kernels import devices, machine
-from widelimit.kernels.errors import InputError, shown
-from widelimit.kernels.inputs import Array, check_convertible
+from widelimit.kernels.model.inputs import check_convertible
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 
 _LARGEST = 1e100  # so that a sum of squares over the least noise stays finite
 
@@ -47,7 +48,7 @@ def targets_of(y: ArrayLike, count: int, *, classify: bool, name: str = "y") -> 
         classes = np.unique(labels)
         if len(classes) < 2:
             raise InputError(f"{name} has only one class, {shown(classes.tolist()[0])}")
-        machine.require_memory(
+        hardware.require_memory(
             4 * 8 * count * len(classes),
             f"classifying into {len(classes):,} classes",
             "If these are measurements and not labels, use regression",

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.kernels import cluster, machine
-from widelimit.kernels.cluster import Scheduler
-from widelimit.kernels.inference.covariance import Covariance, Rows
+from widelimit.kernels.inference import cluster
+from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.job import slices
-from widelimit.kernels.progress import Progress, Report
+from widelimit.kernels.runtime.covariance import Covariance, Rows
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.progress import Progress, Report
 
 LARGEST_TILE = 2048
 _WORK_IN_A_TILE = 2**36  # about a minute of one core, which is what an interruption can lose
@@ -129,7 +129,7 @@ class Tiles:
 
         def one_part(pairs: float) -> Array:
             if scheduler is None:
-                with machine.using(self.resources.threads):
+                with hardware.using(self.resources.threads):
                     return covariance.block(*next(tasks), lambda done: bar.advance(done * pairs))
             values = next(remote)
             bar.advance(pairs)
@@ -151,7 +151,7 @@ class Tiles:
     def assemble(self, out: Array | None = None, report: Report | None = None) -> Array:
         """The whole matrix, in `out` if that is given."""
         if out is None:
-            machine.require_memory(
+            hardware.require_memory(
                 self.nbytes,
                 f"the {self.shape[0]:,} x {self.shape[1]:,} kernel",
                 "Use float32, or fewer inputs",

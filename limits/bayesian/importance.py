@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 from widelimit.limits.bayesian.problem import Problem
-from widelimit.limits.drawing import Drawing, batches
+from widelimit.limits.sampling.drawing import Drawing, batches
 
 Summary = TypeVar("Summary")
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.finite import Width
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
+from widelimit.limits.networks.finite import Width
 
 
 class Problem(NamedTuple):

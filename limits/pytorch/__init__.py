@@ -1,5 +1,5 @@
 """Finite networks as PyTorch modules. Import this only where the extra `torch` is asked for."""
 
-from widelimit.kernels import extras
+from widelimit.kernels.support import extras
 
 extras.imported("torch", "torch", "this feature")

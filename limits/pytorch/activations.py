@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from widelimit.kernels import layers as nn
+from widelimit.kernels.model import layers as nn
 
 # Modules pickled by earlier versions look for `Formula` here.
 from widelimit.limits.pytorch.formula import Formula

@@ -7,17 +7,18 @@ from typing import Any, assert_never
 import numpy as np
 import torch
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, by, shown, whole_number
-from widelimit.kernels.inputs import Array, as_input_shape
-from widelimit.kernels.layer_order import Labelled
-from widelimit.kernels.network import Network, unrolled
-from widelimit.limits import operations
-from widelimit.limits.finite import FiniteNetwork, Width, checked_outputs
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import as_input_shape
+from widelimit.kernels.model.layer_order import Labelled
+from widelimit.kernels.model.network import Network, unrolled
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by, shown, whole_number
+from widelimit.limits.networks import operations
+from widelimit.limits.networks.finite import FiniteNetwork, Width, checked_outputs
+from widelimit.limits.networks.normals import Block
+from widelimit.limits.networks.weighted import weighted
 from widelimit.limits.pytorch import activations, layers
-from widelimit.limits.weighted import weighted
-from widelimit.limits.weights import Block
 
 _Shape = tuple[tuple[int, ...], int]  # pixels and channels
 TINY = 1e-30  # keeps a blank pixel blank under layer norm
@@ -75,7 +76,7 @@ def built(
 ) -> NetworkModule:
     """The parameters are what `draw` gives, times their standard deviations."""
     finite = FiniteNetwork(net, shape, width, checked_outputs(outputs, net))
-    machine.require_memory(
+    hardware.require_memory(
         (8 + 2 * dtype.itemsize) * finite.normals,
         f"a module of {finite.normals:,} weights",
         "Use a smaller width",

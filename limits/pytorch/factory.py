@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError, shown
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 from widelimit.limits.pytorch import reading
 from widelimit.limits.pytorch.building import NetworkModule
 from widelimit.limits.pytorch.parameters import on_host, scales_of

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.expressions import parse
-from widelimit.kernels.overflow import Evaluator
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.expressions import parse
+from widelimit.kernels.model.functions.overflow import Evaluator
 
 _evaluated = Evaluator(torch, torch.special, torch.Tensor.detach)
 

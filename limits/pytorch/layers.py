@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.limits import operations
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks import operations
 
 _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 NATIVE_AXES = len(_CONVOLUTIONS)

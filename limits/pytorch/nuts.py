@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from widelimit.kernels import extras, machine
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.support import extras, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.progress import Progress
 from widelimit.limits.bayesian.problem import Problem
 from widelimit.limits.pytorch.building import built
 from widelimit.limits.pytorch.training import using_threads
@@ -38,14 +38,14 @@ class Chains:
         self._shapes = {name: each.shape for name, each in self._hidden.named_parameters()}
         self._sds = torch.nn.utils.parameters_to_vector(self._hidden.parameters())
         self._x, self._y = torch.tensor(problem.x), torch.tensor(problem.y)
-        machine.require_memory(
+        hardware.require_memory(
             8 * chains * draws * len(self._sds),
             f"keeping {chains * draws:,} networks of {len(self._sds):,} weights",
             "Use fewer draws or a smaller width",
         )
         self._normals = torch.empty(chains, draws, len(self._sds), dtype=torch.float64)
         with (
-            using_threads(machine.cores()),
+            using_threads(hardware.cores()),
             torch.random.fork_rng([]),
             self._pyro.validation_enabled(False),
             Progress("NUTS", chains * (warmup + draws), show=progress) as bar,

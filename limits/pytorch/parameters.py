@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
 
 _FALSE_ALARM = 1e-4  # of each test of a distribution's shape
 _FALSE_ALARM_OF_A_MEAN = 1e-6

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import AccuracyWarning, InputError, by, whole_number
-from widelimit.kernels.inputs import Array, as_input_shape
-from widelimit.kernels.network import Network
-from widelimit.limits import operations
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import as_input_shape
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, InputError, by, whole_number
+from widelimit.limits.networks import operations
 from widelimit.limits.pytorch import activations, parameters
 from widelimit.limits.pytorch.building import TINY, NetworkModule
 

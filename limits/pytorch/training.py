@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
 
 _LEAST_PROGRESS = 1e-4  # of the training loss
 _BATCH = 256

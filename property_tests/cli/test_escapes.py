@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from widelimit.kernels.visible import visible
+from widelimit.kernels.support.visible import visible
 
 from helpers import fcn, normal
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import devices
+from widelimit.kernels.support import devices
 
 from helpers import cnn, normal
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import machine
 from widelimit.kernels.inference import forecast, tiles
+from widelimit.kernels.support import hardware
 from widelimit.verify import datasets
 from widelimit.verify.reproductions import table_1
 
@@ -140,7 +140,7 @@ def test_a_kernel_larger_than_memory_is_written_from_its_store(widelimit, monkey
     monkeypatch.setattr(tiles, "LARGEST_TILE", 128)
     np.save("x.npy", x := normal(400, 2))
     expected = wl.nngp(NET, x, store="s")
-    monkeypatch.setattr(machine, "free_memory", lambda: expected.nbytes // 2)
+    monkeypatch.setattr(hardware, "free_memory", lambda: expected.nbytes // 2)
     assert widelimit("kernel", "fcn.json", "x.npy", "-o", "k.npy", "--store", "s")[0] == 0
     assert (np.load("k.npy") == expected).all()
 

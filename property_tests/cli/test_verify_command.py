@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from widelimit.verify.catalog import catalog
+from widelimit.verify.suite.catalog import catalog
 
 ROOT = Path(__file__).parents[2]
 IDS = ["convergence-in-distribution", "mc-variance-rate", "cnn-equals-lcn", "pooling-invariance"]

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import scipy.special
 
-from widelimit.kernels import devices
+from widelimit.kernels.support import devices
 
 from . import arrays, device, kernels
 

@@ -11,10 +11,12 @@ import sympy as sp
 from hypothesis import given, settings
 
 import widelimit as wl
-from widelimit.kernels import stages, survey
-from widelimit.kernels.backends import elementary, numba
-from widelimit.kernels.backends.lowering import Formula
-from widelimit.verify.strategies import EXTRAS, networks_with_inputs
+from widelimit.kernels.backends.numba import elementary
+from widelimit.kernels.backends.numba import runner as numba
+from widelimit.kernels.compiler import stages
+from widelimit.kernels.runtime import fitting
+from widelimit.kernels.support.formulas.lowering import Formula
+from widelimit.verify.checks.strategies import EXTRAS, networks_with_inputs
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
 
@@ -140,7 +142,7 @@ def test_the_chaotic_tangent_kernel_grows_by_chi(backend):
 @settings(max_examples=settings().max_examples // 2)
 @given(networks_with_inputs(extras=EXTRAS))
 def test_pinning_changes_nothing_in_shallow_networks(problem):
-    with mock.patch.dict(survey._PINNED_FROM, {8: 0}):
+    with mock.patch.dict(fitting._PINNED_FROM, {8: 0}):
         pinned = wl.nngp(*problem, backend="numba")
     assert_close(pinned, wl.nngp(*problem, backend="numpy"), 1e-9)
 

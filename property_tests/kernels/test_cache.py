@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from widelimit.kernels import cache, locks
-from widelimit.limits import weights
+from widelimit.kernels.support import cache, locks
+from widelimit.limits.networks import normals as weights
 
 SOURCE = """
 from numba import njit
@@ -31,7 +31,7 @@ def in_a_new_process(code, folder, **variables):
 
 def load_in_a_new_process(folder):
     code = (
-        "from widelimit.kernels import cache;"
+        "from widelimit.kernels.support import cache;"
         f"f = cache.load({SOURCE!r}).answer; print(f(), len(f.stats.cache_hits))"
     )
     return in_a_new_process(code, folder)

@@ -12,8 +12,9 @@ from hypothesis import event, given, reject, settings
 from hypothesis import strategies as st
 
 import widelimit as wl
-from widelimit.kernels import guards, maps, probe
-from widelimit.kernels.expressions import parse
+from widelimit.kernels.expectations import activation_maps, guards
+from widelimit.kernels.model.functions.expressions import parse
+from widelimit.kernels.runtime import probe
 
 import referee
 from helpers import fcn
@@ -220,7 +221,7 @@ def test_fixed_points(text, weight_var, bias_var):
     ],
 )
 def test_the_search_catches_a_planted_bug(monkeypatch, module, name, planted, text, scale):
-    monkeypatch.setattr(maps, "_choose", maps._choose.__wrapped__)
+    monkeypatch.setattr(activation_maps, "_choose", activation_maps._choose.__wrapped__)
     monkeypatch.setattr(module, name, planted)
     if module is guards:
         monkeypatch.setattr(probe, "_changes", lambda *_: np.zeros((2, 2)))

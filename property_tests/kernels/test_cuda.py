@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 
 import widelimit as wl
-from widelimit.kernels import stages
-from widelimit.verify.claim import Verdict
-from widelimit.verify.run import run
-from widelimit.verify.strategies import EXTRAS, networks_with_inputs
+from widelimit.kernels.compiler import stages
+from widelimit.verify.checks.strategies import EXTRAS, networks_with_inputs
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.suite.run import run
 
 from emulator import device
 from emulator.arrays import copied_to_host

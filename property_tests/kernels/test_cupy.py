@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.activations import ACTIVATIONS
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
 
 from helpers import EVERY_LAYER, assert_close, cnn, fcn, normal
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import widelimit as wl
-from widelimit.kernels.activations import ACTIVATIONS, k11, k12, k22
 from widelimit.kernels.expectations import closed_form, polar
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
 from helpers import fcn
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import devices, full_gpu
+from widelimit.kernels.support import devices, full_gpu
 
 from emulator import device
 from helpers import POOLING, assert_close, fcn, normal

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 
 import widelimit as wl
 from widelimit.kernels.corrections import derivatives, expansion
-from widelimit.verify.strategies import networks_with_inputs
+from widelimit.verify.checks.strategies import networks_with_inputs
 
 from helpers import assert_close, cnn, fcn, normal, z_limit
 

@@ -9,7 +9,7 @@ import pytest
 import sympy as sp
 
 import widelimit as wl
-from widelimit.kernels.backends import numba
+from widelimit.kernels.backends.numba import runner as numba
 
 from helpers import EVERY_LAYER, assert_close, normal
 

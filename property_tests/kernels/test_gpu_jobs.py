@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import devices
-from widelimit.kernels.exact import covariance_of
-from widelimit.kernels.inference.covariance import Rows
+from widelimit.kernels.runtime.covariance import Rows
+from widelimit.kernels.runtime.exact_covariance import covariance_of
+from widelimit.kernels.support import devices
 
 from emulator import device
 from helpers import POOLING, assert_close, cnn, fcn, normal

@@ -10,7 +10,7 @@ import pytest
 import threadpoolctl
 
 import widelimit as wl
-from widelimit.kernels import blas, caps, machine
+from widelimit.kernels.support import allowances, blas, hardware
 
 from helpers import fcn, normal
 
@@ -23,8 +23,8 @@ def uncapped(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(machine, "_OPENMP_THREADS", machine.MAX_THREADS)
-    monkeypatch.setattr(caps, "_PROCESS", tmp_path / "process")
+    monkeypatch.setattr(hardware, "_OPENMP_THREADS", hardware.MAX_THREADS)
+    monkeypatch.setattr(allowances, "_PROCESS", tmp_path / "process")
 
 
 def write(folder, files):
@@ -48,7 +48,7 @@ def test_nested_cgroups_of_version_2(tmp_path):
         "v2/job/step/task/cpu.max": "max 100000",
     }
     write(tmp_path, files)
-    assert (machine.free_memory(), machine.cores()) == (40 * MEGABYTE, 3)
+    assert (hardware.free_memory(), hardware.cores()) == (40 * MEGABYTE, 3)
     with pytest.raises(wl.InputError, match="72,000,000 bytes of memory, and 41,943,040 are free"):
         wl.nngp(fcn(), normal(3000, 2), backend="numba")
 
@@ -72,7 +72,7 @@ def test_cgroups_of_version_1_on_the_host_and_in_a_container(tmp_path, root, fol
         f"cpu,cpuacct/{folder}/cpu.cfs_period_us": 100000,
     }
     write(tmp_path, files)
-    assert (machine.free_memory(), machine.cores()) == (10 * MEGABYTE, 1)
+    assert (hardware.free_memory(), hardware.cores()) == (10 * MEGABYTE, 1)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +85,12 @@ def test_cgroups_of_version_1_on_the_host_and_in_a_container(tmp_path, root, fol
 )
 def test_slurm(monkeypatch, variables, megabytes, cores):
     used = type("Used", (), {"rss": 300 * MEGABYTE, "shared": 100 * MEGABYTE, "vms": 0, "data": 0})
-    monkeypatch.setattr(caps.psutil.Process, "memory_info", lambda _: used)
-    without = min(caps.memory_left(), default=None)
+    monkeypatch.setattr(allowances.psutil.Process, "memory_info", lambda _: used)
+    without = min(allowances.memory_left(), default=None)
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     expected = (megabytes - 200) * MEGABYTE if megabytes else without
-    assert (min(caps.memory_left(), default=None), machine.cores()) == (expected, cores)
+    assert (min(allowances.memory_left(), default=None), hardware.cores()) == (expected, cores)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these")
@@ -99,7 +99,7 @@ def test_ulimit(kind, used):
     import resource
 
     x, before = normal(12_000, 2), resource.getrlimit(getattr(resource, kind))
-    limit = getattr(caps.psutil.Process().memory_info(), used) + 500 * MEGABYTE
+    limit = getattr(allowances.psutil.Process().memory_info(), used) + 500 * MEGABYTE
     resource.setrlimit(getattr(resource, kind), (limit, before[1]))
     try:
         with pytest.raises(wl.InputError, match="needs 1,152,000,000 bytes of memory"):
@@ -127,12 +127,12 @@ def test_blas_is_restored_after_calls_that_overlap(blas_threads):
     entered, may_leave = threading.Event(), threading.Event()
 
     def other_call():
-        with machine.algebra(2):
+        with hardware.algebra(2):
             entered.set()
             may_leave.wait()
 
     thread = threading.Thread(target=other_call, daemon=True)
-    with machine.using(None):
+    with hardware.using(None):
         thread.start()
         entered.wait()
         assert blas_threads() == 1
@@ -144,7 +144,7 @@ def test_blas_is_restored_after_calls_that_overlap(blas_threads):
 
 def test_blas_is_restored_after_generators_that_end_out_of_turn(blas_threads):
     def steps():
-        with machine.using(None):
+        with hardware.using(None):
             yield
 
     first, second = steps(), steps()
@@ -156,9 +156,9 @@ def test_blas_is_restored_after_generators_that_end_out_of_turn(blas_threads):
 
 
 def test_blas_runs_more_threads_than_the_user_set_only_when_asked(blas_threads):
-    with machine.using(None), machine.algebra(None):
+    with hardware.using(None), hardware.algebra(None):
         assert blas_threads() == 3
-    with machine.using(4), machine.algebra(None):
+    with hardware.using(4), hardware.algebra(None):
         assert blas_threads() == 4
     assert blas_threads() == 3
 
@@ -170,12 +170,12 @@ def test_a_blas_whose_setting_is_each_threads_own(monkeypatch):
         def set_num_threads(self, threads):
             self.num_threads = threads
 
-    library, other_call = Library(), machine.using(None)
+    library, other_call = Library(), hardware.using(None)
     monkeypatch.setattr(blas, "_libraries", lambda: [library])
     with ThreadPoolExecutor(1) as other_thread:
-        with machine.using(None):
+        with hardware.using(None):
             other_thread.submit(other_call.__enter__).result()
-            in_our_pool = machine.in_parallel(lambda _: library.num_threads, range(2), 2)
+            in_our_pool = hardware.in_parallel(lambda _: library.num_threads, range(2), 2)
             assert list(in_our_pool) == [1, 1]
         assert library.num_threads == 8
         other_thread.submit(other_call.__exit__, None, None, None).result()

@@ -10,8 +10,12 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import exact, geometry, graph, machine, memory, stages
+from widelimit.kernels import exact
+from widelimit.kernels.compiler import graph, stages
 from widelimit.kernels.inference import forecast, tiles
+from widelimit.kernels.recursion import geometry
+from widelimit.kernels.runtime import memory
+from widelimit.kernels.support import hardware
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
 
@@ -94,7 +98,7 @@ def test_the_estimate_bounds_the_peak_closely(monkeypatch, net, shape, kernel, b
 def test_finite_networks_ask_for_what_they_use(monkeypatch, net, shape, width, draws, run, dtype):
     asked, x = [], normal(*shape)
     run(net, x[:1], width=2, draws=1, seed=0, dtype=dtype)  # compiles
-    monkeypatch.setattr(machine, "require_memory", lambda size, *_: asked.append(size))
+    monkeypatch.setattr(hardware, "require_memory", lambda size, *_: asked.append(size))
     with traced() as peak:
         run(net, x, width=width, draws=draws, seed=0, dtype=dtype, threads=1)
         assert peak() <= sum(asked) <= 5 * peak()
@@ -111,7 +115,7 @@ def test_a_job_shrinks_to_the_free_memory(monkeypatch):
     with traced() as peak:
         expected = wl.nngp(cnn(), x, backend="numba", threads=4)
         assert peak() > free
-    monkeypatch.setattr(machine, "free_memory", lambda: free)
+    monkeypatch.setattr(hardware, "free_memory", lambda: free)
     with traced() as peak:
         kernel = wl.nngp(cnn(), x, backend="numba", threads=4)
         assert peak() < free
@@ -197,7 +201,7 @@ def test_a_broadcast_array_of_too_many_values_is_refused(run, shape):
 )
 @pytest.mark.parametrize("run", KERNELS + FINITE)
 def test_what_cannot_fit_is_refused_before_it_allocates(monkeypatch, run, net, x):
-    monkeypatch.setattr(machine, "free_memory", lambda: 10**9)
+    monkeypatch.setattr(hardware, "free_memory", lambda: 10**9)
     with traced() as peak:
         with pytest.raises(wl.InputError, match=r"needs [\d,]+ bytes of memory"):
             run(net, x)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import gram, machine
+from widelimit.kernels.runtime import gram
+from widelimit.kernels.support import hardware
 
 from helpers import assert_close, cnn, fcn, normal
 
@@ -84,13 +85,13 @@ def working_memory(net, x1, x2=None):
 
 def test_working_memory_does_not_grow_with_the_inputs(monkeypatch):
     monkeypatch.setattr(gram, "BYTES_IN_A_BLOCK", 2**20)
-    monkeypatch.setattr(machine, "cores", lambda: 1)
+    monkeypatch.setattr(hardware, "cores", lambda: 1)
     x = normal(2000, 16, 16, 3)
     assert working_memory(cnn(), x, x[:3]) < 1.2 * working_memory(cnn(), x[:200], x[:3])
 
 
 def test_pooling_never_holds_all_pixel_pairs(monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 1)
+    monkeypatch.setattr(hardware, "cores", lambda: 1)
     all_pairs = 8 * 64**4
     assert working_memory(cnn(readout=wl.GlobalAvgPool()), normal(1, 64, 64, 3)) < all_pairs / 10
 

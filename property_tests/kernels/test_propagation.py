@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import phase
+from widelimit.kernels.analysis import phase
 
 from helpers import fcn
 

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import widelimit as wl
-from widelimit.kernels import gram, job, machine
-from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.verify.strategies import EXTRAS, generators, networks_with_inputs
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.runtime import evaluation, gram
+from widelimit.kernels.support import hardware
+from widelimit.verify.checks.strategies import EXTRAS, generators, networks_with_inputs
 
 from helpers import assert_close, cnn, edited, normal
 
@@ -76,8 +77,8 @@ def test_tiling_changes_nothing(backend, problem, block, tile, threads):
     whole, part = wl.nngp(net, x, backend=backend), wl.nngp(net, x[1:], x, backend=backend)
     with (
         mock.patch.object(gram, "LARGEST_BLOCK", block),
-        mock.patch.object(job, "MATRIX_TILE", tile),
-        mock.patch.object(machine, "cores", return_value=threads),
+        mock.patch.object(evaluation, "MATRIX_TILE", tile),
+        mock.patch.object(hardware, "cores", return_value=threads),
     ):
         assert_close(wl.nngp(net, x, backend=backend), whole, 1e-13)
         assert_close(wl.nngp(net, x[1:], x, backend=backend), part, 1e-13)

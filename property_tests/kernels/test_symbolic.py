@@ -5,7 +5,7 @@ import sympy as sp
 from hypothesis import given, settings
 
 import widelimit as wl
-from widelimit.verify.strategies import EXTRAS, networks_with_inputs
+from widelimit.verify.checks.strategies import EXTRAS, networks_with_inputs
 
 from helpers import cnn, fcn, normal
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import job, maps
-from widelimit.kernels.backends.lowering import lower
-from widelimit.kernels.steps import KERNEL, TANGENT, Step
+from widelimit.kernels.expectations import activation_maps
+from widelimit.kernels.runtime import evaluation
+from widelimit.kernels.support.formulas.lowering import lower
+from widelimit.kernels.support.formulas.steps import KERNEL, TANGENT, Step
 
 from helpers import cnn, fcn, normal
 
@@ -109,21 +110,21 @@ def test_printed_code_warns_where_its_form_cancels():
     ],
 )
 def test_the_invariants_catch_a_planted_fault(monkeypatch, function, fault, message):
-    fill = job.Job.fill
+    fill = evaluation.Job.fill
 
     def faulty(self, out, *others):
         fill(self, out, *others)
         fault(out)
 
-    monkeypatch.setattr(job.Job, "fill", faulty)
+    monkeypatch.setattr(evaluation.Job, "fill", faulty)
     with pytest.warns(wl.AccuracyWarning, match=message):
         function(fcn(), normal(3, 4), backend="numpy")
 
 
 def test_a_map_beyond_its_activations_bound_is_caught(monkeypatch):
     def linear(function, *_):
-        return maps.Map(function, (Step(lower(maps.k12), KERNEL, TANGENT),))
+        return activation_maps.Map(function, (Step(lower(activation_maps.k12), KERNEL, TANGENT),))
 
-    monkeypatch.setattr(maps, "choose", linear)
+    monkeypatch.setattr(activation_maps, "choose", linear)
     with pytest.warns(wl.AccuracyWarning, match="variance of 100, though its size is at most 6"):
         wl.nngp(fcn("Min(Max(x, 0), 6)"), [[10.0]], backend="numpy")

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
-from widelimit.limits import weighted
-from widelimit.limits.weights import Block
+from widelimit.limits.networks import weighted
+from widelimit.limits.networks.normals import Block
 
 from helpers import FALSE_ALARM, assert_close, cnn, normal, z_limit
 

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels import machine
-from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.limits import drawing
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.verify.strategies import EXTRAS, inputs, networks_with_inputs, scales
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.support import hardware
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling import drawing
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.verify.checks.strategies import EXTRAS, inputs, networks_with_inputs, scales
 
 from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal, z_limit
 
@@ -108,7 +108,7 @@ def test_the_seed_alone_fixes_the_networks(monkeypatch):
     outputs = wl.sample(net, x, width=(3, 5), draws=300, seed=7, outputs=2)
     assert outputs.shape == (300, 3, 2)
     assert (outputs != wl.sample(net, x, width=(3, 5), draws=300, seed=8, outputs=2)).all()
-    monkeypatch.setattr(machine, "cores", lambda: 3)
+    monkeypatch.setattr(hardware, "cores", lambda: 3)
     monkeypatch.setattr(drawing, "VALUES_IN_A_BATCH", 1)
     fewer = wl.sample(net, x[1:], width=(3, 5), draws=150, seed=7, outputs=2)
     assert_close(fewer, outputs[:150, 1:], 1e-13)

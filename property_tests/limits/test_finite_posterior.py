@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import widelimit as wl
-from widelimit.limits.bayesian.posterior import GROUPS
+from widelimit.limits.posterior import GROUPS
 from widelimit.limits.pytorch import nuts
 from widelimit.verify.reproductions import posteriors
 

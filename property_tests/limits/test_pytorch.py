@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import widelimit as wl
-from widelimit.kernels.activations import ACTIVATIONS, on_arrays
+from widelimit.kernels.model.functions.activations import ACTIVATIONS, on_arrays
 from widelimit.limits.pytorch import activations, layers
 from widelimit.torch import from_module, to_module
 

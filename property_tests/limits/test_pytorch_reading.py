@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import widelimit as wl
-from widelimit.kernels.activations import on_arrays
+from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.limits.pytorch import factory, reading
 from widelimit.torch import from_module, to_module
 

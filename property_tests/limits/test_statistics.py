@@ -3,9 +3,10 @@ import pytest
 from scipy import stats
 
 import widelimit as wl
-from widelimit.limits import control_variates, gaussianity, rates
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.limits.statistics import gaussianity, rates
 
 from helpers import cnn, normal, z_limit
 

@@ -8,7 +8,7 @@ from scipy.special import erf
 
 import widelimit as wl
 from widelimit import strategies, testing
-from widelimit.kernels import rules
+from widelimit.kernels.support.formulas import rules
 
 from helpers import cnn, fcn, normal
 

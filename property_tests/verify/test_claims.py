@@ -5,15 +5,18 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import geometry, rules
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.verify import datasets, effort, workers
-from widelimit.verify.catalog import catalog
-from widelimit.verify.claim import Verdict
+from widelimit.kernels.recursion import geometry
+from widelimit.kernels.support.formulas import rules
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.verify import datasets
 from widelimit.verify.claims.matthews2018 import mmd
-from widelimit.verify.lab import Lab
-from widelimit.verify.run import error_rate, run
+from widelimit.verify.engine import effort
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.suite import workers
+from widelimit.verify.suite.catalog import catalog
+from widelimit.verify.suite.run import error_rate, run
 
 from helpers import cnn, fcn, normal, z_limit
 

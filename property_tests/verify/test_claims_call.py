@@ -10,9 +10,9 @@ import threading
 import pytest
 
 import widelimit as wl
-from widelimit.verify.catalog import catalog, sections
-from widelimit.verify.claim import Findings
-from widelimit.verify.run import run
+from widelimit.verify.engine.claim import Findings
+from widelimit.verify.suite.catalog import catalog, sections
+from widelimit.verify.suite.run import run
 
 # Those that only read data or a file compute nothing that a claim could judge.
 COMPUTING = {

@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
-from widelimit.limits import cubature, rates
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.limits.tangent import hidden_response
-from widelimit.verify import experiments
-from widelimit.verify.catalog import catalog
+from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.networks.tangent import hidden_response
+from widelimit.limits.sampling import cubature
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.layers import cases
-from widelimit.verify.lab import Test as Statement
-from widelimit.verify.run import run
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.statistical_tests import Test as Statement
+from widelimit.verify.suite.catalog import catalog
+from widelimit.verify.suite.run import run
 
 from helpers import fcn, normal, z_limit
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from widelimit.limits.rates import Fit
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Findings, Verdict
+from widelimit.limits.statistics.rates import Fit
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Findings, Verdict
 
 YES, NO, UNSURE = Verdict.CONFIRMED, Verdict.REFUTED, Verdict.INCONCLUSIVE
 

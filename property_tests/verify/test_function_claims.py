@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import propagation
+from widelimit.kernels.analysis import propagation
 from widelimit.kernels.corrections import expansion
 from widelimit.kernels.inference import cholesky
-from widelimit.limits import weighted, weights
 from widelimit.limits.bayesian import problem
-from widelimit.verify import decide
-from widelimit.verify.catalog import catalog
-from widelimit.verify.claim import Verdict
+from widelimit.limits.networks import normals, weighted
 from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.comparison import Comparison, compared
-from widelimit.verify.run import run
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.suite.catalog import catalog
+from widelimit.verify.suite.run import run
 
 UNCLAIMED = {
     "fashion_mnist": "it reads a file, and computes nothing",
@@ -40,8 +40,8 @@ def scaled(owner, name, factor):
 
 
 def one_stream_for_all_blocks(patch):
-    original = weights.Block.generator
-    patch.setattr(weights.Block, "generator", lambda block: original(block._replace(number=0)))
+    original = normals.Block.generator
+    patch.setattr(normals.Block, "generator", lambda block: original(block._replace(number=0)))
 
 
 PLANTED = {

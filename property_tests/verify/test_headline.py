@@ -9,20 +9,21 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import rules
-from widelimit.limits import finite
-from widelimit.limits.drawing import Drawing
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import decide, effort, sampled
-from widelimit.verify.catalog import catalog
-from widelimit.verify.claim import Change, Check, Findings, Verdict
+from widelimit.kernels.recursion import layer_rules
+from widelimit.kernels.support.formulas import rules
+from widelimit.limits.networks import finite
+from widelimit.limits.sampling.drawing import Drawing
+from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.novak2019.convergence_in_distribution import sampled_distance
-from widelimit.verify.run import run
-from widelimit.verify.subjects import subjects
+from widelimit.verify.engine import decide, effort, sampled
+from widelimit.verify.engine.claim import Change, Check, Findings, Verdict
+from widelimit.verify.engine.examined_networks import subjects
+from widelimit.verify.suite.catalog import catalog
+from widelimit.verify.suite.run import run
 
 from helpers import normal, z_limit
 
-monte_carlo = importlib.import_module("widelimit.limits.monte_carlo")
+monte_carlo = importlib.import_module("widelimit.limits.sampling.monte_carlo")
 
 ROOT = Path(__file__).parents[2]
 IDS = ["convergence-in-distribution", "mc-variance-rate", "cnn-equals-lcn", "pooling-invariance"]
@@ -113,7 +114,7 @@ def test_lcns_that_share_their_weights_slip_the_control(monkeypatch):
 
 
 def test_a_pooled_kernel_of_the_wrong_size_is_refuted(monkeypatch):
-    projection = rules.projection
+    projection = layer_rules.projection
     monkeypatch.setattr(rules, "projection", lambda *given: 4 * projection(*given))
     assert refuted(examined("pooling-invariance", ZERO_PADDED, IMAGES, backend="numpy")) == [
         "pooled kernel - flatten kernel's mean over shifts",

@@ -8,17 +8,24 @@ import pytest
 from scipy import special
 
 import widelimit as wl
-from widelimit.kernels import geometry, gram, maps, propagation, rules
-from widelimit.kernels.activations import k12
+from widelimit.kernels.analysis import propagation
 from widelimit.kernels.corrections import finite_width
-from widelimit.kernels.expectations import closed_form, conditions
+from widelimit.kernels.expectations import activation_maps, closed_form
 from widelimit.kernels.inference import posterior, targets
-from widelimit.limits import drawing, ensemble, finite, monte_carlo, operations, rates, weighted
-from widelimit.verify import datasets, decide, tails
+from widelimit.kernels.model.functions import conditions
+from widelimit.kernels.recursion import geometry
+from widelimit.kernels.runtime import gram
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.rules import k12
+from widelimit.limits.networks import finite, operations, weighted
+from widelimit.limits.sampling import drawing, ensemble, monte_carlo
+from widelimit.limits.statistics import rates
+from widelimit.verify import datasets
 from widelimit.verify.claims.errata import lemma_f8
 from widelimit.verify.claims.matthews2018 import central_limit
 from widelimit.verify.claims.novak2019 import monte_carlo_kernel
-from widelimit.verify.run import run
+from widelimit.verify.engine import decide, tails
+from widelimit.verify.suite.run import run
 
 
 def changed_result(owner, name, change):
@@ -86,8 +93,10 @@ def law(name, function):
 
 def scaled_closed_form(factor):
     def plant(patch):
-        patch.setattr(maps, "_choose", maps._choose.__wrapped__)  # no map is kept, or read
-        changed_result(maps, "closed_form", lambda form, _: factor * form)(patch)
+        patch.setattr(
+            activation_maps, "_choose", activation_maps._choose.__wrapped__
+        )  # no map is kept, or read
+        changed_result(activation_maps, "closed_form", lambda form, _: factor * form)(patch)
 
     return plant
 

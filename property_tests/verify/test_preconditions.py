@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from scipy import special
 
 import widelimit as wl
-from widelimit.kernels.activations import on_arrays
-from widelimit.kernels.progress import Progress
-from widelimit.verify import bench, sequential
-from widelimit.verify.check_kernel import effort_for
-from widelimit.verify.claim import Verdict
+from widelimit.kernels.model.functions.activations import on_arrays
+from widelimit.kernels.support.progress import Progress
+from widelimit.verify.checks.check_kernel import effort_for
 from widelimit.verify.claims.self_checks import own_checks
-from widelimit.verify.preconditions import firing, responses, samples, widths
-from widelimit.verify.run import run
+from widelimit.verify.engine import network_draws, sequential
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.preconditions import firing, responses, samples, widths
+from widelimit.verify.suite.run import run
 
 from helpers import FALSE_ALARM, fcn, normal
 
@@ -48,7 +48,9 @@ def among_many():
 
 
 def bench_on(x, tolerance=0.01):
-    return bench.Bench(x, effort_for(tolerance, 300), (0,), "numpy", Progress("", 1, show=False))
+    return network_draws.Bench(
+        x, effort_for(tolerance, 300), (0,), "numpy", Progress("", 1, show=False)
+    )
 
 
 APART, RARE = "do not tell inputs 0 and 1 apart", "too few units fire"
@@ -157,7 +159,7 @@ def test_uneven_brightness_is_no_rarity():
 def test_every_input_counts_in_the_fluctuation(at):
     kernels = np.tile(np.eye(12), (512, 1, 1))
     kernels[:, at, at] = np.random.default_rng(0).exponential(size=512) * 2
-    assert bench._fluctuation(kernels, np.eye(12)) > 0.5
+    assert network_draws._fluctuation(kernels, np.eye(12)) > 0.5
 
 
 def test_the_suite_says_why_it_cannot_decide_a_users_model():

@@ -9,11 +9,11 @@ import re
 import numpy as np
 import pytest
 
-from widelimit.verify import catalog
-from widelimit.verify.claim import Change, Check, Claim, Differences, Findings, Verdict
+from widelimit.verify.engine.claim import Change, Check, Claim, Differences, Findings, Verdict
+from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.report import figures, html_report, json_report, summary, terminal
-from widelimit.verify.run import Outcome, Report
-from widelimit.verify.subjects import subjects
+from widelimit.verify.suite import catalog
+from widelimit.verify.suite.run import Outcome, Report
 
 CONFIRMED, REFUTED, INCONCLUSIVE = Verdict
 HEADLINE, PRINTED, CORRECTED = "pooling-invariance", "figure-2-as-printed", "figure-2-corrected"

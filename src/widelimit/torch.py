@@ -2,6 +2,6 @@
 
 from widelimit.limits.pytorch.building import to_module
 from widelimit.limits.pytorch.reading import from_module
-from widelimit.verify.check_model import ModelCheck, check_model
+from widelimit.verify.checks.check_model import ModelCheck, check_model
 
 __all__ = ["ModelCheck", "check_model", "from_module", "to_module"]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, by
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by
 
 
 def fashion_mnist() -> Array:
@@ -56,7 +56,7 @@ def bilinear(images: Array, pixels: tuple[int, ...]) -> Array:
             "axes, to that size. For rows of a table, give --shape"
         )
     size = 24 * len(images) * images.shape[-1] * math.prod(pixels)
-    machine.require_memory(size, f"resizing to {by(pixels)}", "Use a smaller size")
+    hardware.require_memory(size, f"resizing to {by(pixels)}", "Use a smaller size")
     for axis, (before, after) in enumerate(zip(old, pixels, strict=True), 1):
         places = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)
         share = (places % 1).reshape(-1, *[1] * (images.ndim - axis - 1))

@@ -4,7 +4,7 @@ import datetime
 from typing import NamedTuple
 
 from widelimit._version import __version__
-from widelimit.verify.run import Report
+from widelimit.verify.suite.run import Report
 
 AUTHOR = "The widelimit developers"
 TITLE = "widelimit: derive and verify the Gaussian-process limits of wide neural networks"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.verify.claim import Check, Curves, Differences, Plot
+from widelimit.kernels.support.arrays import Array
+from widelimit.verify.engine.claim import Check, Curves, Differences, Plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

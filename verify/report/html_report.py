@@ -9,14 +9,15 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup, escape
 
-from widelimit.kernels.errors import by
 from widelimit.kernels.inference.store import fingerprint
-from widelimit.kernels.progress import Progress
-from widelimit.kernels.visible import visible
-from widelimit.verify import catalog, decide
-from widelimit.verify.claim import Differences, Verdict
+from widelimit.kernels.support.errors import by
+from widelimit.kernels.support.progress import Progress
+from widelimit.kernels.support.visible import visible
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Differences, Verdict
 from widelimit.verify.report import citation, figures, json_report, summary, terminal
-from widelimit.verify.run import Outcome, Report
+from widelimit.verify.suite import catalog
+from widelimit.verify.suite.run import Outcome, Report
 
 
 class _Picture(NamedTuple):

@@ -7,10 +7,10 @@ from importlib import metadata
 from typing import Any
 
 from widelimit._version import __version__
-from widelimit.verify import decide
-from widelimit.verify.claim import Check
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check
 from widelimit.verify.report import summary
-from widelimit.verify.run import Outcome, Report
+from widelimit.verify.suite.run import Outcome, Report
 
 FORMAT = 1
 

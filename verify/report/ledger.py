@@ -2,9 +2,9 @@
 
 from rich.console import Console
 
-from widelimit.verify import catalog
-from widelimit.verify.claim import Claim
+from widelimit.verify.engine.claim import Claim
 from widelimit.verify.report import summary
+from widelimit.verify.suite import catalog
 
 _OPENING = """\
 # Claims and errata

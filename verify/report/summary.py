@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from widelimit.verify import catalog, decide
-from widelimit.verify.claim import METHODS, Change, Check, Claim, Verdict
-from widelimit.verify.run import Outcome, Report
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import METHODS, Change, Check, Claim, Verdict
+from widelimit.verify.suite import catalog
+from widelimit.verify.suite.run import Outcome, Report
 
 Kind: TypeAlias = Literal["proofs", "exact_computations", "experiments", "identities"]
 KINDS: dict[Kind, str] = {  # the key in JSON, and the words

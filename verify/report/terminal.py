@@ -10,11 +10,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from widelimit.kernels.visible import visible
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Verdict
+from widelimit.kernels.support.visible import visible
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Verdict
 from widelimit.verify.report import summary
-from widelimit.verify.run import Outcome, Report
+from widelimit.verify.suite.run import Outcome, Report
 
 _COLOURS = {Verdict.CONFIRMED: "green", Verdict.REFUTED: "red", Verdict.INCONCLUSIVE: "yellow"}
 

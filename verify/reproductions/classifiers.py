@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError
 from widelimit.kernels.exact import nngp
 from widelimit.kernels.inference.cholesky import Triangle
 from widelimit.kernels.inference.fit import Noise, fit
 from widelimit.kernels.inference.targets import targets_of
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 from widelimit.verify.reproductions.experiment import Labelled, Run, Step
 
 ARCHITECTURES = "FCN", "LCN", "LCN, pooled", "CNN", "CNN, pooled"
@@ -80,7 +80,7 @@ class Task(NamedTuple):
         """A kernel that cannot be solved predicts 0, and so scores as chance does (G.4)."""
         noise, eps = Noise(relative_noise, relative=True), float(np.finfo(kernels.train.dtype).eps)
         weights, system = np.zeros_like(self.targets), Triangle.of(kernels.train)
-        with machine.algebra(None):
+        with hardware.algebra(None):
             with contextlib.suppress(InputError):
                 weights = fit(system, self.targets, noise, eps, progress=False).weights
             return self.scores(kernels.cross @ weights)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from widelimit.kernels import machine
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.progress import Progress
 from widelimit.verify.reproductions.findings import Finding
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ class Run:
             )
 
         with Progress(text, len(listed), show=True) as bar:
-            for key, result in zip(listed, machine.in_parallel(step, listed, threads), strict=True):
+            for key, result in zip(
+                listed, hardware.in_parallel(step, listed, threads), strict=True
+            ):
                 found[key] = result
                 bar.advance(1)
         return found

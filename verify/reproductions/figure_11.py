@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.phase import critical_line
+from widelimit.kernels.analysis.phase import critical_line
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 from widelimit.verify.reproductions import experiment
 from widelimit.verify.reproductions.classifiers import Kernels, Task, Units, network
 from widelimit.verify.reproductions.experiment import Outcome, Run, Step

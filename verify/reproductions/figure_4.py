@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import MONTE_CARLO_NOISE, Task, network
 from widelimit.verify.reproductions.experiment import Outcome, Run, Step

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.limits.finite import FiniteNetwork
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import (
     ARCHITECTURES,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from widelimit.kernels.inputs import Array
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Verdict
+from widelimit.kernels.support.arrays import Array
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Verdict
 
 ERROR_RATE = 0.01  # that any verdict of one experiment is wrong
 POSITIVE = (0.0, math.inf)

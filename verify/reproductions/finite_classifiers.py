@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import machine
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.reproductions.classifiers import Kernels, Task
 from widelimit.verify.reproductions.experiment import Run, Step
 from widelimit.verify.reproductions.findings import Measured, contrast
@@ -24,8 +24,8 @@ def one_thread_each() -> Iterator[int]:
     """Small networks share cores best side by side. Gives how many may run."""
     from widelimit.limits.pytorch.training import using_threads
 
-    with using_threads(1), machine.using(None):
-        yield machine.cores()
+    with using_threads(1), hardware.using(None):
+        yield hardware.cores()
 
 
 def estimates(

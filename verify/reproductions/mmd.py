@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import machine
 from widelimit.kernels.exact import nngp
-from widelimit.limits import mmd
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
+from widelimit.kernels.support import hardware
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.limits.statistics import mmd
 from widelimit.verify import datasets
 from widelimit.verify.claims.matthews2018.mmd import estimate, rung
 from widelimit.verify.reproductions import experiment
@@ -44,7 +44,7 @@ def reproduce(run: Run, size: Size) -> Outcome:
         ensemble = Ensemble(
             finite, x, run.seed_for(widths), statistics=lambda _, __, z: [z[:, 0, 0, 0]]
         )
-        with machine.using(None):
+        with hardware.using(None):
             kernels = ensemble.first(size.draws).kernels
         return estimate(kernels, nngp(net, x, backend="numpy"))._asdict()
 

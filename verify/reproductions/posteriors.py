@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import scipy
 
-from widelimit.kernels import extras
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import AccuracyWarning, InputError
 from widelimit.kernels.inference.posterior import Posterior, posterior
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.bayesian.posterior import GROUPS, finite_posterior
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import extras
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, InputError
+from widelimit.limits.posterior import GROUPS, finite_posterior
 from widelimit.verify import datasets
 from widelimit.verify.reproductions import experiment
 from widelimit.verify.reproductions.experiment import Labelled, Outcome, Run, Step

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.exact import covariance_of
+from widelimit.kernels.analysis.propagation import critical_point
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import conditioned
 from widelimit.kernels.inference.selection import select
 from widelimit.kernels.inference.store import fingerprint
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.kernels.network import Network
-from widelimit.kernels.propagation import critical_point
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.verify.reproductions import classifiers
 from widelimit.verify.reproductions.classifiers import Units
 from widelimit.verify.reproductions.experiment import Labelled

@@ -8,16 +8,17 @@ import sympy as sp
 
 import widelimit as wl
 from benchmarks.mutants.changes import Call, kernel, numbers, words
-from widelimit.kernels.progress import Progress
-from widelimit.limits import control_variates, gaussianity, mmd, rates
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.verify import decide
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Findings, Verdict
-from widelimit.verify.effort import EFFORTS
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.subjects import subjects
+from widelimit.kernels.support.progress import Progress
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.limits.statistics import gaussianity, mmd, rates
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Findings, Verdict
+from widelimit.verify.engine.effort import EFFORTS
+from widelimit.verify.engine.examined_networks import subjects
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 from .models import VECTORS, hidden, inputs
 

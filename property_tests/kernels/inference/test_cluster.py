@@ -14,8 +14,8 @@ import distributed
 import pytest
 
 import widelimit as wl
-from widelimit.kernels import cluster, devices
-from widelimit.kernels.inference import store, tiles
+from widelimit.kernels.inference import cluster, store, tiles
+from widelimit.kernels.support import devices
 
 import emulator
 from helpers import assert_close, fcn, normal

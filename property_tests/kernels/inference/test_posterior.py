@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels import machine
 from widelimit.kernels.inference import cholesky, tiles
+from widelimit.kernels.support import hardware
 from widelimit.verify import datasets
 
 from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal, z_limit
@@ -174,6 +174,6 @@ def test_bad_arguments(keys, message):
 
 
 def test_what_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 10**9)
+    monkeypatch.setattr(hardware, "free_memory", lambda: 10**9)
     with pytest.raises(wl.InputError, match=r"bytes of memory.*conjugate gradients"):
         wl.posterior(NET, np.ones((50_000, 1)), np.ones(50_000), noise_var=1)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.exact import covariance_of
 from widelimit.kernels.inference import drafts, store, tiles
+from widelimit.kernels.runtime.exact_covariance import covariance_of
 
 from helpers import assert_close, normal
 

@@ -10,9 +10,9 @@ import pytest
 import zarr
 
 import widelimit as wl
-from widelimit.kernels import machine
-from widelimit.kernels.exact import Exact
 from widelimit.kernels.inference import cholesky, conjugate_gradients, tiles
+from widelimit.kernels.runtime.exact_covariance import Exact
+from widelimit.kernels.support import hardware
 
 from helpers import assert_close, fcn, normal
 
@@ -180,7 +180,7 @@ def test_a_posterior_shares_the_kernels_store_and_keeps_each_test_set(tmp_path, 
 def test_a_matrix_larger_than_memory_goes_to_conjugate_gradients(tmp_path, monkeypatch):
     monkeypatch.setattr(tiles, "LARGEST_TILE", 16)
     exact = wl.posterior(NET, X, Y, noise_var=0.01).predict(-X[:4], covariance=True)
-    monkeypatch.setattr(cholesky, "bytes_needed", lambda count: 2 * machine.free_memory())
+    monkeypatch.setattr(cholesky, "bytes_needed", lambda count: 2 * hardware.free_memory())
     found = wl.posterior(NET, X, Y, noise_var=0.01, store=tmp_path)
     assert found.log_evidence is None
     assert 0 < found.residual < 2e-8

@@ -13,7 +13,7 @@ from widelimit.cli.kernel import kernel, source
 from widelimit.cli.predict import predict
 from widelimit.cli.reproduce import reproduce
 from widelimit.cli.verify import claims, verify
-from widelimit.kernels.errors import InputError
+from widelimit.kernels.support.errors import InputError
 
 app = typer.Typer(
     help="Derive and verify the Gaussian-process limits of wide neural networks.",

@@ -10,11 +10,11 @@ from widelimit.cli.data.arrays import read_npy
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Inputs, Model, Seed, Threads
 from widelimit.kernels.corrections.finite_width import finite_width
-from widelimit.kernels.errors import fraction
-from widelimit.kernels.model_file import load_model
-from widelimit.verify import decide
-from widelimit.verify.check_kernel import check_kernel
-from widelimit.verify.claim import Verdict
+from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.support.errors import fraction
+from widelimit.verify.checks.check_kernel import check_kernel
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Verdict
 
 _Tolerance = Annotated[float, typer.Option(help="For each entry, relative to the diagonal.")]
 

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from widelimit.cli import files
-from widelimit.kernels import derive as derivations
-from widelimit.kernels.errors import InputError, one_of
-from widelimit.kernels.phase import phase_diagram
-from widelimit.kernels.propagation import critical_point
+from widelimit.kernels.analysis import derive as derivations
+from widelimit.kernels.analysis.phase import phase_diagram
+from widelimit.kernels.analysis.propagation import critical_point
+from widelimit.kernels.support.errors import InputError, one_of
 from widelimit.verify.report.terminal import PlainConsole, table
 
 _Expression = Annotated[

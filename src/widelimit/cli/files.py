@@ -11,9 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from widelimit.cli.data.sources import file_of
-from widelimit.kernels.errors import InputError
 from widelimit.kernels.inference import drafts
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:

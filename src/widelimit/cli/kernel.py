@@ -11,12 +11,15 @@ import typer
 from widelimit.cli import files, options
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Dtype, Inputs, Model, Threads
-from widelimit.kernels import exact, gram, machine
-from widelimit.kernels.errors import InputError
+from widelimit.kernels import exact
+from widelimit.kernels.analysis.generated_source import generated_source
 from widelimit.kernels.inference import forecast
 from widelimit.kernels.inference.tiles import Resources, Tiles
-from widelimit.kernels.model_file import load_model
-from widelimit.kernels.source import generated_source
+from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.runtime import gram
+from widelimit.kernels.runtime.exact_covariance import Exact
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.errors import InputError
 
 _Tangent = Annotated[bool, typer.Option("--ntk", help="The NTK, in place of the NNGP kernel.")]
 
@@ -41,7 +44,7 @@ def kernel(
     """Compute the Gram matrix of an infinitely wide network."""
     network = load_model(model)
     covariance = options.covariance(network, width, draws, seed, backend, dtype)
-    if isinstance(covariance, exact.Exact):
+    if isinstance(covariance, Exact):
         covariance = replace(covariance, tangent=ntk)
     elif ntk:
         raise InputError("--width and --draws estimate the NNGP kernel, not the NTK")
@@ -55,10 +58,10 @@ def kernel(
     resources = Resources(store, scheduler, threads)
     tiles = Tiles.of(covariance, sides[0], sides[1] if sides[1:] else None, resources)
     tiled = store is not None or scheduler is not None
-    on_disk = store is not None and 2 * tiles.nbytes > machine.free_memory()
+    on_disk = store is not None and 2 * tiles.nbytes > hardware.free_memory()
     if not on_disk:
         what = f"the {tiles.shape[0]:,} x {tiles.shape[1]:,} kernel"
-        machine.require_memory(tiles.nbytes, what, "Use float32, fewer inputs, or --store")
+        hardware.require_memory(tiles.nbytes, what, "Use float32, fewer inputs, or --store")
     if tiled or forecast.is_long([tiles]):
         forecast.announce([tiles], tiles.nbytes * (not on_disk))
     if on_disk:

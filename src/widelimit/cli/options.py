@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from widelimit.kernels import devices
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.exact import covariance_of
-from widelimit.kernels.inference.covariance import Covariance
-from widelimit.kernels.network import Network
-from widelimit.limits.random_networks import RandomNetworks
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.runtime.exact_covariance import covariance_of
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.errors import InputError
+from widelimit.limits.sampling.random_networks import RandomNetworks
 
 FORMATS = ".npy, .npz, IDX, CIFAR .bin, a folder of images, or CSV"
 

@@ -16,16 +16,17 @@ from widelimit.cli.data import sources
 from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Dtype, Model, Threads
-from widelimit.kernels.errors import InputError, fraction, one_of, shown, whole_number
-from widelimit.kernels.inference.covariance import Covariance
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import SOLVERS, conditioned
 from widelimit.kernels.inference.selection import CRITERIA, changed, select
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.model_file import load_model
-from widelimit.kernels.network import Network
+from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, fraction, one_of, shown, whole_number
 
 _RELATIVE_NOISE = 1e-6
 _MOST_CLASSES = 1000  # that whole numbers are taken for

@@ -13,8 +13,8 @@ from widelimit.cli.data.dataset import Dataset
 from widelimit.kernels.inference.posterior import Posterior
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.targets import Targets
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.visible import visible
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.visible import visible
 
 TABLES, PICTURES = ("csv", "npz"), ("png", "svg", "pdf")
 _NAMED_CLASSES, _COUNTED_CLASSES, _DRAWN_OUTPUTS = 50, 20, 6

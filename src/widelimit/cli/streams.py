@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from rich.console import Console
 
-from widelimit.kernels.visible import visible
+from widelimit.kernels.support.visible import visible
 
 
 class _Spelled:

@@ -8,12 +8,12 @@ import typer
 from widelimit.cli import files
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Threads
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.model_file import load_model
-from widelimit.verify.effort import EFFORTS
+from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.support.errors import InputError
+from widelimit.verify.engine.effort import EFFORTS
+from widelimit.verify.engine.examined_networks import IMAGES, MAX_IMAGES
 from widelimit.verify.report import html_report, json_report, ledger, terminal
-from widelimit.verify.run import run
-from widelimit.verify.subjects import IMAGES, MAX_IMAGES
+from widelimit.verify.suite.run import run
 
 _WIDTH_OF_A_LOG = 120
 

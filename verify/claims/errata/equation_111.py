@@ -5,12 +5,12 @@ import math
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.activations import k11, k12, k22
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.kernels.support.formulas.rules import k11, k12, k22
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.claims.novak2019.the_two_maps import psd_2, steepest
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.statistical_tests import Lab
 
 _R = 2
 _FACTOR = sp.Matrix(  # Eq. 100

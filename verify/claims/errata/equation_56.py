@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
-from widelimit.kernels.network import Network
-from widelimit.limits import rates
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.kernels.model.network import Network
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import RELU, WEIGHT_VAR, dense, inputs
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import RELU, WEIGHT_VAR, dense, inputs
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _WIDTHS = (8, 16, 32, 64)
 _MARGIN = 0.1  # of K_n as it is drawn, whose relative variance is 0.16 at the last width

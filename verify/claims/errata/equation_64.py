@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.network import Network
-from widelimit.verify import experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Erratum, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import RELU, conv, inputs
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import RELU, conv, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 
 def _examine(lab: Lab, *, corrected: bool) -> Findings:

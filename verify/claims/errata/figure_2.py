@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify import decide, experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
+from widelimit.verify.engine import decide, experiments
+from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 # The figure's own network. On one input, ReLU has no bias at its 12 channels.
 _BODY = (conv(3, 3, padding="valid"), RELU) * 2

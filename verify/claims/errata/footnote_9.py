@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from widelimit.verify import decide, pixels
-from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import BIAS_VAR, RELU, conv
+from widelimit.verify.engine import decide, pixels
+from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.setups import BIAS_VAR, RELU, conv
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PIXELS = 12
 

@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 import sympy as sp
 
-from widelimit.verify import decide, tails
-from widelimit.verify.claim import Check, Claim, Curves, Erratum, Findings, Series, Verdict
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide, tails
+from widelimit.verify.engine.claim import Check, Claim, Curves, Erratum, Findings, Series, Verdict
+from widelimit.verify.engine.statistical_tests import Lab
 
 # Eq. 117 gives E|X|^p <= (2 kappa p)^p <= p! (2 e kappa)^p, and Bernstein's inequality then this c.
 _GENERAL_C = 1 / (8 * math.e**2)

@@ -5,16 +5,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import decide, experiments, pixels
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.errata import sections
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import BIAS_VAR, ERF, RELU, WEIGHT_VAR, cnn, conv, inputs, relu_moment
+from widelimit.verify.engine import decide, experiments, pixels
+from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import (
+    BIAS_VAR,
+    ERF,
+    RELU,
+    WEIGHT_VAR,
+    cnn,
+    conv,
+    inputs,
+    relu_moment,
+)
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _PIXELS, _DEEP, _WIDTH = 4, 3, 16
 _LOCAL = conv(3, kind=nn.Local)

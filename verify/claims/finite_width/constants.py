@@ -6,21 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.kernels import devices
-from widelimit.kernels import layers as nn
-from widelimit.kernels.activations import on_arrays
 from widelimit.kernels.corrections.covariance import activated
 from widelimit.kernels.corrections.finite_width import finite_width
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import control_variates, rates
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.activations import on_arrays
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.finite_width import sections
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import ERF, RELU, cnn, fcn, inputs, inputs_with
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Claim, Findings
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import ERF, RELU, cnn, fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _WRONG_BY = 3  # margins
 

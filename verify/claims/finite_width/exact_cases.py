@@ -5,19 +5,28 @@ from collections.abc import Callable
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import control_variates
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import decide, experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.claims.finite_width.constants import variance_test
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import BIAS_VAR, ERF, WEIGHT_VAR, cnn, conv, fcn, inputs, inputs_with
+from widelimit.verify.engine import decide, experiments
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import (
+    BIAS_VAR,
+    ERF,
+    WEIGHT_VAR,
+    cnn,
+    conv,
+    fcn,
+    inputs,
+    inputs_with,
+)
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _DEPTH, _LINEAR = 2, nn.Activation("identity")
 

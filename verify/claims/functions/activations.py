@@ -7,14 +7,13 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.kernels.derive import derive
+from widelimit.kernels.analysis.derive import derive
 from widelimit.kernels.exact import nngp, ntk
-from widelimit.kernels.expectations.conditions import has_tangent_kernel
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.model.functions.conditions import has_tangent_kernel
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.comparison import (
     NNGP,
@@ -27,7 +26,8 @@ from widelimit.verify.claims.functions.comparison import (
     kernels,
 )
 from widelimit.verify.claims.functions.plain_integrals import Function
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Activations"
 # Between them the correlations are 0.9996, -0.9998, 0.01, and several that are nothing special.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.kernels.errors import AccuracyWarning
-from widelimit.kernels.inputs import Array
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Findings
-from widelimit.verify.lab import Lab
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Findings
+from widelimit.verify.engine.statistical_tests import Lab
 
 # The promises of docs/accuracy.md. The claims state them anew, so that loosening one shows.
 NNGP, NTK, FLOAT32 = 1e-9, 1e-7, 1e-4

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import special
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.comparison import (
     NNGP,
@@ -24,7 +23,8 @@ from widelimit.verify.claims.functions.comparison import (
 )
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.propagation import SECTION
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 _WITHOUT_PIXELS, _WITH_PIXELS = 1e-5, 0.01
 _STEP = 3e-4  # of a central difference, in standard deviations of one channel

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.exact import nngp, ntk
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
 from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.comparison import (
     FLOAT32,
@@ -26,7 +25,8 @@ from widelimit.verify.claims.functions.comparison import (
 from widelimit.verify.claims.functions.plain_integrals import NAMED, Function
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.routes import ERF, RELU, SECTION
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 _KEYS: dict[str, Any] = {"backend": "numpy", "progress": False}
 

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.model_file import load_model
-from widelimit.kernels.network import Network
-from widelimit.kernels.source import generated_source
-from widelimit.kernels.symbolic_kernel import symbolic_kernel
-from widelimit.verify.claim import Claim
+from widelimit.kernels.analysis.generated_source import generated_source
+from widelimit.kernels.analysis.symbolic_kernel import symbolic_kernel
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions.comparison import (
     NNGP,
     NTK,
@@ -28,7 +27,8 @@ from widelimit.verify.claims.functions.comparison import (
 )
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.routes import CASES, DENSE, ERF, RELU, Case, conv
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Formulas and files"
 _CASES = (

@@ -10,26 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import AccuracyWarning
 from widelimit.kernels.inference.posterior import Posterior, posterior
 from widelimit.kernels.inference.selection import select
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.bayesian.posterior import finite_posterior
-from widelimit.limits.ensemble import Ensemble
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.limits.monte_carlo import monte_carlo
-from widelimit.limits.random_networks import RandomNetworks
-from widelimit.verify.claim import Claim
-from widelimit.verify.claims.functions.comparison import (
-    Comparison,
-    compared,
-    fact,
-    normals,
-)
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.posterior import finite_posterior
+from widelimit.limits.sampling.ensemble import Ensemble
+from widelimit.limits.sampling.monte_carlo import monte_carlo
+from widelimit.limits.sampling.random_networks import RandomNetworks
+from widelimit.verify.claims.functions.comparison import Comparison, compared, fact, normals
 from widelimit.verify.claims.functions.plain_recursion import State
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Inference"
 _SOLVE = 1e-9  # rounding, times the condition numbers here

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.inference.posterior import posterior
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import rates
-from widelimit.limits.monte_carlo import sample
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import sample
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.functions.comparison import diagonal_scale, is_quick, normals
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.sampling import SECTION
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.statistical_tests import Lab
 
 _KEYS: dict[str, Any] = {"backend": "numpy", "progress": False}
 _PILOT_ERROR = 1.5  # a pilot may underestimate a variance

@@ -13,8 +13,8 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support.arrays import Array
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 _GRID = np.array([-12, -8, -5.5, -3.5, -1.7, 0, 1.7, 3.5, 5.5, 8, 12])  # standard deviations

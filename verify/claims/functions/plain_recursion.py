@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions.plain_integrals import NAMED
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(96)

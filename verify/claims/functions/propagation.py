@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
-from widelimit.kernels.phase import phase_diagram
-from widelimit.kernels.propagation import FixedPoint, critical_point, fixed_point
-from widelimit.verify.claim import Claim
+from widelimit.kernels.analysis.phase import phase_diagram
+from widelimit.kernels.analysis.propagation import FixedPoint, critical_point, fixed_point
 from widelimit.verify.claims.functions.comparison import Comparison, compared, fact
 from widelimit.verify.claims.functions.plain_integrals import (
     NAMED,
@@ -16,7 +15,8 @@ from widelimit.verify.claims.functions.plain_integrals import (
     mean_products,
     mean_squares,
 )
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Depth and width"
 _PROMISE = 1e-6

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import devices
-from widelimit.kernels import layers as nn
 from widelimit.kernels.exact import nngp, ntk
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify import decide
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions.comparison import (
     FLOAT32,
     NNGP,
@@ -27,7 +25,9 @@ from widelimit.verify.claims.functions.comparison import (
     normals,
 )
 from widelimit.verify.claims.functions.plain_recursion import State
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Kernels"
 RELU, ERF = nn.Activation("relu"), nn.Activation("erf")

@@ -8,17 +8,17 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.activations import ACTIVATIONS
 from widelimit.kernels.corrections.finite_width import finite_width
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.monte_carlo import monte_carlo, sample
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import monte_carlo, sample
 from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.activations import WITH_A_FORM, WITH_A_SERIES
 from widelimit.verify.claims.functions.comparison import Comparison, compared, fact, normals
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine.claim import Claim
+from widelimit.verify.engine.statistical_tests import Lab
 
 SECTION = "Finite networks"
 _DENSE, _ERF = nn.Dense(weight_var=1.7, bias_var=0.13), nn.Activation("erf")

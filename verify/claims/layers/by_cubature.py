@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.exact import nngp, ntk
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_tables import LAYER_TYPES
-from widelimit.kernels.network import Network
-from widelimit.limits import cubature
-from widelimit.limits.finite import FiniteNetwork
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_tables import LAYER_TYPES
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling import cubature
 from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Case, Table
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Findings
+from widelimit.verify.engine.statistical_tests import Lab
 
 # Its map C reads both variances and the covariance, so a mistake in any of the three shows.
 _QUADRATIC: Table = {"type": "activation", "expr": "x + x**2/2"}

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.exact import ntk
-from widelimit.kernels.expectations.conditions import has_tangent_kernel
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_tables import LAYER_TYPES
-from widelimit.kernels.network import Network, every_layer
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.conditions import has_tangent_kernel
+from widelimit.kernels.model.layer_tables import LAYER_TYPES
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Case, Table
-from widelimit.verify.lab import Lab, Test
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Findings
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _ERF: Table = {"type": "erf"}
 _SHAPES = {0: (2,), 1: (2, 1), 2: (2, 2, 1)}

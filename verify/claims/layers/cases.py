@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
-from widelimit.kernels.network import Network
-from widelimit.verify.subjects import readout_pixels
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
+from widelimit.kernels.model.network import Network
+from widelimit.verify.engine.examined_networks import readout_pixels
 
 Table: TypeAlias = dict[str, Any]  # a layer, as in a model file
 Pixels: TypeAlias = tuple[int, ...]

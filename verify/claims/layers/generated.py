@@ -2,12 +2,12 @@
 
 import functools
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.activations import ACTIVATIONS
-from widelimit.kernels.expectations.conditions import has_tangent_kernel
-from widelimit.kernels.layer_tables import LAYER_TYPES, keys_of
-from widelimit.verify.claim import Claim
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.model.functions.conditions import has_tangent_kernel
+from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
 from widelimit.verify.claims.layers import by_cubature, by_sampling, cases, max_pool
+from widelimit.verify.engine.claim import Claim
 
 _NOT_LINEAR = (nn.Activation, nn.LayerNorm, nn.Dropout)
 

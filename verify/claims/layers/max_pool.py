@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits.monte_carlo import sample
-from widelimit.verify import decide
-from widelimit.verify.claim import Findings
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Table
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Findings
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PIXELS = {1: (8,), 2: (5, 7)}
 

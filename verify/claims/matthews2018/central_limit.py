@@ -8,15 +8,15 @@ import numpy as np
 import sympy as sp
 from scipy import special, stats
 
-from widelimit.kernels.inputs import Array
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import decide, experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Curves, Findings, Series
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.claims.novak2019.channels import over_pairs
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import fcn, inputs_with, relu_moment
+from widelimit.verify.engine import decide, experiments
+from widelimit.verify.engine.claim import Check, Claim, Curves, Findings, Series
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import fcn, inputs_with, relu_moment
+from widelimit.verify.engine.statistical_tests import Lab
 
 _SIZES = np.array([100, 1000, 10_000, 100_000])
 _WIDTH, _TERMS = 16, 100

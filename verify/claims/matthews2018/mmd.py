@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import mmd, rates
-from widelimit.limits.ensemble import Draws
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.statistics import mmd, rates
 from widelimit.verify import datasets
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Curves, Findings, Series
 from widelimit.verify.claims.matthews2018 import sections
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import RELU
+from widelimit.verify.engine.claim import Claim, Curves, Findings, Series
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import RELU
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _DEPTH = 3
 _CASES = {"identity": (3, 6, 15), "largest_first": (3,), "largest_last": (3,)}

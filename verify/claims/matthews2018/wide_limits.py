@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from widelimit.limits import gaussianity
-from widelimit.verify import experiments
-from widelimit.verify.bench import RUNGS, Rung
-from widelimit.verify.claim import Claim, Findings
+from widelimit.limits.statistics import gaussianity
 from widelimit.verify.claims.matthews2018 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import fcn, inputs, inputs_with
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Claim, Findings
+from widelimit.verify.engine.network_draws import RUNGS, Rung
+from widelimit.verify.engine.setups import fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab
 
 _NARROW = 2
 

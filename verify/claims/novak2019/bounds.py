@@ -6,11 +6,11 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
-from widelimit.kernels.derive import derive
-from widelimit.verify import decide, tails
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.analysis.derive import derive
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide, tails
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.statistical_tests import Lab
 
 a, b, c, d, k, r, x, t = sp.symbols("a b c d k r x t", positive=True)
 

@@ -5,15 +5,15 @@ import dataclasses
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from widelimit.kernels.inputs import Array
-from widelimit.limits import gaussianity
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Claim, Findings
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.statistics import gaussianity
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, cnn, fcn, inputs
+from widelimit.verify.engine import experiments
+from widelimit.verify.engine.claim import Claim, Findings
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 _POINTS = np.array([-2, -1, -0.3, 0.3, 1, 2])
 _QUARTILE, _CHANNELS = ndtri(0.75), 32

@@ -6,19 +6,19 @@ import math
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import symbolic
-from widelimit.kernels.errors import InputError, by
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_tables import type_name
-from widelimit.kernels.network import Network
-from widelimit.kernels.symbolic_kernel import SymbolicKernel, symbolic_kernel
-from widelimit.limits.monte_carlo import sample
-from widelimit.verify import changes, decide, experiments, in_words
-from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
+from widelimit.kernels.analysis import symbolic
+from widelimit.kernels.analysis.symbolic_kernel import SymbolicKernel, symbolic_kernel
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_tables import type_name
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by
+from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.subjects import IMAGES, Subject, readout_pixels
+from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
+from widelimit.verify.engine.examined_networks import IMAGES, Subject, readout_pixels
+from widelimit.verify.engine.statistical_tests import Lab
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
 _WIDTH = 4  # sharing shows in every network, so one narrow one serves

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.limits import gaussianity, rates
-from widelimit.limits.ensemble import Draws
-from widelimit.verify import changes, decide, experiments, in_words
-from widelimit.verify.bench import Rung, pilot_of
-from widelimit.verify.claim import Claim, Findings
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.statistics import gaussianity, rates
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.experiments import in_the_limit
-from widelimit.verify.lab import Lab, Test
+from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine.claim import Claim, Findings
+from widelimit.verify.engine.experiments import in_the_limit
+from widelimit.verify.engine.network_draws import Rung, pilot_of
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1024  # of each sampled network
 _PAIRED_OUTPUTS = 128  # where only narrow networks are drawn, which makes outputs cheap

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.propagation import FixedPoint, critical_point, fixed_point
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Claim, Curves, Findings, Series
+from widelimit.kernels.analysis.propagation import FixedPoint, critical_point, fixed_point
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, fcn, inputs, inputs_with
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Curves, Findings, Series
+from widelimit.verify.engine.setups import ERF, fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PRINTED = {"weight_var": 1.7562, "bias_var": 0.1841}
 _ORDERED, _CHAOTIC = {"weight_var": 1.0, "bias_var": 0.3}, {"weight_var": 4.0, "bias_var": 0.05}

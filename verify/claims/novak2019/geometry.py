@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.kernels.symbolic_kernel import symbolic_kernel
-from widelimit.limits.monte_carlo import sample
-from widelimit.verify import decide, pixels
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.analysis.symbolic_kernel import symbolic_kernel
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.experiments import reaches_its_kernel
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, RELU, cnn, conv, dense, fcn, inputs
+from widelimit.verify.engine import decide, pixels
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.experiments import reaches_its_kernel
+from widelimit.verify.engine.setups import ERF, RELU, cnn, conv, dense, fcn, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PIXELS = 6
 

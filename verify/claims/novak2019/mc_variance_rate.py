@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from widelimit.kernels.inputs import Array
-from widelimit.limits import rates
-from widelimit.limits.monte_carlo import monte_carlo
-from widelimit.verify import changes, decide, experiments, in_words
-from widelimit.verify.bench import Rung, UndecidableError, pilot_of
-from widelimit.verify.claim import Check, Claim, Findings, Plot, Verdict
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import monte_carlo
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import TRUNCATION, Lab
+from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine.claim import Check, Claim, Findings, Plot, Verdict
+from widelimit.verify.engine.network_draws import Rung, UndecidableError, pilot_of
+from widelimit.verify.engine.statistical_tests import TRUNCATION, Lab
 
 _FEW, _MANY = 128, 2000  # the values of M; the first is one block of a random stream
 _CHECKS = 6  # that share the error rate

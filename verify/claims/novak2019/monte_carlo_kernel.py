@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
 from widelimit.kernels.corrections.finite_width import finite_width
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import rates
-from widelimit.limits.ensemble import Draws
-from widelimit.limits.monte_carlo import monte_carlo, sample
-from widelimit.verify import decide, experiments, peak_memory
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.ensemble import Draws
+from widelimit.limits.sampling.monte_carlo import monte_carlo, sample
+from widelimit.limits.statistics import rates
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab, Test
-from widelimit.verify.setups import ERF, cnn, fcn, inputs, inputs_with
+from widelimit.verify.engine import decide, experiments, peak_memory
+from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab, Test
 
 _PIXELS, _POINTS = 4, 2**12
 _WIDTH, _MANY = 8, 256  # the bias is to dominate at M = _MANY n

@@ -3,14 +3,14 @@
 import numpy as np
 from scipy import special, stats
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify import decide, experiments, pixels
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, conv, dense, fcn, inputs, inputs_with
+from widelimit.verify.engine import decide, experiments, pixels
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.setups import ERF, conv, dense, fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab
 
 _POINTS = 2**15  # of Sobol's, which leave an error under 1e-3, far inside any margin
 _RATE = 0.3

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_order import Labelled
-from widelimit.kernels.layer_tables import type_name
-from widelimit.kernels.network import Network, unrolled
-from widelimit.limits.monte_carlo import sample
-from widelimit.verify import changes, decide, experiments, in_words
-from widelimit.verify.claim import Change, Check, Claim, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_order import Labelled
+from widelimit.kernels.model.layer_tables import type_name
+from widelimit.kernels.model.network import Network, unrolled
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.subjects import Subject
+from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
+from widelimit.verify.engine.examined_networks import Subject
+from widelimit.verify.engine.statistical_tests import Lab
 
 _WIDTH, _DRAWS = 16, 4  # invariance holds for every network, so few and narrow ones serve
 _COARSE = 10  # times the usual margin of a covariance, since pooled networks are noisy

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
+from widelimit.kernels.analysis.symbolic_kernel import symbolic_kernel
 from widelimit.kernels.exact import nngp
-from widelimit.kernels.network import Network
-from widelimit.kernels.symbolic_kernel import symbolic_kernel
-from widelimit.verify import decide, peak_memory
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.experiments import reaches_its_kernel
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, RELU, cnn, conv, dense, inputs
+from widelimit.verify.engine import decide, peak_memory
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.experiments import reaches_its_kernel
+from widelimit.verify.engine.setups import ERF, RELU, cnn, conv, dense, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 _H = np.array([0.9, 0.5, -0.3, 0.1, 0.2])
 

@@ -7,12 +7,13 @@ import sympy as sp
 
 from widelimit.kernels.inference.posterior import posterior
 from widelimit.kernels.inference.prediction import Prediction
-from widelimit.kernels.inputs import Array
-from widelimit.verify import datasets, decide
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.support.arrays import Array
+from widelimit.verify import datasets
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import fcn, inputs
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.setups import fcn, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PRIOR = sp.Matrix(3, 3, lambda i, j: sp.Symbol(f"k{min(i, j)}{max(i, j)}"))  # the test input last
 _Y = sp.Matrix(sp.symbols("y1 y2"))

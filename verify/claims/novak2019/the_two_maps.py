@@ -8,18 +8,18 @@ import numpy as np
 import sympy as sp
 from numpy.typing import ArrayLike
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels import rules
-from widelimit.kernels.activations import k22
-from widelimit.kernels.derive import derive
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.kernels.symbolic_kernel import symbolic_kernel
-from widelimit.verify import decide, pixels
-from widelimit.verify.claim import Check, Claim, Findings
+from widelimit.kernels.analysis.derive import derive
+from widelimit.kernels.analysis.symbolic_kernel import symbolic_kernel
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.rules import k22
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, RELU, WEIGHT_VAR, conv, inputs
+from widelimit.verify.engine import decide, pixels
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.setups import ERF, RELU, WEIGHT_VAR, conv, inputs
+from widelimit.verify.engine.statistical_tests import Lab
 
 _PIXELS, _FILTER, _R = 4, 3, 2
 

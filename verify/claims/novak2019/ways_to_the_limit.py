@@ -4,17 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.derive import derive
-from widelimit.kernels.network import Network
-from widelimit.limits.ensemble import LAWS
-from widelimit.verify import decide, experiments
-from widelimit.verify.bench import Rung
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.kernels.analysis.derive import derive
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.limits.sampling.ensemble import LAWS
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.decide import FEWEST_DRAWS
-from widelimit.verify.lab import Lab
-from widelimit.verify.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
+from widelimit.verify.engine import decide, experiments
+from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.engine.decide import FEWEST_DRAWS
+from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
+from widelimit.verify.engine.statistical_tests import Lab
 
 
 def _unequal_widths(lab: Lab) -> Findings:

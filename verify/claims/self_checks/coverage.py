@@ -10,15 +10,16 @@ from collections.abc import Callable
 import numpy as np
 from scipy import stats
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.limits import control_variates, gaussianity, rates
-from widelimit.limits.monte_carlo import monte_carlo
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.monte_carlo import monte_carlo
+from widelimit.limits.statistics import gaussianity, rates
 from widelimit.verify.claims.self_checks import rules
-from widelimit.verify.lab import Lab
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.engine.statistical_tests import Lab
 
 _RATE = 0.2  # large, so that misses are many. rules.py holds the far tails
 _DRAWS = decide.FEWEST_DRAWS

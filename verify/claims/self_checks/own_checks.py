@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import AccuracyWarning
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.network import Network
-from widelimit.verify import sequential
-from widelimit.verify.check_kernel import check_kernel
-from widelimit.verify.check_sampler import Sampler, check_sampler
-from widelimit.verify.claim import Check, Claim, Findings, Verdict
-from widelimit.verify.lab import Lab
-from widelimit.verify.preconditions import samples
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
+from widelimit.verify.checks.check_kernel import check_kernel
+from widelimit.verify.checks.check_sampler import Sampler, check_sampler
+from widelimit.verify.engine import sequential
+from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
+from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.statistical_tests import Lab
 
 _TOLERANCE, _SAMPLER_TOLERANCE = 0.05, 0.15
 _BUDGET = 20

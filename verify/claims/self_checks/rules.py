@@ -5,9 +5,9 @@ import math
 import mpmath
 import numpy as np
 
-from widelimit.limits import gaussianity
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Findings, Verdict
+from widelimit.limits.statistics import gaussianity
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Findings, Verdict
 
 _RATES = (0.2, 0.05, 1e-3, 1e-6, 1e-9, 1e-12)
 _MARGIN = (0, 1e-6)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from widelimit.cli.data.dataset import Dataset, reading
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, shown
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 
 GZIP = b"\x1f\x8b"
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -61,7 +61,7 @@ def read_npz(path: Path, split: str, name: str | None) -> Dataset:
 
 def _member(path: Path, name: str) -> Array:
     with reading(path, "a whole .npz archive of numbers"), zipfile.ZipFile(path) as archive:
-        machine.require_memory(archive.getinfo(f"{name}.npy").file_size, str(path), _SMALLER)
+        hardware.require_memory(archive.getinfo(f"{name}.npy").file_size, str(path), _SMALLER)
         with archive.open(f"{name}.npy") as file:
             try:
                 return np.lib.format.read_array(file, allow_pickle=False)
@@ -76,7 +76,7 @@ def read_idx(path: Path, *, gzipped: bool) -> Array:
             raise ValueError("its first bytes are not IDX's. Unpack any other archive first")
         shape, dtype = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist(), _IDX_TYPES[kind]
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        machine.require_memory(2 * size, f"{path}, of shape {tuple(shape)},", _SMALLER)
+        hardware.require_memory(2 * size, f"{path}, of shape {tuple(shape)},", _SMALLER)
         content = file.read(size + 1)
         if len(content) != size:
             ends = "is cut short" if len(content) < size else "goes on"
@@ -101,7 +101,7 @@ def read_cifar(paths: Sequence[Path]) -> Dataset:
             lengths = [n for n in (_CIFAR_PIXELS + 1, _CIFAR_PIXELS + 2) if size and size % n == 0]
             if not lengths:
                 raise ValueError(f"its {size:,} bytes are not whole records of 3,073 or 3,074")
-            machine.require_memory(2 * size, str(path), _SMALLER)
+            hardware.require_memory(2 * size, str(path), _SMALLER)
             records = np.fromfile(path, np.uint8).reshape(-1, lengths[0])
             if len(lengths) > 1 and records[:, 0].max() > 9:  # the size fits both
                 records = records.reshape(-1, lengths[1])

@@ -4,12 +4,12 @@ import sys
 
 import numpy as np
 
-from widelimit.kernels import layers as nn
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.graph import Graph
-from widelimit.kernels.inputs import Array
-from widelimit.kernels.layer_order import pixel_axes
-from widelimit.kernels.network import Network, every_layer
+from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_order import pixel_axes
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 CHANNELS = ("auto", "last", "first", "none")
 _COLOURS = (1, 3)

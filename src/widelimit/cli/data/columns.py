@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from widelimit.kernels.errors import InputError, shown
+from widelimit.kernels.support.errors import InputError, shown
 
 _LISTED = 12
 _ID = re.compile(r"(.*[ _.])?(?i:id)|.*[a-z]I[dD]")  # such as ID, row_id and PassengerId

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from widelimit.cli.data.columns import Columns
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 
 class Dataset(NamedTuple):

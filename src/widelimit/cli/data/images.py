@@ -11,9 +11,9 @@ import numpy as np
 
 from widelimit.cli.data.dataset import Dataset, reading
 from widelimit.cli.data.picture import Picture, read_picture
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError, by
-from widelimit.kernels.progress import Progress
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.errors import InputError, by
+from widelimit.kernels.support.progress import Progress
 from widelimit.verify import datasets
 
 _SUFFIXES = (
@@ -88,7 +88,7 @@ def read_images(folder: Path, pixels: tuple[int, ...] | None, like: Dataset | No
             if not pictures:
                 needed = 2 * len(paths) * picture.values.nbytes
                 what = f"{len(paths):,} images like {path}"
-                machine.require_memory(needed, what, "Use --downsample")
+                hardware.require_memory(needed, what, "Use --downsample")
             elif size != pictures[0].values.shape[:2]:
                 raise InputError(
                     f"{path} is {by(size)} and {paths[0]} is {by(pictures[0].values.shape[:2])}. "
@@ -125,7 +125,7 @@ def _stacked(pictures: Sequence[Picture], white: int | None) -> Dataset:
     shape = max(each.values.shape for each in pictures)  # grey ones may get three channels
     dtype = np.dtype(float) if rescaled else np.result_type(*{e.values.dtype for e in pictures})
     size = len(pictures) * math.prod(shape) * dtype.itemsize
-    machine.require_memory(size, f"{len(pictures):,} images of {by(shape)}", "Use --downsample")
+    hardware.require_memory(size, f"{len(pictures):,} images of {by(shape)}", "Use --downsample")
     x = np.empty((len(pictures), *shape), dtype)
     for image, each in zip(x, pictures, strict=True):
         image[...] = each.values

@@ -17,10 +17,11 @@ from widelimit.cli.data import axes, sources
 from widelimit.cli.data.columns import Choice
 from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.tables import Wanted
-from widelimit.kernels.errors import InputError, by, one_of, shown, whole_number
 from widelimit.kernels.inference.targets import labels_of
-from widelimit.kernels.inputs import Array, as_inputs
-from widelimit.kernels.network import Network
+from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, by, one_of, shown, whole_number
 from widelimit.verify import datasets
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from widelimit.cli.data.dataset import reading
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,8 +6,8 @@ from pathlib import Path
 from widelimit.cli.data import arrays, images, tables
 from widelimit.cli.data.columns import Choice
 from widelimit.cli.data.dataset import Dataset, reading
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 _TABLES = (".csv", ".tsv", ".txt", ".data", ".dat")
 _IDX = {"train": r"(.*-)?train-images.idx\d.*", "test": r"(.*-)?(t10k|test)-images.idx\d.*"}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels import machine
-from widelimit.kernels.errors import InputError
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support import hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf")
 _INDEX = ("", "Unnamed: 0")  # the names that pandas gives to its row numbers
@@ -43,7 +43,7 @@ def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
     """The separator, and the rows that are not blank, some at a time."""
     import pandas as pd  # every command would wait for it
 
-    machine.require_memory(6 * path.stat().st_size, str(path), "Save a part of it")
+    hardware.require_memory(6 * path.stat().st_size, str(path), "Save a part of it")
     text = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-")
     separator = _separator(text, labels_only)
     if separator == " ":
@@ -53,7 +53,7 @@ def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
     width = int(widths.max())
     cleaned = _with_nulls if "\0" in text else str.strip
     what = f"a table of {len(widths):,} lines of up to {width:,} cells"
-    machine.require_memory(16 * len(widths) * width, what, "Save a part of it")
+    hardware.require_memory(16 * len(widths) * width, what, "Save a part of it")
     # Titles and short rows are filled out, since pandas 2 can overrun its buffer on them.
     even, start = io.BytesIO(), 0
     for line, missing in zip(masked, (width - widths).tolist(), strict=True):

@@ -17,8 +17,8 @@ from widelimit.cli.data import columns
 from widelimit.cli.data.columns import Choice, Columns
 from widelimit.cli.data.dataset import Dataset, reading
 from widelimit.cli.data.table_layout import MISSING, Layout, Rows, is_number, layout_of, read_rows
-from widelimit.kernels.errors import InputError, shown
-from widelimit.kernels.inputs import Array
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, shown
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 

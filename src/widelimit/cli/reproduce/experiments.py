@@ -16,12 +16,12 @@ from widelimit.cli import files
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
 from widelimit.cli.reproduce.steps import Steps
-from widelimit.kernels import devices, machine
-from widelimit.kernels.errors import one_of, whole_number
 from widelimit.kernels.inference.store import fingerprint, local_folder
-from widelimit.kernels.inputs import Array
-from widelimit.verify import decide
-from widelimit.verify.claim import Check, Verdict
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import one_of, whole_number
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Verdict
 from widelimit.verify.report import terminal
 from widelimit.verify.reproductions import findings
 from widelimit.verify.reproductions import mmd as discrepancy
@@ -76,7 +76,7 @@ class _Command(NamedTuple):
         hashes = [fingerprint(array) for array in data]
         steps = Steps(self.store, repr((self.name, __version__, self.seed, size, hashes)))
         run = Run(self.seed, backend, steps.remembered, steps.folder / "tiles" if tiles else None)
-        with machine.algebra(threads):
+        with hardware.algebra(threads):
             outcome = reproduce(run)
         checks = findings.judged(outcome.findings)
         _show(checks)

@@ -13,9 +13,9 @@ import typer
 from widelimit.cli.data import sources
 from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.options import DataOptions
-from widelimit.kernels.errors import InputError, by
 from widelimit.kernels.inference.targets import labels_of, targets_of
-from widelimit.kernels.inputs import as_inputs
+from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.support.errors import InputError, by
 from widelimit.verify import datasets
 from widelimit.verify.reproductions.classifiers import Task, network
 from widelimit.verify.reproductions.experiment import Labelled

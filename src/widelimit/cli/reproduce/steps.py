@@ -10,8 +10,8 @@ import numpy as np
 
 from widelimit.cli import files
 from widelimit.cli.data.dataset import reading
-from widelimit.kernels.errors import InputError
 from widelimit.kernels.inference import drafts
+from widelimit.kernels.support.errors import InputError
 from widelimit.verify.reproductions.experiment import Step
 
 FORMAT = 1

@@ -14,10 +14,10 @@ from widelimit.cli import files, options
 from widelimit.cli.data.options import DataOptions
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
-from widelimit.kernels.errors import InputError, one_of, whole_number
 from widelimit.kernels.inference.store import local_folder, require_zarr
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
+from widelimit.kernels.support.errors import InputError, one_of, whole_number
 from widelimit.verify.report.terminal import PlainConsole, table
 from widelimit.verify.reproductions import table_1
 from widelimit.verify.reproductions.experiment import Labelled

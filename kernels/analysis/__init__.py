@@ -1,0 +1,1 @@
+"""Kernels as mathematics: closed forms, symbolic kernels and signal propagation."""

@@ -1,0 +1,1 @@
+"""Generated CUDA kernels, launched through CuPy."""

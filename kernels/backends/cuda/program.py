@@ -1,0 +1,208 @@
+"""A plan as one CUDA translation unit, and the tables that drive its two kernels (loops.cuh).
+
+The steps of a level share one pass over its slots, with a barrier between levels. Equal levels
+share their code, so depth adds nothing to compile.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.kernels.backends import runner
+from widelimit.kernels.backends.cuda import source as cuda_source
+from widelimit.kernels.compiler.plan import Placed, Plan
+from widelimit.kernels.compiler.stages import Route
+from widelimit.kernels.recursion.geometry import Window
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.rules import k12
+from widelimit.kernels.support.formulas.steps import KERNEL, Step
+
+PACK_BYTES = 16  # the widest access that a thread can make
+_LARGEST_UNROLLED_FILTER = 49
+
+
+class Table(NamedTuple):
+    rows: Array
+    constants: Array
+    buffers: int  # how many planes a block holds at once
+
+
+class Program:
+    def __init__(self, plan: Plan, route: Route) -> None:
+        self._plan, self.group = plan, PACK_BYTES // plan.dtype.itemsize
+        steps = [placed for stage in route.stages for placed in stage.steps] + plan.head
+        self._steps = runner.numbered(
+            ([placed] for placed in steps),
+            lambda group: cuda_source.function(group[0].step.formula, plan.dtype),
+        )
+        self._numbers = {group[0].step.formula: number for group, number in self._steps.calls}
+        self._levels: dict[str, int] = {}
+        self._layers: dict[str, int] = {}
+        self.bodies = [self._body(stage.steps) for stage in route.stages]
+        self.head = self._head()
+
+    def listing(self, *, in_shared: bool) -> runner.Listing:
+        """Without `in_shared`, planes lie in global memory, which is slower but far larger."""
+        plan = self._plan
+        sizes = {
+            "AXES": max(len(plan.graph.input.shape), 1),
+            "GROUP": self.group,
+            "RESULTS": len(plan.results),
+            "REGISTERS": plan.registers,
+            "KERNEL": KERNEL,
+        }
+        parts = [
+            f"typedef {'double' if plan.dtype == np.float64 else 'float'} real;\n"
+            f"constexpr int {', '.join(f'{name} = {size}' for name, size in sizes.items())};\n"
+            f"constexpr bool IN_SHARED = {str(in_shared).lower()};\n",
+            Path(__file__).with_name("loops.cuh").read_text(encoding="utf-8"),
+            self._steps.code,
+            _switch("run_level(int kind, const Level& level, const Pass& pass)", self._levels),
+            _switch(
+                "run_layer(int kind, real (&k)[REGISTERS], Terms left, Terms right, "
+                "const real* constants)",
+                self._layers,
+            ),
+        ]
+        return runner.Listing(self._steps.calls, "\n".join(parts))
+
+    def _head(self) -> Table:
+        rows: list[tuple[int, ...]] = []
+        values: list[float] = []
+        for _, own in itertools.groupby(self._plan.head, lambda placed: placed.node):
+            group = list(own)
+            lines = [
+                f"k[{step.target}] = step{self._numbers[step.formula]}(k[{step.source}], "
+                f"k[{step.other or 0}], left.from({term}), right.from({term}), "
+                f"constants + {first});"
+                for step, term, first in _offsets(group)
+            ]
+            kind = self._layers.setdefault("\n".join(lines), len(self._layers))
+            rows.append((kind, group[0].span.start, len(values)))
+            values += (value for placed in group for value in placed.step.values)
+        return self._table(rows, values, 0)
+
+    def _body(self, steps: Sequence[Placed]) -> Table:
+        rows: list[tuple[int, ...]] = []
+        values: list[float] = []
+        holder: dict[int, int] = {}  # which buffer has each register
+        most = 0
+        for level, own in itertools.groupby(steps, lambda placed: placed.node.level):
+            group = list(own)
+            code, read, written = self._level(group)
+            # A thread writes its slot while others still read it through their windows.
+            free = (number for number in itertools.count() if number not in holder.values())
+            fresh = dict(zip(written, free, strict=False))
+            first_term = next((span.start for _, step, span in group if step.terms), 0)
+            kind = self._levels.setdefault(code, len(self._levels))
+            buffers = (*(holder[register] for register in read), *fresh.values())
+            rows.append((kind, level, first_term, len(values), *buffers))
+            values += (value for placed in group for value in placed.step.values)
+            holder |= fresh
+            most = max(most, *(number + 1 for number in holder.values()))
+        rows.append((0, 0, 0, 0, *(holder[result] for result in self._plan.results)))
+        return self._table(rows, values, most)
+
+    def _level(self, group: Sequence[Placed]) -> tuple[str, list[int], list[int]]:
+        """The code, and the registers whose buffers it reads and writes, in that order."""
+        read: list[int] = []
+        written: list[int] = []
+        loads: list[str] = []
+        calls = []
+
+        def buffer(register: int) -> str:
+            read.extend({register} - set(read))
+            return f"pass.buffer({read.index(register)})"
+
+        def operand(register: int | None, *, needed: bool) -> str:
+            if register is None or not needed:
+                return "0"
+            if register not in written and (load := f"k[{register}] = ") not in "".join(loads):
+                loads.append(f"{load}{buffer(register)}[slot.place];")
+            return f"k[{register}].of[pair]"
+
+        for (node, _, _), (step, term, first) in zip(group, _offsets(group), strict=True):
+            has = step.formula.expressions.has
+            if node.windows:
+                name, kept = f"window{step.source}", f"pass.kept({step.source - KERNEL})"
+                plane = buffer(step.source) if node.level else kept
+                loads += _window(name, plane, node.windows, step, first)
+                source = f"{name}.of[pair]"
+            else:
+                source = operand(step.source, needed=has(k12))
+            other = operand(step.other, needed=has(rules.other))
+            calls.append(
+                f"k[{step.target}].of[pair] = step{self._numbers[step.formula]}({source}, {other}, "
+                f"left.from({term}), right.from({term}), pass.constants + {first});"
+            )
+            written.append(step.target)
+
+        # What an activation leaves in the registers below KERNEL is of use to it alone.
+        written = sorted({register for register in written if register >= KERNEL})
+        stores = (
+            f"pass.buffer({n})[slot.place] = k[{r}];" for n, r in enumerate(written, len(read))
+        )
+        terms = (f"const Terms {s} = at(pass.{s}[pair], slot.{s});" for s in ("left", "right"))
+        lines = _block(
+            "for (int number = threadIdx.x; number < level.count; number += blockDim.x)",
+            "const Slot slot = level.slot(number);",
+            "if (!slot.in_use) continue;",
+            "Pack k[REGISTERS];",
+            *loads,
+            *_block("FOR_EACH(pair, GROUP)", *terms, *calls),
+            *stores,
+        )
+        return "\n".join(lines), read, written
+
+    def _table(self, rows: list[tuple[int, ...]], values: list[float], buffers: int) -> Table:
+        columns = max(map(len, rows), default=0)
+        table = np.array([row + (0,) * (columns - len(row)) for row in rows], np.int64)
+        return Table(table, np.array(values, self._plan.dtype), buffers)
+
+
+def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
+    """Each step, with its first term and first constant counted from the group's."""
+    terms = values = 0
+    for _, step, _ in group:
+        yield step, terms, values
+        terms, values = terms + step.terms, values + len(step.values)
+
+
+def _window(name: str, plane: str, windows: Sequence[Window], step: Step, first: int) -> list[str]:
+    """Loops over the filter's axes. The rules are linear, so zero padding adds nothing."""
+    last = len(windows) - 1
+    term = cuda_source.summand(step.formula, "value.of[pair]", first)
+    strides = (math.prod(w.positions for w in windows[axis + 1 :]) for axis in range(last + 1))
+    beta = " + ".join(f"{stride} * position{axis}" for axis, stride in enumerate(strides))
+    lines = [
+        f"if (at{last} < 0) continue;",
+        *[f"const int beta = {beta};"] * ("beta" in term),
+        f"const Pack value = {plane}[at{last}];",
+        f"FOR_EACH(pair, GROUP) {name}.of[pair] += {term};",
+    ]
+    unroll = math.prod(window.positions for window in windows) <= _LARGEST_UNROLLED_FILTER
+    for axis in range(last, -1, -1):
+        index, count = f"position{axis}", windows[axis].positions
+        plain = f"for (int {index} = 0; {index} < {count}; {index}++)"
+        outer = f"at{axis - 1}" if axis else "0"
+        lines = _block(
+            f"FOR_EACH({index}, {count})" if unroll else plain,
+            f"const int at{axis} = level.under(slot, {axis}, {index}, {outer});",
+            *lines,
+        )
+    return [f"Pack {name} = {{}};", *lines]
+
+
+def _switch(declaration: str, cases: dict[str, int]) -> str:
+    blocks = (_block(f"case {kind}:", *code.splitlines(), "break;") for code, kind in cases.items())
+    switch = _block("switch (kind)", *itertools.chain.from_iterable(blocks))
+    return "\n".join(_block(f"INLINE void {declaration}", *switch)) + "\n"
+
+
+def _block(opening: str, *lines: str) -> list[str]:
+    return [f"{opening} {{", *(f"    {line}" for line in lines), "}"]

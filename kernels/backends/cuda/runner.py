@@ -1,0 +1,113 @@
+"""Launch the fused CUDA kernels: one for each stage of a tile of pairs, and one for its head."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels.backends import packing, runner
+from widelimit.kernels.backends.cuda.program import PACK_BYTES, Program
+from widelimit.kernels.compiler.plan import Plan
+from widelimit.kernels.compiler.planes import Plane
+from widelimit.kernels.compiler.stages import Part, Route
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+
+_PLANES_IN_A_PART = 4096
+_WORK_IN_A_LAUNCH = 2**35  # so that Ctrl-C is prompt
+_LARGEST_TILE = 256  # its terms should stay in the L2 cache
+_MOST_THREADS, _WARP = 256, 32  # loops.cuh promises the first to the compiler
+_BLOCKS_ON_A_PROCESSOR = 16  # in a launch, so that few stand idle at its end
+_SHARE = 4  # pooled covariances, and planes in global memory, may each take 1 / this of it
+
+
+def _route(plan: Plan) -> Route:
+    return Route(plan, staged=True, batch=_PLANES_IN_A_PART)
+
+
+def listing(plan: Plan) -> runner.Listing:
+    return Program(plan, _route(plan)).listing(in_shared=True)
+
+
+class Runner(runner.Runner):
+    def __init__(self, plan: Plan) -> None:
+        self._xp = xp = devices.for_backend("cupy")
+        self.route, self._results = _route(plan), len(plan.results)
+        self._program = program = Program(plan, self.route)
+        self._device = xp.cuda.Device().attributes
+        self._most_threads = min(_MOST_THREADS, self._device["MaxThreadsPerBlock"])
+        self._bodies = [tuple(map(xp.asarray, table[:2])) for table in program.bodies]
+        self._shapes = [xp.asarray(stage.shapes, np.int32) for stage in self.route.stages]
+        self._head = tuple(map(xp.asarray, program.head[:2]))
+        self._kernel = functools.cache(self._compiled)
+        self._planes = functools.lru_cache(8)(self._packed)
+        self._in_shared = True  # whichever unit is compiled first also serves for the head
+
+        self._room = devices.free_memory(xp) // _SHARE
+        kept = sum(stage.kept for stage in self.route.stages) * self._results * plan.dtype.itemsize
+        pairs = min(_WORK_IN_A_LAUNCH // (self.route.work or 1), self._room // (kept or 1))
+        self.tile = max(min(math.isqrt(pairs), _LARGEST_TILE), 1)
+
+    def _compiled(self, name: str, in_shared: bool) -> Any:
+        code = self._program.listing(in_shared=in_shared).code
+        kernel = self._xp.RawModule(code=code).get_function(name)
+        if name == "body":
+            kernel.max_dynamic_shared_size_bytes = self._device["MaxSharedMemoryPerBlockOptin"]
+        return kernel
+
+    def _packed(self, planes: tuple[Plane, ...]) -> tuple[Any, Any, int, int]:
+        """The planes on the device, the most slots that a level has, and a block's threads."""
+        table, data = packing.pack(planes)
+        # Every thread takes the same number of turns at the busiest level.
+        busiest = max(int(table[..., packing.USED].prod(axis=1).max()), 1)
+        turns = -(-busiest // self._most_threads)
+        threads = min(-(-busiest // (turns * _WARP)) * _WARP, self._most_threads)
+        slots = int(packing.most_slots(table).max())
+        return self._xp.asarray(table, np.int32), self._xp.asarray(data), slots, threads
+
+    def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Any:
+        xp, program, count = self._xp, self._program, pairs.shape[1]
+        left, right, pairs = map(xp.ascontiguousarray, (left, right, pairs.astype(np.int64)))
+        groups, inlet = -(-count // program.group), xp.empty((0, 0, 0, 0), left.dtype)
+        enough = _BLOCKS_ON_A_PROCESSOR * self._device["MultiProcessorCount"]
+        for number, (stage, planes) in enumerate(zip(self.route.stages, part, strict=True)):
+            table, data, slots, threads = self._planes(planes)
+            (rows, constants), buffers = self._bodies[number], program.bodies[number].buffers
+            # All the planes that add to one pooled covariance go to one block.
+            chunks = 1 if stage.kept else min(len(planes), -(-enough // groups))
+            blocks, size = groups * chunks, buffers * slots * PACK_BYTES
+            self._in_shared = in_shared = size <= self._device["MaxSharedMemoryPerBlockOptin"]
+            if not in_shared:
+                devices.require_memory(xp, size, "one pair of inputs", "Use smaller inputs")
+                blocks = max(min(blocks, enough, self._room // size), 1)
+            workspace = xp.empty(0 if in_shared else blocks * size, np.uint8)
+            outlet = xp.zeros((groups, self._results, stage.kept, program.group), left.dtype)
+            totals = xp.empty((chunks, self._results, count), np.float64)
+            arguments = (
+                *(rows, *rows.shape, constants, self._shapes[number]),
+                *(table, len(planes), table.shape[2], data),
+                *(left, right, left.shape[1], pairs, count, chunks, workspace, buffers, slots),
+                *(inlet, inlet.shape[2], outlet, stage.kept, totals),
+            )
+            shared = max(size * in_shared, 8 * threads * self._results * program.group)
+            self._launch("body", blocks, threads, arguments, shared)
+            inlet = outlet
+        return totals.sum(axis=0)
+
+    def head(self, kernels: Array, left: Array, right: Array) -> Any:
+        kernels, left, by_term = map(self._xp.ascontiguousarray, (kernels, left, right.T))
+        (rows, constants), threads = self._head, self._most_threads
+        sizes = (*kernels.shape[1:], len(by_term))
+        arguments = (rows, len(rows), constants, kernels, left, by_term, *sizes)
+        self._launch("head", -(-kernels[0].size // threads), threads, arguments, 0)
+        return kernels
+
+    def _launch(
+        self, name: str, blocks: int, threads: int, arguments: tuple[Any, ...], shared: int
+    ) -> None:
+        kernel = self._kernel(name, self._in_shared)
+        typed = tuple(np.int64(value) if isinstance(value, int) else value for value in arguments)
+        # With one launch in flight, progress is true and Ctrl-C has no queue to wait for.
+        self._xp.cuda.get_current_stream().synchronize()
+        kernel((blocks,), (threads,), typed, shared_mem=shared)

@@ -1,0 +1,69 @@
+"""A step as a CUDA device function of one slot's values."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from widelimit.kernels.backends.polynomials import without_arcs
+from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas.lowering import (
+    SATURATION,
+    Formula,
+    constants,
+    saturate,
+    split_sum,
+)
+from widelimit.kernels.support.formulas.printing import Dialect, is_long
+
+_CUDA = Dialect(
+    number="real({})",
+    element="{}[{}]".format,
+    declaration="const real ",
+    calls={
+        **{name: name + "({})" for name in ("sqrt", "exp", "sin", "cos", "erf", "acos", "asin")},
+        "Abs": "fabs({})",
+        "nonnegative": "({0} < real(0) ? real(0) : {0})",
+        "clip": "({0} < real(-1) ? real(-1) : {0} > real(1) ? real(1) : {0})",
+        "saturate": "({0} > edge ? real(1) : {0} < -edge ? real(-1) : {0})",
+        "KroneckerDelta": "real({} == {})",
+        "Piecewise": "({1} ? {0} : {2})",
+    },
+)
+
+
+def _scalars(formula: Formula) -> list[str]:
+    return [name for name in constants(formula) if name != "filter_var"]
+
+
+def summand(formula: Formula, value: str, first_constant: int) -> str:
+    """What `value`, under the filter position `beta`, adds to the step's first argument."""
+    total, _ = split_sum(formula)
+    weights = f"pass.constants[{first_constant + len(_scalars(formula))} + beta]"
+    dialect = replace(_CUDA, element=lambda array, _: value if array == "window" else weights)
+    return value if total is None else dialect.code(total.function)
+
+
+@functools.cache
+def function(formula: Formula, dtype: np.dtype) -> str:
+    """The caller sums over a window, since that is shared by a group of pairs."""
+    eps, scalars = float(np.finfo(dtype).eps), _scalars(formula)
+    total, rest = split_sum(without_arcs(formula, eps))
+    over_window = total is not None and total.has(rules.window)
+    used = constants(rest if over_window else formula)
+    lines = [
+        f"const real {name} = constants[{n}]" for n, name in enumerate(scalars) if name in used
+    ]
+    if "filter_var" in used:
+        lines.append(f"const real* filter_var = constants + {len(scalars)}")
+    if rest.expressions.has(saturate):
+        lines.append(f"const real edge = real({1 - SATURATION * eps!r})")
+    if total is not None and not over_window:
+        ((index, _, last),) = total.limits
+        loop = f"for (int {index} = 0; {index} < int({last + 1}); {index}++)"
+        lines += ["real total = 0", f"{loop} total += {_CUDA.code(total.function)}"]
+    body = "".join(f"    {line};\n" for line in [*lines, *_CUDA.body(rest, "return")])
+    qualifiers = "__device__ __noinline__" if is_long(rest) else "INLINE"
+    first = "total" if over_window else "k12"
+    parameters = f"real {first}, real other, Terms left, Terms right, const real* constants"
+    return f"{qualifiers} real step({parameters}) {{\n{body}}}\n"

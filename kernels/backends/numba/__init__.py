@@ -1,0 +1,1 @@
+"""The default on a CPU: generated SIMD steps, fused for each pair of inputs."""

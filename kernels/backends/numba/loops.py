@@ -1,0 +1,292 @@
+"""The compiled loops that carry one pair of inputs through every step while it is in cache.
+
+They move data and hold no formula: each step is a generated function, called by its address. So
+they are compiled once for all models. They are loaded through cache.py, not imported.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+from widelimit.kernels.backends.numba import lanes
+from widelimit.kernels.backends.numba.lanes import masked, store
+
+# Columns of the table of steps, of the table of levels (as in packing.py), and of a level's counts.
+ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES = range(8)
+START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
+SLOTS, COPIED, STRAYS, TABLES = range(4)
+
+DTYPE = "float64"  # cache.py fills this in
+# Steps run over whole blocks, and spare ones lie at each end of a buffer.
+WIDTH = lanes.in_a_register(DTYPE)
+BLOCK = lanes.REGISTERS_IN_A_BLOCK * WIDTH
+real, load = lanes.of(DTYPE, WIDTH)
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_inner = njit(no_cpython_wrapper=True, **_OPTIONS)
+
+
+@intrinsic
+def _call(context: Any, address: Any, arguments: Any) -> Any:
+    """step(count, buffers, places, shifts, left, right, constants), given their addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        count, *addresses = (builder.extract_value(values[1], n) for n in range(7))
+        pointers = [builder.inttoptr(value, ir.IntType(8).as_pointer()) for value in addresses]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in (count, *pointers)])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [count, *pointers])
+
+    return types.void(types.int64, types.UniTuple(types.int64, 7)), generate
+
+
+@_inner
+def _at(array: Any, index: int) -> Any:
+    return np.int64(array.ctypes.data) + index * array.itemsize
+
+
+@_inner
+def _gather(target: Any, source: Any, index: Any) -> None:
+    for slot in range(len(index)):
+        target[slot] = source[index[slot]]
+
+
+@_inner
+def _plan_copy(index: Any, count: int, moves: Any, strays: Any) -> int:
+    """Split a gather into a masked shift for each vector, and the strays that those leave.
+
+    Returns how many strays there are. Between two stride-1 layers there are few or none.
+    """
+    found = 0
+    for vector in range(-(-count // WIDTH)):
+        first, start, bits, covered = vector * WIDTH, 0, 0, 0
+        for guide in (WIDTH // 2, 0, WIDTH - 1):
+            guess, fits, fitted = np.int64(index[first + guide]) - guide, 0, 0
+            for lane in range(WIDTH):
+                if index[first + lane] and np.int64(index[first + lane]) == guess + lane:
+                    fits, fitted = fits | 1 << lane, fitted + 1
+            if fitted > covered:
+                start, bits, covered = int(guess), fits, fitted
+            if 2 * covered > WIDTH:
+                break
+        moves[2 * vector], moves[2 * vector + 1] = start + BLOCK - 1, bits
+        for lane in range(WIDTH):
+            if index[first + lane] and not bits >> lane & 1:
+                strays[found], strays[found + 1] = first + lane, index[first + lane] + BLOCK - 1
+                found += 2
+    return found // 2
+
+
+@_inner
+def _copy(target: Any, source: Any, moves: Any, count: int, strays: Any, found: int) -> None:
+    for vector in range(-(-count // WIDTH)):
+        values = load(source, moves[np.uint64(2 * vector)])
+        store(target, vector * WIDTH, masked(values, moves[np.uint64(2 * vector + 1)]))
+    for stray in range(found):
+        target[strays[np.uint64(2 * stray)]] = source[strays[np.uint64(2 * stray + 1)]]
+
+
+@_inner
+def _extend(table: Any, size: int, axis: Any, radix: int) -> None:
+    """Give a table of C-order indices one more axis, in place. They count from 1; 0 is nothing."""
+    for outer in range(size - 1, -1, -1):
+        base = (np.int64(table[outer]) - 1) * radix + 1
+        row = table[outer * len(axis) : (outer + 1) * len(axis)]
+        for inner in range(len(axis)):
+            row[inner] = base + axis[inner] if base > 0 and axis[inner] >= 0 else 0
+
+
+@_inner
+def _lay_out(strands: Any, data: Any, level: int, shape: Any, tables: Any, shifts: Any) -> Any:
+    """Multiply out the strands of a level. Returns how many slots to compute, and to copy."""
+    size, span, last, empty = 1, 1, 0, False
+    for table in range(3):
+        tables[table, 0] = 1
+    shifts[0] = 0
+    for axis in range(len(strands)):
+        start, length = strands[axis, level, START], strands[axis, level, LENGTH]
+        for table in range(3):  # left, right, source
+            radix = shape[axis] if table < 2 else strands[axis, level, SOURCE_LENGTH]
+            part = data[start + table * length : start + (table + 1) * length]
+            _extend(tables[table], size, part, radix)
+        positions = strands[axis, level, SPAN]
+        for position in range(span * positions - 1, -1, -1):
+            shift = data[start + 3 * length + position % positions]
+            shifts[position] = shifts[position // positions] * length + shift
+        size, span = size * length, span * positions
+        last = last * length + strands[axis, level, USED] - 1
+        empty |= strands[axis, level, USED] == 0
+    for slot in range(size, size + BLOCK):
+        tables[0, slot] = tables[1, slot] = tables[2, slot] = 0
+    return (0, 0) if empty else (last + 1, size)
+
+
+@_inner
+def _repeats(strands: Any, shapes: Any, level: int) -> bool:
+    """Whether the level is laid out like the one before, as in a stack of equal layers."""
+    same = level > 1
+    for axis in range(len(strands)):
+        same &= shapes[level, axis] == shapes[level - 1, axis]
+        for column in range(5):
+            same &= strands[axis, level, column] == strands[axis, level - 1, column]
+    return same
+
+
+def body(
+    steps: Any,
+    constants: Any,
+    places: Any,
+    shapes: Any,
+    planes: Any,
+    data: Any,
+    left: Any,
+    right: Any,
+    pairs: Any,
+    results: Any,
+    inlet: Any,
+    outlet: Any,
+    totals: Any,
+    tables: Any,
+    moves: Any,
+    shifts: Any,
+    counts: Any,
+    terms: Any,
+    buffers: Any,
+) -> None:
+    """One stage: add each plane's registers `results` to `totals`, or else to `outlet`.
+
+    `inlet` and `outlet` are pooled covariances, (pairs, results, entries). The arguments from
+    `tables` on are working memory. `buffers` is (pairs that take each step together, registers,
+    slots). A step that opens a level reads copies, laid out for its windows, in the last two.
+    """
+    last, spare = len(shapes) - 1, buffers.shape[1] - 2
+    for plane in range(len(planes)):
+        for level in range(len(shapes)):
+            if _repeats(planes[plane], shapes, level):
+                for column in range(4):
+                    counts[level, column] = counts[level - 1, column]
+                continue
+            counts[level, SLOTS], copied = _lay_out(
+                planes[plane], data, level, shapes[level], tables[level], shifts[level]
+            )
+            counts[level, COPIED], counts[level, TABLES] = copied, level
+            counts[level, STRAYS] = _plan_copy(
+                tables[level, 2], copied, moves[level, 0], moves[level, 1]
+            )
+
+        # Put each input's terms in the order of this plane's slots, once for all its pairs.
+        for row in range(len(terms)):
+            side = 0 if row < len(left) else 1
+            source, done = left[row] if side == 0 else right[row - len(left)], 0
+            for step in range(len(steps)):
+                level, pixels = counts[steps[step, LEVEL], TABLES], 1
+                for size in shapes[level]:
+                    pixels *= size
+                count = -(-counts[level, SLOTS] // BLOCK) * BLOCK
+                for term in range(steps[step, TERMS]):
+                    start = steps[step, TERM_START] + term * (pixels + 1)
+                    _gather(terms[row, done:], source[start:], tables[level, side, :count])
+                    done += count
+
+        for first in range(0, pairs.shape[1], len(buffers)):
+            batch, done = min(len(buffers), pairs.shape[1] - first), 0
+            for step in range(len(steps)):
+                level = counts[steps[step, LEVEL], TABLES]
+                count = -(-counts[level, SLOTS] // BLOCK) * BLOCK
+                for pair in range(batch):
+                    for copy in range(steps[step, COPIES]):
+                        register = steps[step, FIRST_COPIED] + copy
+                        padded, k = buffers[pair, spare + copy, BLOCK:], buffers[pair, register]
+                        if level == 0:
+                            k = inlet[first + pair, register - results[0]]
+                        copied, strays = counts[level, COPIED], counts[level, STRAYS]
+                        _copy(padded, k, moves[level, 0], copied, moves[level, 1], strays)
+                    arguments = (
+                        count,
+                        _at(buffers[pair], BLOCK),
+                        _at(places, steps[step, PLACES]),
+                        _at(shifts, level * shifts.shape[1]),
+                        _at(terms, pairs[0, first + pair] * terms.shape[1] + done),
+                        _at(terms, (len(left) + pairs[1, first + pair]) * terms.shape[1] + done),
+                        _at(constants, steps[step, CONSTANTS]),
+                    )
+                    _call(steps[step, ADDRESS], arguments)
+                done += count * steps[step, TERMS]
+            for pair in range(batch):
+                for result in range(len(results)):
+                    k, count = buffers[pair, results[result], BLOCK - 1 :], counts[last, SLOTS]
+                    if len(outlet):
+                        pooled, index = outlet[first + pair, result, BLOCK - 1 :], tables[last]
+                        for slot in range(count):
+                            pooled[index[0, slot]] += k[index[2, slot]]
+                    else:
+                        totals[result, first + pair] += _total(k[1 : 1 + count])
+
+
+@njit(fastmath={"reassoc"}, no_cpython_wrapper=True, **_OPTIONS)
+def _total(values: Any) -> float:
+    total = 0.0
+    for slot in range(len(values)):
+        total += values[slot]
+    return total
+
+
+def head(
+    steps: Any,
+    constants: Any,
+    places: Any,
+    kernels: Any,
+    left: Any,
+    right: Any,
+    results: Any,
+    spread: Any,
+    buffers: Any,
+) -> None:
+    """Apply the steps to `kernels` in place, a row at a time.
+
+    `right` is (terms, columns), with columns made up to whole blocks.
+    """
+    columns = buffers.shape[1]
+    for row in range(len(left)):
+        for result in range(len(results)):
+            _assign(buffers[results[result]], kernels[result, row], kernels.shape[2])
+        for step in range(len(steps)):
+            start = steps[step, TERM_START]
+            for term in range(steps[step, TERMS]):
+                value = real(left[row, start + term])
+                for column in range(0, columns, WIDTH):
+                    store(spread, term * columns + column, value)
+            arguments = (
+                columns,
+                _at(buffers, 0),
+                _at(places, steps[step, PLACES]),
+                0,
+                _at(spread, 0),
+                _at(right, start * columns),
+                _at(constants, steps[step, CONSTANTS]),
+            )
+            _call(steps[step, ADDRESS], arguments)
+        for result in range(len(results)):
+            _assign(kernels[result, row], buffers[results[result]], kernels.shape[2])
+
+
+@_inner
+def _assign(target: Any, source: Any, count: int) -> None:
+    for slot in range(count):
+        target[slot] = source[slot]
+
+
+def _compiled(function: Any, arrays: str) -> Any:
+    """Compile for C-ordered arrays, each written as NumPy's code for its type and then its rank.
+
+    The code r is DTYPE.
+    """
+    kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
+    arguments = (types.Array(getattr(types, kinds[a[0]]), int(a[1]), "C") for a in arrays.split())
+    return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
+
+
+run_body = _compiled(body, "q2 r1 q1 q2 q4 i1 r2 r2 q2 q1 r3 r3 d2 I3 I3 q2 q2 r2 r3")
+run_head = _compiled(head, "q2 r1 q1 r3 r2 r2 q1 r2 r2")

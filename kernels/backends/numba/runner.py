@@ -1,0 +1,252 @@
+"""The default on a CPU: generated SIMD steps, fused for each pair of inputs by loops.py."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.kernels.backends import packing, runner
+from widelimit.kernels.backends.numba import source as numba_source
+from widelimit.kernels.backends.numba.source import Operation
+from widelimit.kernels.compiler.graph import Node
+from widelimit.kernels.compiler.plan import Placed, Plan, row_length
+from widelimit.kernels.compiler.stages import PACKED_PARTS, Part, Route
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support import cache
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.formulas.printing import LARGEST_UNROLLED_FILTER, is_long
+from widelimit.kernels.support.formulas.steps import KERNEL
+
+FUSED_SLOTS = 128
+_BYTES_IN_A_TILE = 2**24  # of terms, which should stay in the last-level cache
+_BYTES_AT_MOST = 2**27
+_BYTES_KEPT = 2**26  # of pooled covariances
+_WORK_IN_A_CALL = 2**30  # a fraction of a second, so that Ctrl-C is prompt
+_LARGEST_TILE = 128
+_MANY_TERMS = 64
+_LONGEST_RUN = 9  # one more than the narrowest block
+
+
+@functools.cache
+def _text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def load(source: str) -> ModuleType:
+    """Numba would not notice a change to lanes.py, whose code it compiles into every module.
+
+    Nor to the registers' width: told to compile for a generic CPU, it takes all CPUs for the same.
+    """
+    return cache.load(source, depends_on=f"{_text('lanes.py')}{_floats_in_a_register()}")
+
+
+@functools.cache
+def _floats_in_a_register() -> int:
+    with cache.compiling:  # this imports Numba
+        from widelimit.kernels.backends.numba import lanes
+
+        return lanes.in_a_register("float32")
+
+
+@functools.cache
+def _loops(dtype: np.dtype) -> ModuleType:
+    return load(cache.for_dtype(_text("loops.py"), dtype.name))
+
+
+def _groups(steps: Sequence[Placed], slots: Sequence[int] = ()) -> Iterator[list[Placed]]:
+    """Each step alone, but a filter shares its loop with a closed-form activation that follows.
+
+    One waits on loads and the other on multiplications. Small planes would not repay compiling.
+    """
+    nodes = [list(own) for _, own in itertools.groupby(steps, lambda placed: placed.node)][::-1]
+    while nodes:
+        own = nodes.pop()
+        node = own[0].node
+        large = isinstance(node.layer, nn.Filtered) and slots and slots[node.level] >= FUSED_SLOTS
+        if large and nodes and all(map(_is_short_map, nodes[-1])):
+            yield own + nodes.pop()
+        else:
+            yield from ([placed] for placed in own)
+
+
+def _is_short_map(placed: Placed) -> bool:
+    node, step, _ = placed
+    return isinstance(node.layer, nn.Activation) and not step.table and not is_long(step.formula)
+
+
+class _Loop(NamedTuple):
+    source: str  # it depends on the rules, not on variances or image sizes
+    registers: list[int]  # -2 and -1 are the copies that windows read
+    constants: list[float]
+    copied: list[int]
+
+
+def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
+    operations, terms = [], 0
+    copied: list[int] = []
+    registers: dict[int, int] = {}
+    values: list[float] = []
+    for node, step, _ in group:
+        size = math.prod(window.positions for window in node.windows)
+        run = _run(node)
+        small = "filter_size" in step.constants and size <= LARGEST_UNROLLED_FILTER * run
+        reads = len(copied) - 2 if node.windows else step.source
+        copied += [step.source] * bool(node.windows)
+        source, target, other = (
+            registers.setdefault(register, len(registers))
+            for register in (reads, step.target, reads if step.other is None else step.other)
+        )
+        unrolled, run = (size, run) if small else (None, 1)
+        operations.append(
+            Operation(step.formula, unrolled, run, source, target, other, terms, len(values))
+        )
+        values += step.values
+        terms += step.terms
+    # What an activation leaves in the registers below KERNEL is of use to it alone.
+    kept = {registers[s.target] for _, s, _ in group if s.target >= KERNEL or len(group) == 1}
+    text = numba_source.source(tuple(operations), tuple(sorted(kept)), dtype)
+    return _Loop(text, list(registers), values, copied)
+
+
+def _run(node: Node) -> int:
+    if not isinstance(node.layer, nn.Filtered) or node.layer.filter_var is not None:
+        return 1
+    last = node.windows[-1]
+    return last.span if last.stride == 1 and last.span <= _LONGEST_RUN else 1
+
+
+def listing(plan: Plan) -> runner.Listing:
+    stages = Route(plan, staged=True).stages
+    groups = [group for stage in stages for group in _groups(stage.steps, stage.planes.slots)]
+    groups += _groups(plan.head)
+    return runner.numbered(groups, lambda group: _loop(group, plan.dtype).source)
+
+
+class _Program(NamedTuple):
+    """What loops.py reads."""
+
+    steps: Array
+    constants: Array
+    registers: Array
+
+    def on(self, buffers: Array) -> tuple[Array, Array, Array]:
+        *_, count, length = buffers.shape
+        return self.steps, self.constants, self.registers % count * length
+
+
+def _compile(groups: Iterable[list[Placed]], dtype: np.dtype) -> _Program:
+    table: list[tuple[int, ...]] = []
+    values: list[float] = []
+    registers: list[int] = []
+    address = functools.cache(lambda text: load(text).step.address)
+    for group in groups:
+        loop, (node, _, span) = _loop(group, dtype), group[0]
+        terms = sum(step.terms for _, step, _ in group), span.start
+        copies = min(loop.copied, default=0), len(loop.copied)
+        table.append(
+            (address(loop.source), len(values), len(registers), *terms, node.level, *copies)
+        )
+        values += loop.constants
+        registers += loop.registers
+    return _Program(
+        np.array(table, np.int64).reshape(-1, 8),
+        np.array(values, dtype),
+        np.array(registers, np.int64),
+    )
+
+
+def aligned(rows: int, columns: int, dtype: np.dtype, make: Any = np.zeros) -> Array:
+    """An array that starts on a cache line: a vector that straddles two costs double."""
+    spare: Array = make(rows * columns + 64, dtype)
+    start = -spare.ctypes.data % 64 // dtype.itemsize
+    return spare[start : start + rows * columns].reshape(rows, columns)
+
+
+class Runner(runner.Runner):
+    computes_gaps = True
+
+    def __init__(self, plan: Plan) -> None:
+        self.dtype = dtype = plan.dtype
+        self.route, self._loops = Route(plan, staged=True), _loops(dtype)
+        stages = self.route.stages
+        self._bodies = [_compile(_groups(s.steps, s.planes.slots), dtype) for s in stages]
+        self._head = _compile(_groups(plan.head), dtype)
+        self._pack = functools.lru_cache(PACKED_PARTS)(packing.pack)
+        self._head_terms = row_length(plan.head)
+        self._registers, self._results = plan.registers, np.array(plan.results, np.int64)
+
+        terms = max([1, *(stage.term_slots for stage in stages)])
+        pairs_of_rows = 2 * terms * dtype.itemsize
+        # Laying out an input's terms costs several pairs, so a small tile is the worse evil.
+        fits = max(_BYTES_IN_A_TILE // pairs_of_rows, min(_BYTES_AT_MOST // pairs_of_rows, 32))
+        kept = sum(stage.kept for stage in stages) * len(plan.results) * dtype.itemsize
+        pairs = min(_WORK_IN_A_CALL // (self.route.work or 1), _BYTES_KEPT // (kept or 1))
+        self.tile = max(min(fits, math.isqrt(pairs), _LARGEST_TILE), 1)
+        # Where terms far outweigh the registers, pairs take each step together and share them.
+        slots = max([1, *(max(stage.planes.slots) for stage in stages)])
+        self.square, self._together = (4, 16) if terms > _MANY_TERMS * slots else (2, 1)
+
+    def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
+        loops, results, block = self._loops, self._results, self._loops.BLOCK
+        count, together = pairs.shape[1], min(self._together, pairs.shape[1])
+        totals, inlet = np.zeros((len(results), count)), np.zeros((0, 0, 0), self.dtype)
+        for stage, planes, program in zip(self.route.stages, part, self._bodies, strict=True):
+            table, data = self._pack(planes)
+            slots, steps = (packing.most_slots(table) // block + 2) * block, program.steps
+            positions = table[0, ..., packing.SPAN].prod(axis=0).max()
+            term_slots = slots[steps[:, loops.LEVEL]] @ steps[:, loops.TERMS]
+            buffers = aligned(together * (self._registers + 2), slots.max() + 2 * block, self.dtype)
+            buffers = buffers.reshape(together, -1, buffers.shape[1])
+            kept = (count * bool(stage.kept), len(results), stage.kept + 2 * block)
+            outlet = np.zeros(kept, self.dtype)
+            loops.run_body(
+                *(*program.on(buffers), np.array(stage.shapes, np.int64), table, data),
+                *(left, right, pairs, results, inlet, outlet, totals),
+                np.empty((len(slots), 3, slots.max()), np.uint32),
+                np.empty((len(slots), 2, 2 * slots.max()), np.uint32),
+                np.empty((len(slots), positions), np.int64),
+                np.empty((len(slots), 4), np.int64),
+                aligned(len(left) + len(right), term_slots, self.dtype, np.empty),
+                buffers,
+            )
+            inlet = outlet
+        return totals
+
+    def head(self, kernels: Array, left: Array, right: Array) -> Array:
+        most_terms = self._head.steps[:, self._loops.TERMS].max(initial=0)
+        columns = len(right) + -len(right) % self._loops.BLOCK
+        by_term = aligned(right.shape[1], columns, self.dtype)
+        by_term[:, : len(right)] = right.T
+        buffers = aligned(self._registers, columns, self.dtype)
+        self._loops.run_head(
+            *(*self._head.on(buffers), kernels, left, by_term, self._results),
+            aligned(most_terms, columns, self.dtype),
+            buffers,
+        )
+        return kernels
+
+    def body_bytes(self, inputs: int, pairs: int) -> int:
+        block, results = self._loops.BLOCK, len(self._results)
+        sizes, inlet = [0], 0
+        for stage in self.route.stages:
+            slots = [count + 2 * block for count in stage.planes.most_slots]
+            terms = inputs * sum(step.terms * slots[node.level] for node, step, _ in stage.steps)
+            registers = min(self._together, pairs) * (self._registers + 2)
+            outlet = pairs * results * (stage.kept + 2 * block) if stage.kept else 0
+            reals = terms + registers * (max(slots) + 2 * block) + inlet + outlet
+            positions = max(math.prod(w.positions for w in p.node.windows) for p in stage.steps)
+            sizes.append(
+                reals * self.dtype.itemsize + len(slots) * (28 * max(slots) + 8 * positions)
+            )
+            inlet = outlet
+        # A stage's buffers are still held while the next one's are made.
+        return sum(sorted(sizes)[-2:]) + 8 * results * pairs
+
+    def head_bytes(self, height: int, width: int) -> int:
+        columns: int = width + self._loops.BLOCK
+        return (2 * self._head_terms + self._registers) * columns * self.dtype.itemsize

@@ -1,0 +1,1 @@
+"""From the recursion to steps on planes of pixel pairs, which the back ends run."""

@@ -1,0 +1,126 @@
+"""Check the arrays that users pass in, without copying them."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from widelimit.kernels.model.layers import MAX_PIXEL_AXES, MAX_PIXELS
+from widelimit.kernels.model.network import Network, check_input_shape
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array, pieces
+from widelimit.kernels.support.errors import InputError, shown, whole_number
+
+MAX_REPEATED_VALUES = 2**36  # in a view; reading them once takes minutes
+_MOST_AXES = MAX_PIXEL_AXES + 2
+_SCALARS = (numbers.Number, np.generic, str, bytes)
+
+
+def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
+    """`x` as a finite, real array of shape (count, *pixels, channels) that suits the network.
+
+    A CuPy array stays where it is.
+    """
+    check_convertible(x, name)
+    try:
+        array: Array = devices.of(x).asarray(x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers; its dtype is {array.dtype}")
+    if array.size == 0:
+        raise InputError(f"{name} is empty: its shape is {array.shape}")
+    if not 2 <= array.ndim <= _MOST_AXES:
+        raise InputError(
+            f"{name} has shape {array.shape}, but inputs are (count, *pixels, channels) with 0 to "
+            f"{MAX_PIXEL_AXES} pixel axes. One vector is {name}[None]; scalars are {name}[:, None]"
+        )
+    if math.prod(array.shape[1:-1]) > MAX_PIXELS:
+        raise InputError(f"{name} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels")
+    if network is not None:
+        check_input_shape(network, array.shape, name)
+    if array.size > MAX_REPEATED_VALUES and _repeats_values(array):
+        raise InputError(
+            f"{name} is a view that repeats its values, {array.size:,} in all; the limit for such "
+            f"a view is {MAX_REPEATED_VALUES:,}. Give each input and each channel once"
+        )
+    if array.dtype.kind == "f":
+        _check_finite(array, name)
+    return array
+
+
+def check_convertible(values: object, name: str) -> None:
+    """Refuse what `asarray` would strip of a mask, or could not hold: lists may share rows."""
+    count, first = 1, values
+    for _ in range(_MOST_AXES):
+        if _is_nested(first) and len(first):
+            count, first = count * len(first), first[0]
+    size = count * getattr(first, "nbytes", 8)
+    if first is not values and size > hardware.FEW_BYTES:
+        hardware.require_memory(size, f"{name}, as an array,", "Give fewer or smaller rows")
+    if _has_masked(values, _MOST_AXES):
+        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+
+
+def _is_nested(values: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(values, Sequence) and not isinstance(values, str | bytes | memoryview)
+
+
+def _has_masked(values: object, depth: int) -> bool:
+    if not (depth and _is_nested(values)):
+        return bool(np.ma.is_masked(values))
+    if all(issubclass(kind, _SCALARS) for kind in set(map(type, values))):
+        return False
+    return any(_has_masked(row, depth - 1) for row in values)
+
+
+def _repeats_values(array: Array) -> bool:
+    """Whether it is larger than the memory that it spans, as after `broadcast_to`."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return array.nbytes > array.itemsize + sum((size - 1) * abs(step) for size, step in axes)
+
+
+def as_input_shape(input_shape: Any, network: Network | None = None) -> tuple[int, ...]:
+    """The shape of one input."""
+    sizes = input_shape if isinstance(input_shape, Sequence | np.ndarray) else [input_shape]
+    shape = tuple(whole_number("each size in input_shape", size, most=2**20) for size in sizes)
+    if not shape:
+        raise InputError(f"input_shape must be (*pixels, channels); got {shown(input_shape)}")
+    if network is not None:
+        check_input_shape(network, (2, *shape), "a pair of inputs")
+    return shape
+
+
+def real_type(dtype: DTypeLike) -> np.dtype:
+    try:
+        if np.dtype(dtype) in (np.float64, np.float32):
+            return np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise InputError(f"dtype must be 'float64' or 'float32'; got {shown(dtype)}")
+
+
+def _check_finite(array: Array, name: str) -> None:
+    xp = devices.of(array)
+    if xp is np and 0 in array.strides:  # a broadcast value is read once
+        array = array[tuple(slice(None if step else 1) for step in array.strides)]
+    for piece in pieces(array.shape, 2**20 * devices.shares(xp)):
+        finite = xp.isfinite(array[piece])
+        if not finite.all():
+            within = np.unravel_index(int(finite.argmin()), finite.shape)
+            index = [span.start + int(at) for span, at in zip(piece, within, strict=True)]
+            value = "NaN" if xp.isnan(array[tuple(index)]) else "infinite"
+            raise InputError(f"{name}{index} is {value}; inputs must be finite")
+
+
+def like_training(x: ArrayLike, name: str, training: Array) -> Array:
+    inputs, shape = as_inputs(devices.on_host(x), name), training.shape
+    if inputs.shape[1:] != shape[1:]:
+        raise InputError(
+            f"{name} has shape {inputs.shape} and the training inputs have shape {shape}; they "
+            "must agree after the first axis"
+        )
+    return inputs

@@ -1,0 +1,1 @@
+"""The covariance recursion of a network, its NTK, and the plain executor that runs it."""

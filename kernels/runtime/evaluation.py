@@ -1,0 +1,183 @@
+"""A plan on a back end: inputs to terms, and two blocks of terms to a block of the kernel."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.kernels.backends import runner
+from widelimit.kernels.compiler.plan import Plan, row_length
+from widelimit.kernels.compiler.stages import Part
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.runtime import workload
+from widelimit.kernels.runtime.variances import Variances
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.formulas import array_code
+from widelimit.kernels.support.progress import Progress
+
+MATRIX_TILE = 512  # for the work that is done on matrices: inputs without pixels, and the head
+_VALUES_IN_A_PASS = 2**16  # of inputs, when computing their variances
+_TERMS_IN_A_PASS = 2**20
+
+
+class Inputs(NamedTuple):
+    x: Array
+    numbers: Array  # equal for an input on both sides of the kernel, and otherwise all different
+
+    def part(self, rows: slice) -> "Inputs":
+        return Inputs(self.x[rows], self.numbers[rows])
+
+
+class Terms(NamedTuple):
+    """What the back end needs to know of each input in a block."""
+
+    body: Array
+    head: Array
+    variances: Array  # of the output; see Job.knows_variances
+
+
+def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
+    # A vector is read once, and from then on is a single number.
+    values = max(math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 8), *plan.slots, 1)
+    terms = plan.term_slots + row_length(plan.head) + 1
+    shares = devices.shares(xp)
+    return max(min(_VALUES_IN_A_PASS * shares // values, _TERMS_IN_A_PASS * shares // terms), 1)
+
+
+class Job:
+    """Terms and partial results stay in the back end's own memory."""
+
+    def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
+        self.plan, self.xp = plan, devices.for_backend(backend)
+        self.runner: runner.Runner = runner.module(backend).Runner(plan)
+        workload.require_end_of_pair(plan.graph, self.runner)
+        self.threads = devices.threads(self.xp)
+        self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
+        # A map after pooling needs each input's whole pooled variance, not one plane's.
+        needs = any(isinstance(n.layer, nn.Activation | nn.LayerNorm) for n in plan.graph.head)
+        self.pooled = plan.crosses_pixels and (needs or diagonal)
+        self.part_size = inputs_in_a_pass(plan, self.xp)
+        if self.pooled:
+            self.part_size = min(self.part_size, self.runner.tile)
+        self._pairs = functools.lru_cache(8)(functools.partial(_pairs, self.xp, self.runner.square))
+
+    def variances(self, inputs: Inputs) -> tuple[Variances, Terms]:
+        variances = Variances(self.plan, *inputs, self.xp)
+        body = variances.body()
+        if self.pooled:
+            pairs = self.xp.tile(self.xp.arange(len(body)), (2, 1))
+
+            def one_part(part: Part) -> Any:
+                with np.errstate(all="ignore"):
+                    return self.runner.body(part, body, body, pairs)[0]
+
+            parts = self.runner.route.parts()
+            with np.errstate(all="ignore"):
+                total = sum(hardware.in_parallel(one_part, parts, self.threads))
+            variances.k = self.xp.maximum(total, 0)
+        head = variances.head()
+        return variances, Terms(body, head, variances.output)
+
+    def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
+        plan, count = self.plan, len(inputs.x)
+        terms = Terms(
+            self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
+            self.xp.empty((count, row_length(plan.head)), plan.dtype),
+            self.xp.empty(count),
+        )
+
+        def one_part(part: slice) -> None:
+            for whole, found in zip(terms, self.variances(inputs.part(part))[1], strict=True):
+                whole[part] = found
+
+        for _ in hardware.in_parallel(one_part, slices(0, count, self.part_size), self.sharers):
+            bar.advance(0)
+        return terms
+
+    @property
+    def knows_variances(self) -> bool:
+        """Whether those in its terms are the kernel's diagonal, found with no pair of inputs."""
+        return not self.plan.tangent and (self.pooled or not self.plan.crosses_pixels)
+
+    @property
+    def sharers(self) -> int:
+        """How many threads may call `variances`. One that is long has threads of its own."""
+        return 1 if self.pooled and self.runner.route.part_count > 1 else self.threads
+
+    def fill(self, out: Array, left: Terms, right: Terms, bar: Progress) -> None:
+        """Write one block of the kernel; of a block with itself, at least the upper triangle."""
+        plan, xp, same = self.plan, self.xp, left is right
+        readout = self._readout(left.body, right.body, bar) if plan.body else None
+
+        def one_tile(tile: tuple[slice, slice]) -> int:
+            rows, columns = tile
+            with np.errstate(all="ignore"):
+                if readout is None:
+                    k = array_code.input_kernel(left.body[rows], right.body[columns])[None]
+                    k = xp.concatenate([k, xp.zeros_like(k)]) if plan.tangent else k
+                else:
+                    k = readout[:, rows, columns].astype(plan.dtype, order="C")
+                k = self.runner.head(k, left.head[rows], right.head[columns])[-1]
+                if k.dtype != plan.result_dtype:  # on the host, since a GPU would flush to 0
+                    k = xp.asarray(devices.on_host(k).astype(plan.result_dtype))
+            if not xp.isfinite(k).all():
+                raise InputError(
+                    f"the kernel is too large for {plan.result_dtype}. Bring the inputs, variances "
+                    "and projection weights nearer to 1"
+                )
+            out[tile] = k if devices.of(out) is xp else devices.on_host(k)
+            height, width = k.shape
+            return int(height * (height + 1) // 2 if same and rows == columns else height * width)
+
+        tiles = _tiles(len(left.head), len(right.head), self.matrix_tile, upper=same)
+        for pairs in hardware.in_parallel(one_tile, tiles, self.threads):
+            bar.advance(pairs * (readout is None))
+
+    def body_tile(self, longest: int) -> int:
+        """Even tiles of a block, and enough of them that no thread is left idle at the end."""
+        tasks_wanted, parts = 4 * (self.threads - 1), self.runner.route.part_count
+        cuts = max(-(-longest // self.runner.tile), -(-tasks_wanted // (2 * parts)))
+        return min(max(-(-longest // cuts), 2), self.runner.tile)
+
+    def _readout(self, left: Array, right: Array, bar: Progress) -> Any:
+        same, route = left is right, self.runner.route
+
+        def one_task(task: tuple[Part, slice, slice]) -> tuple[slice, slice, Array, Array]:
+            part, rows, columns = task
+            upper = same and rows == columns
+            pairs = self._pairs(rows.stop - rows.start, columns.stop - columns.start, upper)
+            with np.errstate(all="ignore"):
+                sums = self.runner.body(part, left[rows], right[columns], pairs)
+            return rows, columns, pairs, sums
+
+        size = self.body_tile(max(len(left), len(right)))
+        tasks = (
+            (part, *tile)
+            for part in route.parts()
+            for tile in _tiles(len(left), len(right), size, upper=same)
+        )
+        total = self.xp.zeros((len(self.plan.results), len(left), len(right)))
+        # Results arrive in the order of the tasks, so the sum does not depend on the threads.
+        for rows, columns, pairs, sums in hardware.in_parallel(one_task, tasks, self.threads):
+            with np.errstate(all="ignore"):
+                total[:, rows, columns][:, pairs[0], pairs[1]] += sums
+            bar.advance(pairs.shape[1])
+        return total
+
+
+def _pairs(xp: Any, square: int, height: int, width: int, upper: bool) -> Any:
+    """Squares of pairs come together, so that a few inputs' terms stay in the nearest cache."""
+    wanted = np.ones((height, width), bool)
+    pairs = np.array(np.nonzero(np.triu(wanted) if upper else wanted))
+    return xp.asarray(pairs.take(np.lexsort(pairs // square), axis=1))
+
+
+def _tiles(height: int, width: int, size: int, *, upper: bool) -> Iterator[tuple[slice, slice]]:
+    for rows, columns in itertools.product(slices(0, height, size), slices(0, width, size)):
+        if not upper or columns.start >= rows.start:
+            yield rows, columns

@@ -1,0 +1,91 @@
+"""The exact kernel as the source of tiles, for stores, clusters and posteriors."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.compiler.plan import Plan
+from widelimit.kernels.model.inputs import real_type
+from widelimit.kernels.model.network import Network, require_numbers
+from widelimit.kernels.runtime import gram, memory, workload
+from widelimit.kernels.runtime.covariance import Covariance, Rows
+from widelimit.kernels.runtime.evaluation import Inputs, Job
+from widelimit.kernels.runtime.fitting import fitted_plan
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning, one_of
+from widelimit.kernels.support.progress import Report
+
+
+@dataclass(frozen=True)
+class Exact(Covariance):
+    """A back end of "auto" is resolved where each tile is computed."""
+
+    net: Network
+    backend: str
+    dtype: np.dtype
+    tangent: bool = False
+
+    def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
+        sides = [*map(_numbered, [left] if left.first == right.first else [left, right])]
+        backend = devices.resolve(self.backend)
+        return gram.between(
+            self.net, sides, np, backend, self.dtype, report, tangent=self.tangent, progress=False
+        )
+
+    def diagonal(self, rows: Rows, progress: bool) -> Array:
+        backend = devices.resolve(self.backend)
+        return gram.diagonal(self.net, _numbered(rows), backend, self.dtype, progress=progress)
+
+    def work(self, shape: tuple[int, ...]) -> float:
+        one_of("backend", self.backend, devices.BACKENDS)
+        graph = Graph(self.net, shape, crop=True)
+        workload.require_end(graph, 1)
+        power = 2 if Plan(graph, self.dtype, tangent=self.tangent).crosses_pixels else 1
+        layers = sum(math.prod(node.shape) ** power for node in graph.nodes)
+        return float(layers + math.prod(shape) / 32)
+
+    def working_bytes(self, rows: Rows) -> int:
+        backend = devices.resolve(self.backend)
+        if backend == "cupy":
+            return 0
+        graph, sides = Graph(self.net, rows.x.shape[1:], crop=True), [_numbered(rows)]
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the job warns
+            plan = fitted_plan(
+                graph, sides, self.dtype, backend, tangent=self.tangent, progress=False
+            )
+        return memory.working_bytes(
+            Job(plan, backend), [len(rows.x)] * 2, gram.block_size(plan, np)
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {"kernel": "ntk" if self.tangent else "nngp"}
+
+    def warn_of_errors(self, sides: list[Rows]) -> None:
+        graph = Graph(self.net, sides[0].x.shape[1:], crop=True)
+        inputs = [*map(_numbered, sides)]
+        with hardware.using(None):
+            fitted_plan(graph, inputs, self.dtype, "numba", tangent=self.tangent, progress=False)
+
+
+def _numbered(rows: Rows) -> Inputs:
+    return Inputs(rows.x, rows.first + np.arange(len(rows.x)))
+
+
+def covariance_of(net: Any, backend: str, dtype: DTypeLike) -> Covariance:
+    """The exact kernel of a network. Random networks are left as they are, but for the options."""
+    real = real_type(dtype)
+    require_numbers(net.net if isinstance(net, Covariance) else net)
+    if not isinstance(net, Covariance):
+        return Exact(net, backend, real)
+    options = {"backend": backend} if backend != "auto" else {}
+    changed: Any = net
+    found: Covariance = replace(
+        changed, **options | ({"dtype": real} if real != np.float64 else {})
+    )
+    return found

@@ -1,0 +1,61 @@
+"""What every kernel obeys. These checks are cheap, and catch what the estimates of error miss."""
+
+import warnings
+
+import numpy as np
+import sympy as sp
+
+from widelimit.kernels.model.functions.intervals import largest_size
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import AccuracyWarning
+
+_BOUND_SLACK = 1e-4
+_MOST_ENTRIES = 2**16  # of a block that is checked whole; of a larger one, evenly spread rows are
+
+
+def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
+    """After an activation with |phi| <= b, no variance is above b^2."""
+    size = largest_size(function)
+    if size < np.inf and (largest := float(variances.max())) > size * size * (1 + _BOUND_SLACK):
+        _warn(f"{label} gave a variance of {largest:.6g}, though its size is at most {size:.6g}")
+
+
+def check_diagonal(diagonal: Array, variances: Array | None, tolerance: float) -> None:
+    """It is not negative, and equals each input's own variance where that is known."""
+    if variances is None:
+        if (least := float(diagonal.min())) < 0:
+            _warn(f"its diagonal has the negative entry {least:.6g}")
+        return
+    diagonal = _beside(diagonal, variances)
+    excess = abs(diagonal - variances) - tolerance * variances
+    if excess.max() > 0:
+        found, own = (float(each[int(excess.argmax())]) for each in (diagonal, variances))
+        _warn(f"its diagonal has {found:.12g} for a variance of {own:.12g}")
+
+
+def check_entries(block: Array, rows: Array, columns: Array, tolerance: float) -> None:
+    """Cauchy-Schwarz, given the diagonal at the block's rows and at its columns."""
+    step = 1 + block.size // _MOST_ENTRIES
+    left, right = (abs(_beside(side, block)) ** 0.5 for side in (rows[::step], columns))
+    sizes, bounds = abs(block[::step]).ravel(), (left[:, None] * right).ravel()
+    excess = sizes - bounds * (1 + tolerance)
+    if excess.max() > 0:
+        size, bound = (float(each[int(excess.argmax())]) for each in (sizes, bounds))
+        _warn(f"an entry has size {size:.12g}, and its variances allow {bound:.12g}")
+
+
+def _beside(array: Array, other: Array) -> Array:
+    """On the same device."""
+    xp = devices.of(other)
+    moved: Array = devices.on_host(array) if xp is np else xp.asarray(array)
+    return moved
+
+
+def _warn(fault: str) -> None:
+    warnings.warn(
+        f"the kernel lost its accuracy to rounding: {fault}. Use float64, and bring the inputs and "
+        "variances nearer to 1",
+        AccuracyWarning,
+        stacklevel=3,
+    )

@@ -1,0 +1,1 @@
+"""SymPy rules on their way to code: their symbols, lowering, printing and steps."""

@@ -1,0 +1,1 @@
+"""Finite networks with explicit weights. They share no arithmetic with the kernels."""

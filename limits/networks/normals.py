@@ -1,0 +1,56 @@
+"""Standard normals for many networks, reproducible from a seed.
+
+Networks are drawn in blocks, each from its own stream, and a block's size depends on the number
+of weights alone. So network m of a seed is the same whatever the inputs, the number of draws, the
+number of threads and the back end.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.kernels.support import cache, devices
+from widelimit.kernels.support.arrays import Array
+
+_NORMALS_IN_A_BLOCK = 2**19
+_LARGEST_BLOCK = 128
+
+
+class Block(NamedTuple):
+    seed: int
+    number: int
+    draws: int
+
+    def generator(self) -> np.random.Generator:
+        stream = np.random.SeedSequence(self.seed, spawn_key=(self.number,))
+        return np.random.Generator(np.random.SFC64(stream))  # NumPy's fastest
+
+    def normals(self, count: int, dtype: np.dtype) -> Array:
+        """`count` for each draw. The two dtypes give unrelated numbers."""
+        if dtype == np.float64:
+            return self.generator().standard_normal((self.draws, count))
+        sampler = cache.load_file(Path(__file__).with_name("box_muller.py"))
+        total = self.draws * count
+        normals = np.empty((-(-total // (2 * sampler.STREAMS)), 2, sampler.STREAMS), np.float32)
+        sampler.fill(self.generator().bit_generator.random_raw((4, sampler.STREAMS)), normals)
+        return normals.reshape(-1)[:total].reshape(self.draws, count)
+
+
+def uniforms(keys: Array, start: int, count: int) -> Any:
+    """Numbers `start` onwards of an endless uniform stream for each normal in the column `keys`.
+
+    Dropout needs a mask for every input, however the inputs are batched. This is SplitMix64
+    (Steele, Lea and Flood 2014), whose nth number can be had without those before it.
+    """
+    counters = devices.of(keys).arange(start + 1, start + count + 1, dtype=np.uint64)
+    bits = keys.astype(np.float64, order="C").view(np.uint64)
+    bits = bits + counters * np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
+    return (bits ^ (bits >> np.uint64(31))) / 2.0**64
+
+
+def block_size(normals: int) -> int:
+    """How many networks of that many weights share a stream."""
+    return min(max(_NORMALS_IN_A_BLOCK // max(normals, 1), 1), _LARGEST_BLOCK)

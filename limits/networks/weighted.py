@@ -1,0 +1,123 @@
+"""A finite layer with weights (Eq. 1 and 4), batched over draws."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support import cache, devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks import operations
+
+_CONVOLUTION = Path(__file__).with_name("convolution.py")
+_MANY_ROWS = 128  # enough to repay a few calls for each draw
+# Patches may be equal, so their Gram matrix's diagonal is raised by a share. By bytes in a float.
+_JITTER = {8: 1e-10, 4: 1e-6}
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A layer whose weights are standard normals times `weight_std`."""
+
+    weight_std: Array  # for each filter position
+    bias_std: float
+    patches: Array | None
+    positions: int
+    fan_in: int
+    copies: int  # of the filter: 1, or one for each position
+    rows: int  # of each weight matrix; see FiniteNetwork's `span`
+    width: int
+
+    @property
+    def normals(self) -> int:
+        return self.copies * (self.rows + 1) * self.width
+
+    def scaled_patches(self, y: Array) -> Array:
+        """What the standard normals multiply. Scaling this is cheaper than scaling the weights."""
+        uniform = (self.weight_std == self.weight_std[0]).all()
+        if uniform:
+            y = y * float(self.weight_std[0])
+        if self.patches is not None:
+            y = operations.gather(self.patches, y)
+        if not uniform:
+            y *= devices.of(y).asarray(self.weight_std[:, None], y.dtype)
+        return y.reshape(*y.shape[:3], -1)
+
+    def apply(self, features: Array, normals: Array) -> Array:
+        draws, inputs = len(normals), features.shape[1]
+        parameters = normals.reshape(draws, self.copies, self.rows + 1, self.width)
+        weights, biases = parameters[:, :, :-1], parameters[:, :, -1:]
+        shared = self.copies == 1
+        rows = (
+            features.reshape(len(features), 1, -1, self.fan_in)
+            if shared
+            else features.swapaxes(1, 2)
+        )
+        if self.rows < self.fan_in:
+            rows = _in_own_span(rows)
+        z: Array = rows @ weights
+        z += self.bias_std * biases
+        return z.reshape(draws, inputs, -1, self.width) if shared else z.swapaxes(1, 2)
+
+    def needs_no_patches(self, y: Array) -> bool:
+        """Whether `convolve` serves, and is the faster."""
+        if self.patches is None or self.copies > 1 or devices.of(y) is not np:
+            return False
+        fewer = y.shape[2] ** 2 < self.patches.size * self.positions
+        return bool(fewer and _MANY_ROWS <= self.rows < self.fan_in)
+
+    def convolve(self, y: Array, normals: Array) -> Array:
+        """`apply(scaled_patches(y), normals)`, for a layer that is drawn without weights."""
+        convolved = cache.load_file(_CONVOLUTION, y.dtype.name).convolved
+        assert self.patches is not None
+        parameters = normals.reshape(len(normals), self.rows + 1, self.width)
+        y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y
+        z: Array = convolved(
+            y, self.patches, self.weight_std**2, parameters[:, :-1], _JITTER[y.itemsize]
+        )
+        z += self.bias_std * parameters[:, -1:]
+        return z.reshape(len(z), -1, self.positions, self.width)
+
+
+def weighted(
+    layer: nn.Dense | nn.Conv | nn.Local,
+    pixels: tuple[int, ...],
+    channels: int,
+    width: int,
+    span: int | None,
+) -> tuple[Weighted, tuple[int, ...]]:
+    """The layer on inputs of that shape, and the pixels of its output."""
+    patches, shares = None, np.ones(1)
+    if not isinstance(layer, nn.Dense):
+        patches, pixels = operations.patches(layer, pixels)
+        size = patches.shape[1]
+        shares = np.full(size, 1 / size) if layer.filter_var is None else np.ravel(layer.filter_var)
+    positions, fan_in = math.prod(pixels), len(shares) * channels
+    copies = positions if isinstance(layer, nn.Local) else 1
+    step = Weighted(
+        weight_std=np.sqrt(shares * layer.weight_var / channels),
+        bias_std=math.sqrt(layer.bias_var),
+        patches=patches,
+        positions=positions,
+        fan_in=fan_in,
+        copies=copies,
+        rows=fan_in if span is None else min(fan_in, span * positions // copies),
+        width=width,
+    )
+    return step, pixels
+
+
+def _in_own_span(rows: Array) -> Any:
+    """The rows' coordinates in an orthonormal basis of their span.
+
+    Times normals, they have the law of the layer's pre-activations (Eq. 8), with no weights.
+    """
+    xp, wide = devices.of(rows), rows.astype(np.float64, copy=False)
+    gram = wide @ wide.swapaxes(-1, -2)
+    diagonal = gram.reshape(*gram.shape[:-2], -1)[..., :: gram.shape[-1] + 1]
+    blank = diagonal == 0
+    diagonal += _JITTER[8] * diagonal + blank
+    return (xp.linalg.cholesky(gram) * ~blank[..., None]).astype(rows.dtype, copy=False)

@@ -1,0 +1,1 @@
+"""Many finite networks: their outputs, and Monte Carlo kernels."""

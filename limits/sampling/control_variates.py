@@ -1,0 +1,56 @@
+"""Remove the part of K_n's noise that is known to have mean zero.
+
+Given its inputs f, a layer's pre-activation z = f . normals + bias has E[z z'] = f . f' + bias
+variance, and is symmetric about 0. Both facts hold for whatever f the forward pass really used,
+and say nothing of the activation. So subtracting these surprises leaves the mean of K_n as it
+is, and with it any mistake in the network or in the kernel that it is compared with.
+"""
+
+import itertools
+
+import numpy as np
+
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+
+PER_LAYER = 6  # regressors for one entry of K_n: two surprises, at (i, j), (i, i) and (j, j)
+_FEW_ROWS = 6
+
+
+def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]:
+    """Means over pixels and channels of z z' - E[z z' | f], and of z |z'| + |z| z'."""
+    pixels = z.shape[2]
+    features, z = (array.reshape(*array.shape[:2], -1) for array in (features, z))
+    expected = _products(features, features) / pixels + bias_std**2
+    odd = _products(z, abs(z)) / z.shape[2]
+    return _products(z, z) / z.shape[2] - expected, odd + odd.swapaxes(1, 2)
+
+
+def _products(a: Array, b: Array) -> Array:
+    """a b^T for each draw. BLAS would pad so few rows to a whole block."""
+    if devices.of(a) is np and a.shape[1] <= _FEW_ROWS:
+        return np.asarray(np.vecdot(a[:, :, None], b[:, None]))
+    return a @ b.swapaxes(1, 2)
+
+
+def denoised(kernels: Array, surprises: Array) -> Array:
+    """Each draw's K_n, less its regression on the surprises."""
+    result = kernels.copy()
+    for i, j in itertools.combinations_with_replacement(range(kernels.shape[1]), 2):
+        regressors = np.hstack([surprises[:, :, a, b] for a, b in sorted({(i, j), (i, i), (j, j)})])
+        result[:, i, j] = result[:, j, i] = residuals(kernels[:, i, j], regressors)
+    return result
+
+
+def residuals(target: Array, regressors: Array) -> Array:
+    """`target` less its regression on columns of mean 0.
+
+    Each half of the draws uses coefficients fitted on the other half, so no bias enters.
+    """
+    result, halves = target.copy(), (slice(0, None, 2), slice(1, None, 2))
+    regressors = regressors / (np.abs(regressors).max(axis=0) + np.finfo(float).tiny)
+    for fitted, applied in (halves, halves[::-1]):
+        centred = regressors[fitted] - regressors[fitted].mean(axis=0)
+        slopes = np.linalg.lstsq(centred.T @ centred, centred.T @ target[fitted], rcond=1e-10)[0]
+        result[applied] -= regressors[applied] @ slopes
+    return result

@@ -1,0 +1,138 @@
+"""Many finite networks on a few inputs, with every draw kept for statistics."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy.special import erf, ndtri
+
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.networks.normals import Block, block_size
+from widelimit.limits.networks.tangent import hidden_response
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.drawing import batches, drawn_and_run
+from widelimit.limits.sampling.monte_carlo import conditional_kernels
+
+# From a hidden layer's scaled inputs, bias scale and pre-activations to matrices, each of one size.
+Statistics: TypeAlias = Callable[[Array, float, Array], Sequence[Array]]
+
+# Laws of mean 0 and variance 1, as functions of a standard normal.
+LAWS: dict[str, Callable[[Array], Array]] = {
+    "Rademacher": np.sign,
+    "uniform": lambda normals: 3**0.5 * erf(normals / 2**0.5),
+}
+
+
+class Draws(NamedTuple):
+    kernels: Array  # K_n: (draws, inputs, inputs)
+    outputs: Array  # (draws, inputs, outputs)
+    surprises: Array  # (draws, matrices, size, size), from each hidden layer's statistics
+    tangents: Array  # unbiased for the finite NTK: (draws, inputs, inputs), or (draws, 0, 0)
+
+
+@dataclass
+class Ensemble:
+    """An endless sequence of networks, drawn as far as it is read.
+
+    With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
+    With `law`, all weights and biases after the first layer follow that one of LAWS.
+    With `tangent`, each draw also has a random direction in its weights, for `Draws.tangents`.
+
+    With `stratified`, the first layer's units are spread evenly over their law. Each is still
+    exactly Gaussian, so with one hidden layer K_n keeps its mean and loses most of its noise. The
+    width must be a power of 2.
+    """
+
+    network: FiniteNetwork
+    x: Array
+    seed: int
+    tail_index: float | None = None
+    xp: Any = np  # where they run; what is kept is on the host
+    law: str | None = None
+    statistics: Statistics | None = control_variates.surprises
+    tangent: bool = False
+    stratified: bool = False
+    _drawn: Draws | None = None
+
+    @property
+    def cost(self) -> float:
+        """Roughly the seconds that one core takes over a draw. A formula, so that plans repeat."""
+        network = self.network
+        each_input = 2e-9 * network.values + 0.1e-9 * network.products
+        passes = 3 if self.tangent else 1
+        return passes * (15e-9 * network.normals + len(self.x) * each_input)
+
+    def missing(self, count: int) -> int:
+        return max(count - (len(self._drawn.kernels) if self._drawn else 0), 0)
+
+    def grow(self, count: int) -> Iterator[int]:
+        """Draw until there are `count` networks, and yield the size of each new block."""
+        size = block_size(self.network.normals)
+        if self.missing(count):
+            parts = [self._drawn] if self._drawn else []
+            numbers = range((count - self.missing(count)) // size, -(-count // size))
+            blocks = (Block(self.seed, number, size) for number in numbers)
+            for block in drawn_and_run(self._normals, self._run, blocks, self.xp, hardware.cores()):
+                parts += block
+                yield size
+            self._drawn = Draws(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def first(self, count: int) -> Draws:
+        """The first `count` networks."""
+        list(self.grow(count))
+        assert self._drawn is not None
+        return Draws(*(field[:count] for field in self._drawn))
+
+    def _normals(self, block: Block) -> Array:
+        network, generator = self.network, block.generator()
+        normals = generator.standard_normal((block.draws, network.normals))
+        if self.law:
+            normals[:, network.first_normals :] = LAWS[self.law](
+                normals[:, network.first_normals :]
+            )
+        if self.tail_index:
+            readout = normals[:, network.normals - network.readout_normals :]
+            readout /= np.sqrt(
+                generator.chisquare(self.tail_index, readout.shape) / self.tail_index
+            )
+        if not self.tangent:
+            if self.stratified:
+                self._stratify([normals], generator)
+            return normals
+        direction = generator.standard_normal(normals.shape)
+        if self.stratified:
+            self._stratify([normals, direction], generator)
+        # Random signs have the covariance of normals, which is all that counts, and less noise.
+        return np.hstack([normals, np.sign(direction)])
+
+    def _stratify(self, parts: list[Array], generator: np.random.Generator) -> None:
+        """Give the first layer's units Sobol's points, under one random shift for each network."""
+        from scipy.stats import qmc  # slow to import
+
+        count, width = self.network.first_normals, self.network.widths[0]
+        points = qmc.Sobol(len(parts) * count // width, scramble=False).random(width).T
+        for part, own in zip(parts, np.split(points, len(parts)), strict=True):
+            shifted = (own + generator.random((len(part), len(own), 1))) % 1
+            part[:, :count] = ndtri(shifted).reshape(len(part), count)
+
+    def _run(self, normals: Array) -> list[Draws]:
+        return list(map(self._batch, batches(normals, len(self.x) * self.network.largest_array)))
+
+    def _batch(self, normals: Array) -> Draws:
+        surprises: list[Array] = []
+        normals, direction = normals[:, : self.network.normals], normals[:, self.network.normals :]
+
+        def observe(features: Array, bias_std: float, z: Array) -> None:
+            if self.statistics:
+                surprises.extend(self.statistics(features, bias_std, z))
+
+        features, outputs = self.network.forward(self.x, normals, observe)
+        kernels = conditional_kernels(self.network, features)
+        tangents = kernels[:, :0, :0]
+        if self.tangent:
+            tangents = kernels + hidden_response(self.network, self.x, normals, direction)
+        stacked = self.xp.stack(surprises, axis=1) if surprises else kernels[:, None, :0, :0]
+        return Draws(*map(devices.on_host, (kernels, outputs, stacked, tangents)))

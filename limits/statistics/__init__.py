@@ -1,0 +1,1 @@
+"""Estimates from samples, each with its standard error."""

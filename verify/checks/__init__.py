@@ -1,0 +1,1 @@
+"""Checks of users' own kernels, samplers and models."""

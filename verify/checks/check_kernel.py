@@ -1,0 +1,242 @@
+"""`check_kernel`: someone's kernel against finite networks, and never against our own formula."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import sympy as sp
+from numpy.typing import ArrayLike
+
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, fraction, shown, variance, whole_number
+from widelimit.kernels.support.progress import Progress
+from widelimit.limits.networks.finite import FiniteNetwork, hidden_layers
+from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling.monte_carlo import monte_carlo
+from widelimit.verify.engine import decide, sequential
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.effort import EFFORTS, Effort
+from widelimit.verify.engine.network_draws import Bench, Rung, UndecidableError, blaming, pilot_of
+from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.sequential import KernelCheck
+
+MAX_INPUTS = 256
+_SECONDS_A_KEPT_VALUE = 1e-6  # so that the default budget keeps at most 2.4 GB
+_ADVICE = "Use fewer or smaller inputs, a wider tolerance or a larger budget."
+
+
+def check_kernel(
+    net: Network,
+    x: ArrayLike,
+    claimed: ArrayLike | Callable[..., ArrayLike],
+    *,
+    seed: int,
+    tolerance: float = 0.01,
+    error_rate: float = 1e-3,
+    budget: float = 300,
+    backend: str = "auto",
+    threads: int | None = None,
+    progress: bool = True,
+) -> KernelCheck:
+    """Whether `claimed` is the kernel of `net` on `x` at infinite width, to within `tolerance`.
+
+    `claimed` is an (N, N) matrix, or a function that makes one from `x` or from `x, x`. Finite
+    networks are drawn until every entry is shown to be within the tolerance, relative to the
+    diagonal, or one beyond it, or until `budget` nominal core-seconds are spent. An output of
+    variance 0 leaves no tolerance: its entries must be 0.
+
+    The chance of a wrong verdict is at most `error_rate`, on four conditions: enough units fire
+    for each input; enough tell apart each pair whose difference the network magnifies; the mean
+    kernel follows a + b/n; and its tails allow a normal interval, corrected for skewness. Each is
+    tested. Where one fails the networks or the intervals are widened, or the verdict is
+    "inconclusive" and `detail` says why.
+    """
+    inputs = few_inputs(x, net)
+    tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
+    seed, effort = whole_number("seed", seed, least=0), effort_for(tolerance, _budget(budget))
+    FiniteNetwork(net, inputs.shape[1:], 1)  # refuses a network that does not fit
+    devices.resolve(backend)
+    matrix, count = _matrix(claimed, inputs), len(inputs)
+
+    with hardware.using(threads), Progress("budget", effort.budget, show=progress) as bar:
+        try:
+            distinct, copies = _distinct(inputs, net)
+            bench = Bench(distinct, effort, (seed,), backend, bar)
+            if hidden_layers(net):
+                found = _with_hidden_layers(bench, net, copies, matrix, error_rate)
+            else:
+                bench.require_precision(net, has_limit=False)
+                found = _without_hidden_layers(net, inputs, matrix, tolerance)
+        except UndecidableError as error:
+            found = sequential.Decision.none(count**2, error)
+    difference, radius = (part.reshape(count, count) for part in (found.difference, found.radius))
+    return KernelCheck(
+        found.verdict.value,
+        difference,
+        radius,
+        tolerance,
+        error_rate,
+        found.draws,
+        found.widths,
+        found.explained(_ADVICE),
+    )
+
+
+def few_inputs(x: ArrayLike, net: Network | None) -> Array:
+    inputs: Array = devices.on_host(as_inputs(x, "x", net))
+    if len(inputs) > MAX_INPUTS:
+        raise InputError(
+            f"x has {len(inputs):,} inputs; the limit is {MAX_INPUTS}. A formula's mistakes show "
+            "on a few, so check x[:3]"
+        )
+    return inputs
+
+
+def effort_for(tolerance: float, budget: float) -> Effort:
+    """Widths that leave the terms in 1/n^2 the share of `tolerance` that the suite gives them."""
+    usual = EFFORTS["standard"]
+    ratio = min(tolerance / usual.covariance, 1.5)
+    least, fluctuation = math.ceil(usual.least_width / ratio), usual.fluctuation * ratio
+    return dataclasses.replace(
+        usual,
+        name="",
+        covariance=tolerance,
+        least_width=least,
+        fluctuation=fluctuation,
+        budget=budget,
+    )
+
+
+def relative(values: Array, kernel: Array) -> Array:
+    """values[..., i, j] / sqrt(K[i, i] K[j, j]). On a scale of 0, all but 0 is infinite."""
+    sds = np.sqrt(np.diag(kernel))
+    with np.errstate(all="ignore"):
+        return np.where(values == 0, 0, values / sds[:, None] / sds)
+
+
+def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
+    """The inputs without repeats, which rounding could part, and where each input is among them."""
+    if any(isinstance(layer, nn.Dropout) for layer in every_layer(net)):  # each has its own mask
+        return x, np.arange(len(x))
+    rows = x.reshape(len(x), -1)
+    _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    kept, copies = np.unique(firsts[groups.ravel()], return_inverse=True)
+    return x[kept], copies
+
+
+def _with_hidden_layers(
+    bench: Bench, net: Network, copies: Array, claimed: Array, error_rate: float
+) -> sequential.Decision:
+    reference = _Reference(bench, net, copies, claimed)
+    tolerance, budget = bench.effort.covariance, bench.effort.budget
+    found = sequential.settle(reference.ladder, tolerance, error_rate, budget)
+    if found.verdict is Verdict.CONFIRMED and reference.rounded.any():
+        i, j = np.argwhere(reference.rounded)[0]
+        return found._replace(
+            verdict=Verdict.INCONCLUSIVE,
+            detail=f"K[{i}, {j}] is {claimed[i, j]:.1g}, though one of its outputs is always 0. "
+            "All else is within the tolerance.",
+            advice="If that is rounding, set it to 0.",
+        )
+    return found
+
+
+class _Reference:
+    """Finite networks on the distinct inputs, against a claim on all the inputs."""
+
+    def __init__(self, bench: Bench, net: Network, copies: Array, claimed: Array) -> None:
+        self._bench, self._net, self._claimed = bench, net, claimed
+        self._entries = np.ix_(copies, copies)
+        # Entries of a blank output that are not 0, but are as small as the others' rounding
+        self.rounded = np.zeros(claimed.shape, bool)
+
+    def ladder(self, widening: int) -> sequential.Ladder:
+        bench, count = self._bench, len(self._bench.x)
+        bench.widening = widening
+        rungs = bench.ladder(self._net)
+        fewest = bench.fewest(rungs[0], 2)
+        kept = (2 * len(rungs[0].widths) + 1) * count**2 + count * rungs[-1].outputs
+        with blaming(bench.need):
+            costs = np.array([bench.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs])
+            if costs.sum() * fewest > bench.effort.budget:
+                raise UndecidableError(f"networks of width {rungs[-1].width:,} exceed the budget")
+
+        def kernels(counts: dict[Rung, int]) -> list[Array]:
+            new = [bench.ensemble(rung).missing(count) for rung, count in counts.items()]
+            if 24 * kept * sum(new) > hardware.free_memory():
+                raise UndecidableError("more draws do not fit in memory")
+            drawn = bench.draw(counts, share=float(new @ costs[-len(new) :]))
+            return [control_variates.denoised(d.kernels, d.surprises) for d in drawn]
+
+        pilot = kernels({pilot_of(rungs[-1]): fewest})[0].mean(axis=0)
+        theirs = relative(self._claimed, pilot[self._entries])
+        self.rounded = np.isinf(theirs) & (abs(self._claimed) < decide.ROUNDING * pilot.max())
+        theirs[self.rounded] = 0
+
+        def estimate(counts: list[int]) -> list[samples.Mean]:
+            drawn = kernels(dict(zip(rungs, counts, strict=True)))
+            return [self._mean(-relative(each, pilot)) for each in drawn]
+
+        widths = [rung.width for rung in rungs]
+        spreads = np.array(widths) ** -0.5
+        return sequential.Ladder(widths, costs, spreads, fewest, estimate, offset=theirs.ravel())
+
+    def _mean(self, kernels: Array) -> samples.Mean:
+        if not np.isfinite(kernels).all():
+            raise UndecidableError(
+                "too few units fire: an output is 0 in most networks, but not in all",
+                "Scale the inputs up, or leave out the faintest.",
+            )
+        fields = (field.reshape(kernels.shape[1:]) for field in samples.Mean.of(kernels))
+        return samples.Mean(*(field[self._entries].ravel() for field in fields))
+
+
+def _without_hidden_layers(
+    net: Network, x: Array, claimed: Array, tolerance: float
+) -> sequential.Decision:
+    """Then K_n is not random, and one network settles it."""
+    kernel = monte_carlo(net, x, width=1, draws=1, seed=0, progress=False).mean
+    difference = relative(claimed - kernel, kernel).ravel()
+    verdict, _ = decide.judge(difference, difference, (-tolerance, tolerance))
+    detail = "With no hidden layer, every finite network has the same kernel."
+    return sequential.Decision(verdict, difference, np.zeros_like(difference), 0, (), detail)
+
+
+def _budget(budget: float) -> float:
+    try:
+        return variance("budget", budget)
+    except InputError:
+        raise InputError(
+            f"budget must be a finite number of seconds; got {shown(budget)}"
+        ) from None
+
+
+def _matrix(claimed: Any, x: Array) -> Array:
+    if callable(claimed):
+        try:
+            inspect.signature(claimed).bind(x)
+            arguments = [x.copy()]
+        except TypeError:
+            arguments = [x.copy(), x.copy()]
+        claimed = claimed(*arguments)
+    if isinstance(claimed, sp.MatrixBase) and not claimed.free_symbols:
+        claimed = np.real_if_close(np.array(claimed, complex))
+    claimed = devices.on_host(claimed)
+    if isinstance(claimed, numbers.Number) or getattr(claimed, "ndim", 2) != 2:
+        matrix = np.asarray(claimed)  # its shape is refused below
+    else:
+        matrix = as_inputs(claimed, "the claimed kernel")
+    if matrix.shape != (len(x), len(x)):
+        raise InputError(
+            f"the claimed kernel has shape {matrix.shape}, but x has {len(x)} inputs, so it must "
+            f"be ({len(x)}, {len(x)})"
+        )
+    return np.array(matrix, float)

@@ -1,0 +1,252 @@
+"""`check_model`: whether someone's PyTorch model is near its GP, and from which width."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.kernels.exact import nngp
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, fraction, shown, whole_number
+from widelimit.kernels.support.progress import Progress
+from widelimit.limits.pytorch.factory import Drawn, Factory, Models
+from widelimit.limits.sampling.monte_carlo import monte_carlo
+from widelimit.limits.statistics import rates
+from widelimit.verify.checks.check_kernel import effort_for, few_inputs
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.network_draws import Bench, UndecidableError
+from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.preconditions.firing import Need
+from widelimit.verify.engine.preconditions.widths import Needs
+
+_FIRST_LOOK = 2 * decide.FEWEST_DRAWS
+_GAUGE_WIDTH = 512
+_WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
+
+
+class Gap(NamedTuple):
+    """The entry of a statistic that decides its verdict, and half the length of its interval."""
+
+    verdict: str
+    value: float
+    radius: float
+
+
+class AtWidth(NamedTuple):
+    """`covariance` is E K_n less the limit, `fluctuation` Var K_n and `mean` the outputs' own.
+
+    They are relative to the limit's diagonal. `readout` is the outputs' mean square less E K_n.
+    """
+
+    width: int
+    verdict: str
+    draws: int
+    net: Network
+    covariance: Gap
+    fluctuation: Gap
+    mean: Gap
+    readout: Gap
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCheck:
+    """A verdict for each width that was tried.
+
+    `details` say, for each, why its verdict is inconclusive or why it is too narrow, or are empty.
+    """
+
+    widths: tuple[AtWidth, ...]
+    tolerance: float
+    error_rate: float
+    details: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> str:
+        """At the largest width: "confirmed", "refuted" or "inconclusive"."""
+        return self.widths[-1].verdict
+
+    @property
+    def near_from(self) -> int | None:
+        """The least width from which every verdict is "confirmed"."""
+        near = itertools.takewhile(lambda at: at.verdict == Verdict.CONFIRMED, self.widths[::-1])
+        return min((at.width for at in near), default=None)
+
+    def __bool__(self) -> bool:
+        return self.verdict == Verdict.CONFIRMED
+
+    def __repr__(self) -> str:
+        names = "covariance", "fluctuation", "mean", "readout"
+        reach = f"from width {self.near_from}" if self else f"at width {self.widths[-1].width}"
+        lines = [
+            f"Near its GP {reach}: {self.verdict}, at a tolerance of {100 * self.tolerance:g}% and "
+            f"an error rate of {self.error_rate:g}",
+            f"{'width':>6} {'draws':>6}  {'verdict':13}" + "".join(f"{n:>19} " for n in names),
+        ]
+        for at in self.widths:
+            cells = (
+                f"{f'{gap.value:+.3f} +- {gap.radius:.3f}':>19}"
+                + " *"[gap.verdict == Verdict.REFUTED]
+                for gap in (getattr(at, name) for name in names)
+            )
+            lines.append(f"{at.width:6} {at.draws:6}  {at.verdict:13}" + "".join(cells))
+        if any("*" in line for line in lines):
+            lines.append("* beyond the tolerance")
+        return "\n".join(filter(None, [*lines, *self.details[-1:]]))
+
+
+def check_model(
+    factory: Factory,
+    x: ArrayLike,
+    *,
+    seed: int,
+    net: Network | None = None,
+    widths: Sequence[int] | None = None,
+    tolerance: float = 0.05,
+    error_rate: float = 1e-3,
+    max_draws: int = 2048,
+    progress: bool = True,
+) -> ModelCheck:
+    """Whether the models of `factory(width)`, as it initialises them, are near a GP on `x`.
+
+    The GP is that of `net`, or by default of the `Sequential` that the factory returns, with the
+    variances that it has at each width. `x` has channels last, and the model gets them first.
+
+    By default the width doubles from 16 to 1,024, until two in a row are near. At most `max_draws`
+    models are drawn at each. A verdict is about the models of that width, and not about their
+    limit. The chance that any is wrong is at most `error_rate`, on three conditions: enough units
+    fire, in all the models together; float64 can tell the GP's inputs apart; and the tails allow a
+    normal interval, corrected for skewness. Each is tested. Where one fails the intervals are
+    widened, or the verdict is "inconclusive" and the result's `details` say why.
+    """
+    inputs, seed = few_inputs(x, net), whole_number("seed", seed, least=0)
+    tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
+    if not callable(factory) or hasattr(type(factory), "forward"):
+        raise InputError(
+            f"factory must be a function from a width to a model; got {shown(factory)}"
+        )
+    listed = _WIDTHS if widths is None else np.ravel(np.asarray(widths, object)).tolist()
+    if not (tried := sorted({whole_number("each width", width) for width in listed})):
+        raise InputError("widths is empty; give at least one")
+    most = whole_number("max_draws", max_draws, least=_FIRST_LOOK)
+    looks = [_FIRST_LOOK * 2**n for n in range((most // _FIRST_LOOK).bit_length())]
+    intervals = len(tried) * len(looks) * len(inputs) * (len(inputs) + 2)
+    critical = decide.critical_value(error_rate / intervals)
+    found, details = [], []
+    with Progress("models", len(tried), show=progress) as bar:
+        bench = Bench(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
+        for width in tried:
+            models, seeds = Models(factory, width, inputs, net), _seeds(seed, width)
+            with bar.stage(f"models of width {width}"):
+                for look in looks:
+                    while len(models) < look:
+                        models.draw(next(seeds))
+                        bar.advance(1 / looks[-1])
+                    at = _judged(width, models, inputs, next(seeds), tolerance, critical)
+                    at, detail = _with_preconditions(at, bench)
+                    if at.verdict != Verdict.INCONCLUSIVE:
+                        break
+            found.append(at)
+            details.append(detail)
+            if widths is None and [at.verdict for at in found[-2:]] == [Verdict.CONFIRMED] * 2:
+                break
+    return ModelCheck(tuple(found), tolerance, error_rate, tuple(details))
+
+
+def _seeds(seed: int, width: int) -> Iterator[int]:
+    """Consecutive: PyTorch's generator keeps only 32 bits, so random ones would collide."""
+    return itertools.count(int(np.random.default_rng([seed, width]).integers(2**31)))
+
+
+def _judged(
+    width: int, models: Models, x: Array, seed: int, tolerance: float, critical: float
+) -> AtWidth:
+    net, gaps = models.net, []
+    # A mean of m moves the centred covariance by m^2.
+    margins = tolerance, tolerance, tolerance**0.5, tolerance
+    for mean, margin in zip(_statistics(models.drawn, _limit(net, x, seed)), margins, strict=True):
+        short, long = critical * np.sqrt(mean.variance), samples.radius(mean, critical)
+        below = np.where(mean.third < 0, long, short)
+        above = np.where(mean.third > 0, long, short)
+        verdict, at = decide.judge(mean.value - below, mean.value + above, (-margin, margin))
+        radius = long[at]
+        if verdict is Verdict.REFUTED:  # by the end that faces the margin
+            radius = below[at] if mean.value[at] > 0 else above[at]
+        gaps.append(Gap(verdict.value, float(mean.value[at]), float(radius)))
+    # Raw outputs are too noisy to confirm anything, but they expose correlated readout weights.
+    verdict = Verdict.INCONCLUSIVE
+    if any(gap.verdict == Verdict.REFUTED for gap in gaps):
+        verdict = Verdict.REFUTED
+    elif all(gap.verdict == Verdict.CONFIRMED for gap in gaps[:-1]):
+        verdict = Verdict.CONFIRMED
+    covariance, fluctuation, centre, readout = gaps
+    return AtWidth(width, verdict.value, len(models), net, covariance, fluctuation, centre, readout)
+
+
+def _with_preconditions(at: AtWidth, bench: Bench) -> tuple[AtWidth, str]:
+    """No verdict on what the draws cannot have seen, and a reason for any that is not confirmed."""
+    try:
+        needs = bench.needs(at.net, _GAUGE_WIDTH, has_limit=True)
+    except UndecidableError as error:
+        needs = Needs(Need(math.inf, str(error)))
+    units = at.width * at.draws
+    # A fluctuation that has been seen is there, however much more the draws have missed.
+    seen = at.fluctuation.verdict == Verdict.REFUTED
+    for need, unmet in (
+        (needs.parting, math.isinf(needs.parting.width)),
+        (needs.firing, needs.firing.width > units and not seen),
+        (needs.units, needs.units.width > units and at.verdict != Verdict.REFUTED),
+    ):
+        if unmet:
+            detail = f"Nothing was decided: {need.cause}. {need.advice}".strip()
+            return at._replace(verdict=Verdict.INCONCLUSIVE.value), detail
+    if at.verdict != Verdict.CONFIRMED and needs.greatest.width > at.width:
+        return at, f"Wider models may be nearer, as {needs.greatest.cause}."
+    if at.verdict == Verdict.INCONCLUSIVE:
+        return at, "The draws ended first. Raise max_draws, or the tolerance."
+    return at, ""
+
+
+def _limit(net: Network, x: Array, seed: int) -> rates.Estimate:
+    if not any(isinstance(layer, nn.MaxPool) for layer in every_layer(net)):
+        return rates.Estimate(nngp(net, x, backend="numpy", progress=False), np.zeros(()))
+    found = monte_carlo(
+        net,
+        x,
+        width=128,
+        draws=1024,
+        seed=seed,
+        remove_bias="extrapolation",
+        weight_free=True,
+        progress=False,
+    )
+    return rates.Estimate(found.mean, found.stderr**2)
+
+
+def _statistics(drawn: Drawn, limit: rates.Estimate) -> list[samples.Mean]:
+    """Given its last hidden layer, an output is a sum of independent terms of covariance K_n."""
+    weight_var, bias_var = drawn.readout.T[..., None, None]
+    kernels = weight_var * drawn.products + bias_var
+    # An output that is blank in the GP takes the models' own scale, so anything but 0 is far off.
+    variances = np.diag(limit.value)
+    variances = np.where(variances > 0, variances, np.diag(kernels.mean(axis=0)))
+    variances = np.maximum(variances, np.finfo(float).tiny)
+    scale = np.outer(np.sqrt(variances), np.sqrt(variances))
+    covariance = samples.Mean.of((kernels - limit.value) / scale)
+    covariance = covariance._replace(
+        variance=covariance.variance + (limit.variance / scale / scale).ravel()
+    )
+    # Var K_n(x, x) / K(x, x)^2 is a third of the outputs' excess kurtosis.
+    own = weight_var.mean() * drawn.products.diagonal(axis1=1, axis2=2) / variances
+    return [
+        covariance,
+        samples.Mean.of(np.square(own - own.mean(axis=0)) * len(own) / (len(own) - 1)),
+        samples.Mean.of(drawn.mean / np.sqrt(variances)),
+        samples.Mean.of((drawn.square - kernels.diagonal(axis1=1, axis2=2)) / variances),
+    ]

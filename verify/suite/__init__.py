@@ -1,0 +1,1 @@
+"""Find the claims, and run them."""
