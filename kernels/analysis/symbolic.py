@@ -66,7 +66,7 @@ class NamedSteps:
         values: dict[Node, dict[_Entry, sp.Expr]] = {}
         weighted = 0
         for number, node in enumerate(nodes):
-            weighted += isinstance(node.layer, nn.Affine)
+            weighted += isinstance(node.layer, nn.WithWeights)
             rule = self._written_out(node, weighted)
             values[node] = {
                 entry: self._name(self._value(node, rule, entry, values), number, entry)

@@ -51,12 +51,14 @@ def bound(plan: Plan, ranges: Mapping[Node, Range]) -> Bound:
     error = eps * (1 + math.sqrt(plan.graph.input_shape[-1]) / 16)  # of the inner product
     summed, steepest, reaches_steep = 0.0, 0.0, False
     for node in plan.graph.nodes:
-        if isinstance(node.layer, nn.Affine | nn.AvgPool | nn.LayerNorm):
+        if isinstance(node.layer, nn.WithWeights | nn.AvgPool | nn.LayerNorm):
             error += eps
         if not isinstance(node.layer, nn.Activation):
             continue
         function, seen = node.layer.function, ranges.get(node, Range(frozenset()))
-        if node in ranges and isinstance(before := node.source and node.source.layer, nn.Affine):
+        if node in ranges and isinstance(
+            before := node.source and node.source.layer, nn.WithWeights
+        ):
             # The bias's share of the variance is exact.
             error = max(error * (1 - before.bias_var / (seen.peak or 1)), eps)
         noises = [chosen.noise for chosen in plan.maps.get(node, ())]

@@ -12,8 +12,8 @@ import numpy as np
 import sympy as sp
 
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_order import Labelled
-from widelimit.kernels.model.network import Network, check_branches, check_fits, unrolled
+from widelimit.kernels.model.layers import Labelled
+from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.recursion import geometry, layer_rules
 from widelimit.kernels.recursion.geometry import Window, in_place
 from widelimit.kernels.support.errors import InputError
@@ -26,7 +26,7 @@ _FEWEST_CROPPED = 4  # positions at each end; a small filter keeps the loop that
 @dataclass(frozen=True, eq=False)
 class Node:
     label: str
-    layer: nn.Primitive | None  # None for the input, a copy at either end of a branch, or a factor
+    layer: nn.Layer | None  # None for the input, a copy at either end of a branch, or a factor
     rule: sp.Expr
     constants: Mapping[str, float | list[float]] = field(default_factory=dict)
     shape: tuple[int, ...] = ()  # of the pixels that the result is indexed by
@@ -60,7 +60,7 @@ class Graph:
     def _follow(self, layers: Sequence[Labelled], node: Node) -> Node:
         for label, layer, branches in layers:
             shape = () if isinstance(node.layer, nn.Readout) else node.shape
-            check_fits(label, layer, shape)
+            layer.check_fits(label, shape)
             try:
                 step = Node(
                     label,
@@ -107,7 +107,7 @@ class Graph:
             end = self._add(copy, end, in_place(end.shape))
         passed = self._follow(shortcut, fork)
         shape = passed.shape if join.shape else ()
-        check_branches(join.label, end.shape, shape)
+        join.layer.check_branches(join.label, [end.shape, shape])
         return self._add(replace(join, other=end), passed, in_place(shape))
 
     def _add(

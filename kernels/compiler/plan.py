@@ -123,7 +123,7 @@ class Plan:
             return [forward]
         if node.source is None:
             return [forward, Step(lower(sp.S.Zero), KERNEL, TANGENT, tangent=True)]
-        own = target if isinstance(node.layer, nn.Affine) else other and other + 1
+        own = target if isinstance(node.layer, nn.WithWeights) else other and other + 1
         formula = lower(layer_rules.tangent(rule))
         return [forward, Step(formula, source + 1, target + 1, own, node.constants, tangent=True)]
 

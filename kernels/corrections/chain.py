@@ -11,7 +11,7 @@ from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.corrections import pixel_pairs
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.activations import x
-from widelimit.kernels.model.layer_order import walk
+from widelimit.kernels.model.layers import walk
 from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
@@ -68,8 +68,8 @@ def chain(network: Network, graph: Graph) -> list[Hidden | Affine]:
             continue
         links.append(Affine(pixel_pairs.affine_map(node)))
         final = node is nodes[-1] and isinstance(unrolled(network)[-1].layer, nn.Dense)
-        following = next((a for a in later if isinstance(a, nn.Activation | nn.Affine)), None)
-        if isinstance(node.layer, nn.Affine) and not (
+        following = next((a for a in later if isinstance(a, nn.Activation | nn.WithWeights)), None)
+        if isinstance(node.layer, nn.WithWeights) and not (
             final or isinstance(following, nn.Activation)
         ):
             links.append(Hidden(x, size))

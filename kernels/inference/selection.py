@@ -188,7 +188,7 @@ def changed(net: Network, depth: int | None = None, **variances: Any) -> Network
         if isinstance(layer, nn.Residual):
             shortcut = [*map(edited, layer.shortcut)]
             return nn.Residual(*map(edited, layer.layers), shortcut=shortcut)
-        return replace(layer, **variances) if isinstance(layer, nn.Affine) else layer
+        return replace(layer, **variances) if isinstance(layer, nn.WithWeights) else layer
 
     layers = [*map(edited, net.layers)]
     if depth is None:

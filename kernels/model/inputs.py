@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels.model.layers import MAX_PIXEL_AXES, MAX_PIXELS
+from widelimit.kernels.model.layers.arguments import MAX_PIXEL_AXES, MAX_PIXELS
 from widelimit.kernels.model.network import Network, check_input_shape
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array, pieces

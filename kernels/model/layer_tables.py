@@ -1,34 +1,15 @@
 """Layers to and from the tables of a model file."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy as sp
 
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.functions.activations import ACTIVATIONS
-from widelimit.kernels.model.layer_widths import refuse_widths
-from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
-
-LAYER_TYPES: dict[str, type[nn.Layer]] = {
-    "dense": nn.Dense,
-    "conv": nn.Conv,
-    "local": nn.Local,
-    **dict.fromkeys(ACTIVATIONS, nn.Activation),
-    "activation": nn.Activation,
-    "avg_pool": nn.AvgPool,
-    "max_pool": nn.MaxPool,
-    "layer_norm": nn.LayerNorm,
-    "dropout": nn.Dropout,
-    "flatten": nn.Flatten,
-    "global_avg_pool": nn.GlobalAvgPool,
-    "pixel": nn.Pixel,
-    "project": nn.Project,
-    "repeat": nn.Repeat,
-    "residual": nn.Residual,
-}
-_TYPES = {kind: name for name, kind in LAYER_TYPES.items()}
+from widelimit.kernels.model.layers import LAYER_TYPES, Layer
+from widelimit.kernels.model.layers.arguments import MAX_LAYERS, MAX_NESTING
+from widelimit.kernels.model.layers.declaration import within_layer_limit
+from widelimit.kernels.model.layers.width_arguments import refuse_widths
+from widelimit.kernels.support.errors import InputError, blamed_on, one_of, shown, whole_number
 
 # The nearest spelling would be bad advice for these.
 _NO_KERNEL = {
@@ -37,35 +18,26 @@ _NO_KERNEL = {
 }
 
 
-def type_name(layer: nn.Layer) -> str:
-    """The layer's `type` in a model file."""
-    return layer.name if isinstance(layer, nn.Activation) else _TYPES[type(layer)]
-
-
-def to_table(layer: nn.Layer) -> dict[str, Any]:
+def to_table(layer: Layer) -> dict[str, Any]:
     """The layer as plain dicts, lists and numbers."""
-    values = {key: getattr(layer, key) for key in keys_of(type_name(layer))}
-    plain = {key: _plain(value) for key, value in values.items() if value is not None}
-    return {"type": type_name(layer), **plain}
+    plain = {key: _plain(key, value) for key, value in layer.settings().items()}
+    return {"type": layer.type_name, **plain}
 
 
-def _plain(value: object) -> object:
+def _plain(key: str, value: object) -> object:
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_plain(key, item) for item in value]
     if isinstance(value, sp.Expr):
-        raise InputError(f"a model file holds numbers, but a variance is the symbol {value}")
-    return to_table(value) if isinstance(value, nn.Layer) else value
+        what = "a variance" if key.endswith("_var") else key
+        raise InputError(f"a model file holds numbers, but {what} is the symbol {value}")
+    if isinstance(value, Layer):
+        return to_table(value)
+    return value
 
 
-def keys_of(name: str) -> dict[str, bool]:
+def keys_of(type_name: str) -> dict[str, bool]:
     """The keys of a layer's table, each with whether it is required."""
-    if name in ACTIVATIONS:
-        return dict.fromkeys(ACTIVATIONS[name].defaults, False)
-    if name == "activation":
-        return {"expr": True}
-    fields = dataclasses.fields(LAYER_TYPES[name])
-    ordered = sorted(fields, key=lambda field: bool(field.kw_only))
-    return {field.name: field.default is dataclasses.MISSING for field in ordered if field.repr}
+    return LAYER_TYPES[type_name].keys(type_name)
 
 
 def known_keys(table: Mapping[Any, Any], allowed: Sequence[str]) -> dict[str, Any]:
@@ -79,46 +51,56 @@ def known_keys(table: Mapping[Any, Any], allowed: Sequence[str]) -> dict[str, An
     return known
 
 
-def from_tables(tables: object, within: str = "") -> list[nn.Layer]:
-    """The layers that a list of tables describes. `within` numbers the enclosing layers."""
+def from_tables(tables: object, within: str = "", depth: int = 0) -> list[Layer]:
+    """The layers that a list of tables describes. `within` numbers the `depth` layers around it."""
     if not isinstance(tables, list | tuple):
         where = f"layer {within[:-1]}: " if within else ""
         raise InputError(
             f"{where}'layers' must be a list of tables ([[layers]] in TOML); got {shown(tables)}"
         )
-    depth = within.count(".") - within.count("shortcut")
-    whole_number("the nesting of repeats and residuals", depth, least=0, most=nn.MAX_NESTING)
-    whole_number("the number of layers", len(tables), least=0, most=nn.MAX_LAYERS)
-    layers, count = [], 0
+    whole_number("the nesting of repeats and branches", depth, least=0, most=MAX_NESTING)
+    whole_number("the number of layers", len(tables), least=0, most=MAX_LAYERS)
+    layers = []
+    count = 0
     for number, table in enumerate(tables, 1):
-        layers.append(_from_table(table, f"{within}{number}"))
-        count = nn.within_layer_limit(count + nn.count_layers(layers[-1:]))  # before reading on
+        layers.append(_from_table(table, f"{within}{number}", depth))
+        count = within_layer_limit(count + layers[-1].count)  # before reading on
     return layers
 
 
-def _from_table(table: Any, number: str) -> nn.Layer:
-    label = f"layer {number}"
-    try:
+def _from_table(table: Any, number: str, depth: int) -> Layer:
+    with blamed_on(f"layer {number}"):
         name = _type_of(table)
-        label += f" ({name})"
-        kind: Any = LAYER_TYPES[name]
-        if issubclass(kind, nn.Affine):
+    kind = LAYER_TYPES[name]
+    label = f"layer {number} ({name})"
+    with blamed_on(label):
+        if kind.has_weights:
             refuse_widths(table)
-        values = _arguments(table, keys_of(name))
-        if kind not in (nn.Repeat, nn.Residual):
-            layer: nn.Layer = kind(name, **values) if kind is nn.Activation else kind(**values)
-            return layer
-    except InputError as error:
-        raise InputError(f"{label}: {error}") from None
-    # Errors in these carry their own label.
-    inner = from_tables(values["layers"], f"{number}.")
-    shortcut = from_tables(values.get("shortcut", []), f"{number}.shortcut.")
-    try:
-        if kind is nn.Residual:
-            return nn.Residual(*inner, shortcut=shortcut)
-        return nn.Repeat(values["times"], *inner)
-    except InputError as error:
-        raise InputError(f"{label}: {error}") from None
+        values = _arguments(table, kind.keys(name))
+
+    # Errors in the layers inside carry their own label.
+    for key, levels in kind.nested_keys.items():
+        if key in values and levels == 1:
+            prefix = "" if key == "layers" else f"{key}."
+            values[key] = from_tables(values[key], f"{number}.{prefix}", depth + 1)
+        elif key in values:
+            values[key] = _branches(values[key], label, number, depth + 1)
+    with blamed_on(label):
+        return kind.from_keys(name, values)
+
+
+def _branches(lists: object, label: str, number: str, depth: int) -> list[list[Layer]]:
+    if not isinstance(lists, list | tuple) or not all(isinstance(b, list | tuple) for b in lists):
+        raise InputError(
+            f"{label}: 'branches' must be a list of lists of layers, such as "
+            f'[[], [{{type = "dense"}}]]; got {shown(lists)}'
+        )
+    branches = []
+    count = 0
+    for place, tables in enumerate(lists, 1):
+        branches.append(from_tables(tables, f"{number}.branch{place}.", depth))
+        count = within_layer_limit(count + max(sum(layer.count for layer in branches[-1]), 1))
+    return branches
 
 
 def _type_of(table: object) -> str:

@@ -1,21 +1,24 @@
-"""A network: layers in an order that has a Gaussian limit, and the inputs that it accepts.
+"""A network: layers in an order that has a limit, and the inputs that it accepts."""
 
-Sizes are compared here but never worked out. Kernels and finite networks each do their own
-padding and stride arithmetic, so that they cannot share a mistake in it.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import sympy as sp
 
-from widelimit.kernels.model import latex
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_order import Labelled, check_order, pixel_axes, walk
-from widelimit.kernels.model.layer_tables import from_tables, known_keys, to_table, type_name
-from widelimit.kernels.support.errors import InputError, by, shown, shown_for_a_number
+from widelimit.kernels.model import latex, validity
+from widelimit.kernels.model.layer_tables import from_tables, known_keys, to_table
+from widelimit.kernels.model.layers.declaration import (
+    Labelled,
+    Layer,
+    count_layers,
+    walk,
+    written_out,
+)
+from widelimit.kernels.model.primitives import Rows
+from widelimit.kernels.model.program import Program
+from widelimit.kernels.model.widths import relative_widths
+from widelimit.kernels.support.errors import InputError, shown, shown_for_a_number
 
 FORMAT = 1
 
@@ -24,20 +27,34 @@ FORMAT = 1
 class Network:
     """Layers applied in order to inputs of shape (count, *pixels, channels).
 
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(weight_var=2), Activation("relu"), Dense())
-    >>> Network.from_dict(net.to_dict()) == net
-    True
+    An order that has no limit at infinite width is refused, with the layer at fault. One that has
+    a limit but no formula is valid: `nngp` refuses it, and `monte_carlo` estimates it.
+
+    Args:
+        *layers: Each layer as an argument of its own. A network on pixels needs a readout.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(weight_var=2), Activation("relu"), Dense())
+        >>> Network.from_dict(net.to_dict()) == net
+        True
     """
 
-    layers: tuple[nn.Layer, ...]
+    layers: tuple[Layer, ...]
     _unrolled: tuple[Labelled, ...] = field(repr=False, compare=False)
+    _program: Program = field(repr=False, compare=False)
 
-    def __init__(self, *layers: nn.Layer) -> None:
-        nn.count_layers(layers)
+    def __init__(self, *layers: Layer) -> None:
+        count_layers(layers)
         object.__setattr__(self, "layers", layers)
-        object.__setattr__(self, "_unrolled", tuple(_unroll(layers)))
-        check_order(self._unrolled)
+        object.__setattr__(self, "_unrolled", tuple(written_out(layers)))
+        object.__setattr__(self, "_program", Program(self._unrolled))
+        validity.check(self._program)
+        relative_widths(self._program)  # refuses branches whose channels cannot match
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the layers are pickled, since a deep program is too long a chain for pickle."""
+        return type(self), self.layers
 
     def __repr__(self) -> str:
         return "Network(\n" + "".join(f"    {layer!r},\n" for layer in self.layers) + ")"
@@ -77,8 +94,29 @@ def unrolled(network: Network) -> tuple[Labelled, ...]:
     return network._unrolled
 
 
-def every_layer(network: Network) -> list[nn.Primitive]:
-    """The layers in the order in which they run, those inside residuals too."""
+def program_of(network: Network) -> Program:
+    """The primitives that the layers build. Finite networks never look at them."""
+    unrolled(network)  # refuses what is no network
+    return network._program
+
+
+def keeps_pixels(network: Network) -> bool:
+    """Whether its kernel has a row for each pixel of each input."""
+    return any(isinstance(value, Rows) for value in program_of(network).values)
+
+
+def with_layers_changed(network: Network, change: Callable[[Layer], Layer]) -> Network:
+    """The network with `change` applied to every layer, after those inside that layer."""
+
+    def changed(layer: Layer) -> Layer:
+        inner = [[*map(changed, layers)] for layers in layer.inner.values()]
+        return change(layer.with_inner(inner))
+
+    return Network(*map(changed, network.layers))
+
+
+def every_layer(network: Network) -> list[Layer]:
+    """The layers in the order in which they run, those inside branches too."""
     return [labelled.layer for labelled in walk(unrolled(network))]
 
 
@@ -96,64 +134,19 @@ def check_input_shape(network: Network, shape: Sequence[int], name: str) -> None
     axes = len(shape) - 2
     given = f"{name} has shape {tuple(shape)}, which as (count, *pixels, channels) has {axes}"
     for label, layer, _ in walk(unrolled(network)):
-        needed = pixel_axes(layer)
+        needed = layer.pixel_axes
         if needed is not None and needed != axes:
-            hint = f". If it has no channel axis, add one: {name}[..., None]"
-            hint += f". If it is a single input: {name}[None]"
-            raise InputError(
-                f"{label} needs {needed} pixel axes, but {given}{hint * (axes == needed - 1)}"
-            )
-        if isinstance(layer, nn.GlobalAvgPool) and not axes:
+            hint = ""
+            if axes == needed - 1:
+                hint = (
+                    f". If it has no channel axis, add one: {name}[..., None]. If it is a single "
+                    f"input: {name}[None]"
+                )
+            raise InputError(f"{label} needs {needed} pixel axes, but {given}{hint}")
+        if layer.needs_pixels and not axes:
             raise InputError(f"{label} needs pixel axes, but {given}")
-        if isinstance(layer, nn.Readout):
-            return
-    if axes:
+    if axes and not any(layer.is_readout for layer in every_layer(network)):
         raise InputError(
-            f"the network has no readout, so it takes no pixel axes, but {given}. Add flatten, "
-            "global_avg_pool, pixel or project, or reshape the input to (count, features)"
+            f"the network has no readout, so it takes no pixel axes, but {given}. Add "
+            f"{validity.READOUTS}, or reshape the input to (count, features)"
         )
-
-
-def check_fits(label: str, layer: nn.Primitive, pixels: tuple[int, ...]) -> None:
-    """Refuse a layer that cannot act on the `pixels` that reach it."""
-    if isinstance(layer, nn.Filtered | nn.Pool):
-        what = "window" if isinstance(layer, nn.Pool) else "filter"
-        if layer.padding == "valid" and any(np.greater(layer.extent, pixels)):
-            dilated = isinstance(layer, nn.Filtered) and layer.extent != layer.filter
-            raise InputError(
-                f"{label}: its {by(layer.extent)} {'dilated ' * dilated}{what} is larger than its "
-                f"{by(pixels)} input, and valid padding adds nothing. Use a smaller {what}, same "
-                "padding or larger inputs, and check that channels come last"
-            )
-    elif isinstance(layer, nn.Pixel):
-        if any(np.greater_equal(layer.index, pixels)):
-            raise InputError(
-                f"{label}: index {list(layer.index)} lies outside its {by(pixels)} input; "
-                "pixels are counted from 0"
-            )
-    elif isinstance(layer, nn.Project) and np.shape(layer.weights) != pixels:
-        raise InputError(
-            f"{label}: its weights are {by(np.shape(layer.weights))} but its input is "
-            f"{by(pixels)}; give one weight for each pixel"
-        )
-
-
-def check_branches(label: str, pixels: tuple[int, ...], shortcut: tuple[int, ...]) -> None:
-    if pixels != shortcut:
-        raise InputError(
-            f"{label}: its layers give {by(pixels)} pixels and its shortcut {by(shortcut)}. Use "
-            "same padding, and give the shortcut the same stride"
-        )
-
-
-def _unroll(layers: Sequence[nn.Layer], within: str = "", passes: str = "") -> Iterator[Labelled]:
-    for number, layer in enumerate(layers, 1):
-        if isinstance(layer, nn.Repeat):
-            for time in range(1, layer.times + 1):
-                yield from _unroll(layer.layers, f"{within}{number}.", f"{passes}, pass {time}")
-            continue
-        inner = {}
-        if isinstance(layer, nn.Residual):
-            inner = {"": layer.layers, "shortcut.": layer.shortcut}
-        branches = (tuple(_unroll(v, f"{within}{number}.{k}", passes)) for k, v in inner.items())
-        yield Labelled(f"layer {within}{number} ({type_name(layer)}{passes})", layer, (*branches,))

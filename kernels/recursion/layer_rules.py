@@ -14,7 +14,7 @@ from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.formulas import rules
 
 
-def rule(layer: nn.Primitive) -> sp.Expr:
+def rule(layer: nn.Layer) -> sp.Expr:
     """The layer's covariance step."""
     match layer:
         case nn.Dense():
@@ -63,11 +63,11 @@ def tangent(step: sp.Expr) -> sp.Expr:
     return carried + rules.other * int(step.has(rules.weight_var))
 
 
-def constants(layer: nn.Primitive, shape: tuple[int, ...]) -> dict[str, float | list[float]]:
+def constants(layer: nn.Layer, shape: tuple[int, ...]) -> dict[str, float | list[float]]:
     """The values of the rule's remaining symbols, by name, on pixels of the given shape."""
     if isinstance(layer, nn.Dropout):
         return {"rate": layer.rate}
-    if not isinstance(layer, nn.Affine):
+    if not isinstance(layer, nn.WithWeights):
         return {"pixels": math.prod(shape)} if isinstance(layer, nn.Flatten) else {}
     values: dict[str, float | list[float]] = {
         "weight_var": layer.weight_var,

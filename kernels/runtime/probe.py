@@ -97,7 +97,7 @@ def _kernel(plan: Plan, inputs: Inputs, backend: str) -> Array:
 
 def _closest(plan: Plan, first: Inputs, last: Inputs, xp: Any) -> list[tuple[float, int, int]]:
     """A few pairs of different inputs, with their angle: the least that is not 0, and the least."""
-    affine = next((n.layer for n in plan.graph.nodes if isinstance(n.layer, nn.Affine)), None)
+    affine = next((n.layer for n in plan.graph.nodes if isinstance(n.layer, nn.WithWeights)), None)
     bias = math.sqrt(affine.bias_var / affine.weight_var) if affine and affine.weight_var else 0
 
     def directions(x: Array) -> Any:

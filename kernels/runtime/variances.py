@@ -206,7 +206,7 @@ class Variances:
             raise self._out_of_range(node, "a variance is too large")
         if isinstance(node.layer, nn.Activation):
             invariants.check_bound(node.label, node.layer.function, peaks)
-        if isinstance(node.layer, nn.Affine):
+        if isinstance(node.layer, nn.WithWeights):
             scale = node.layer.weight_var
             if scale and not float(limits.tiny) <= scale <= float(limits.max):
                 raise self._out_of_range(node, f"weight_var {scale:g} is out of range")

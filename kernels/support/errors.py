@@ -5,7 +5,7 @@ import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 _LARGEST_COUNT = 2**63 - 1  # that NumPy can hold
 _LARGEST_SEED = 2**1000  # it may be a hash
@@ -17,6 +17,15 @@ class InputError(ValueError):
 
 class AccuracyWarning(UserWarning):
     """A result was computed, but its error may be larger than usual."""
+
+
+@contextlib.contextmanager
+def blamed_on(label: str) -> Iterator[None]:
+    """Start the message of any InputError with the label of the layer that caused it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
 
 
 class _Brief(reprlib.Repr):

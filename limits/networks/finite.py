@@ -13,11 +13,9 @@ import numpy as np
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.activations import on_arrays
-from widelimit.kernels.model.layer_order import Labelled
+from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import (
     Network,
-    check_branches,
-    check_fits,
     every_layer,
     require_numbers,
     unrolled,
@@ -65,7 +63,9 @@ _Shape: TypeAlias = tuple[tuple[int, ...], int]  # pixels and channels
 def hidden_layers(network: Network) -> int:
     """How many layers take a width: all that have weights, except a dense layer at the very end."""
     layers = every_layer(network)
-    return sum(isinstance(layer, nn.Affine) for layer in layers) - isinstance(layers[-1], nn.Dense)
+    return sum(isinstance(layer, nn.WithWeights) for layer in layers) - isinstance(
+        layers[-1], nn.Dense
+    )
 
 
 def checked_outputs(outputs: object, network: Network) -> int:
@@ -124,7 +124,7 @@ class FiniteNetwork:
     def _build(self, layers: Sequence[Labelled], shape: _Shape) -> tuple[list[_Step], _Shape]:
         steps = []
         for labelled in layers:
-            check_fits(labelled.label, labelled.layer, shape[0])
+            labelled.layer.check_fits(labelled.label, shape[0])
             step, shape = self._step(labelled, *shape)
             steps.append(step)
         return steps, shape
@@ -155,7 +155,7 @@ class FiniteNetwork:
                 return _Dropout(layer.rate), (pixels, channels)
             case nn.Residual():
                 (a, shape), (b, other) = (self._build(b, (pixels, channels)) for b in branches)
-                check_branches(label, shape[0], other[0])
+                layer.check_branches(label, [shape[0], other[0]])
                 if shape[1] != other[1]:
                     raise InputError(
                         f"{label}: its layers end at width {shape[1]} and its shortcut at "

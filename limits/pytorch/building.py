@@ -9,7 +9,7 @@ import torch
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_input_shape
-from widelimit.kernels.model.layer_order import Labelled
+from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array

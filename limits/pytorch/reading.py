@@ -12,6 +12,7 @@ import torch
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_input_shape
+from widelimit.kernels.model.layers.arguments import MAX_NESTING
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError, by, whole_number
@@ -114,7 +115,9 @@ def _warn_of_parameters(model: Any) -> None:
 
 def scaled(layers: Sequence[nn.Layer], table: Array) -> Network:
     rows = (dict(zip(("weight_var", "bias_var"), row, strict=True)) for row in table.tolist())
-    return Network(*(replace(e, **next(rows)) if isinstance(e, nn.Affine) else e for e in layers))
+    return Network(
+        *(replace(e, **next(rows)) if isinstance(e, nn.WithWeights) else e for e in layers)
+    )
 
 
 def layers_of(model: torch.nn.Module, shape: tuple[int, ...]) -> list[nn.Layer]:
@@ -168,7 +171,7 @@ def _is_sequential(module: object) -> bool:
 
 
 def _leaves(model: Any, within: str = "") -> Iterator[tuple[str, Any]]:
-    whole_number("the nesting of Sequentials", within.count("."), least=0, most=nn.MAX_NESTING)
+    whole_number("the nesting of Sequentials", within.count("."), least=0, most=MAX_NESTING)
     # Not named_children, which lists a module only once however often it runs.
     for name, module in model._modules.items():
         if _is_sequential(module):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
+from widelimit.kernels.model.layer_tables import keys_of
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.networks.tangent import hidden_response
 from widelimit.limits.sampling import cubature

@@ -11,7 +11,7 @@ import numpy as np
 from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.layer_order import Labelled, pixel_axes
+from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import Network, check_input_shape, every_layer, unrolled
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.devices import on_host
@@ -39,7 +39,7 @@ class Subject:
     added_dense: bool = False  # whether the last layer is not the user's
 
     @property
-    def layers(self) -> list[nn.Primitive]:
+    def layers(self) -> list[nn.Layer]:
         return every_layer(self.network)
 
     @property
@@ -47,13 +47,13 @@ class Subject:
         return next((layer for layer in self.layers if isinstance(layer, nn.Readout)), None)
 
     @property
-    def before_readout(self) -> list[nn.Primitive]:
+    def before_readout(self) -> list[nn.Layer]:
         """The layers that see pixels."""
         if self.readout is None or self.images.ndim == 2:
             return []
         return self.layers[: self.layers.index(self.readout)]
 
-    def changed(self, change: Callable[[nn.Primitive], nn.Primitive]) -> "Subject":
+    def changed(self, change: Callable[[nn.Layer], nn.Layer]) -> "Subject":
         return dataclasses.replace(self, network=Network(*_changed(unrolled(self.network), change)))
 
     def with_readout(self, readout: nn.Readout) -> "Subject":
@@ -67,7 +67,7 @@ class Subject:
         except InputError:
             return self._with_layers_for_readout(nn.Flatten(), nn.Dense())
 
-    def _with_layers_for_readout(self, *new: nn.Primitive) -> "Subject":
+    def _with_layers_for_readout(self, *new: nn.Layer) -> "Subject":
         layers = list(self.network.layers)
         at = next(at for at, layer in enumerate(layers) if isinstance(layer, nn.Readout))
         layers[at : at + 1] = new
@@ -152,8 +152,8 @@ def _coarser(weights: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _changed(
-    layers: Sequence[Labelled], change: Callable[[nn.Primitive], nn.Primitive]
-) -> Iterator[nn.Primitive]:
+    layers: Sequence[Labelled], change: Callable[[nn.Layer], nn.Layer]
+) -> Iterator[nn.Layer]:
     for _, layer, branches in layers:
         if branches:
             inner, shortcut = (list(_changed(branch, change)) for branch in branches)
@@ -248,7 +248,7 @@ def _bundled(model: Network | None) -> Array:
         return images
     layers = every_layer(model)
     has_readout = any(isinstance(layer, nn.Readout) for layer in layers)
-    axes = next(filter(None, map(pixel_axes, layers)), 2 * has_readout)
+    axes = next(filter(None, (layer.pixel_axes for layer in layers)), 2 * has_readout)
     if axes > 2:
         raise InputError(f"the model has {axes} pixel axes and the bundled images 2; give --data")
     images = images.reshape(len(images), *images.shape[1 : 1 + axes], -1)

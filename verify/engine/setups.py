@@ -30,7 +30,8 @@ def inputs_with(kernel: Array) -> Array:
 
 
 def dense(**keys: Any) -> nn.Dense:
-    return nn.Dense(**{"weight_var": WEIGHT_VAR, "bias_var": BIAS_VAR} | keys)
+    keys = {"weight_var": WEIGHT_VAR, "bias_var": BIAS_VAR} | keys
+    return nn.Dense(**keys)
 
 
 def conv(*sizes: int, kind: type[nn.Conv | nn.Local] = nn.Conv, **keys: Any) -> nn.Conv | nn.Local:

@@ -37,7 +37,7 @@ def _network(curve: str, depth: int, pixels: int) -> Network:
     if curve in (DENSE, UNPADDED):
         return network("FCN" if curve == DENSE else "CNN", depth)
     readout = {PADDED: nn.Flatten(), CENTRE: nn.Pixel([pixels // 2] * 2)}.get(curve)
-    return network("CNN, pooled", depth, padding="same", readout=readout)  # type: ignore[arg-type]
+    return network("CNN, pooled", depth, padding="same", readout=readout)
 
 
 def reproduce(run: Run, size: Size, task: Task) -> Outcome:

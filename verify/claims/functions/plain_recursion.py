@@ -90,7 +90,7 @@ def _step(state: State, layer: nn.Layer) -> State:
     raise NotImplementedError(f"the plain recursion has no step for {layer}")
 
 
-def _weighted(state: State, layer: nn.Affine) -> State:
+def _weighted(state: State, layer: nn.WithWeights) -> State:
     kernel = layer.bias_var + layer.weight_var * state.nngp
     return State(kernel, kernel + layer.weight_var * state.ntk, state.pixels)
 

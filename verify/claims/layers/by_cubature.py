@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit.kernels.exact import nngp, ntk
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_tables import LAYER_TYPES
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
@@ -60,7 +60,7 @@ def _cases(name: str, axes: int) -> Iterator[Case]:
     for table in cases.tables(name, axes):
         for readout in cases.readouts_after(name, axes):
             yield Case(table, [stem, _QUADRATIC], [], readout)
-            if issubclass(LAYER_TYPES[name], nn.Affine) or "shortcut" in table:
+            if issubclass(LAYER_TYPES[name], nn.WithWeights) or "shortcut" in table:
                 yield Case(table, [], [_QUADRATIC], readout)
             elif "layers" not in table:
                 yield Case(table, [stem], [_QUADRATIC], readout)

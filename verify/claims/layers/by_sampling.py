@@ -8,7 +8,7 @@ import numpy as np
 from widelimit.kernels.exact import ntk
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.conditions import has_tangent_kernel
-from widelimit.kernels.model.layer_tables import LAYER_TYPES
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.sampling.ensemble import Draws

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
+from widelimit.kernels.model.layer_tables import keys_of
+from widelimit.kernels.model.layers import LAYER_TYPES
+from widelimit.kernels.model.layers.arguments import PADDINGS
 from widelimit.kernels.model.network import Network
 from widelimit.verify.engine.examined_networks import readout_pixels
 
@@ -21,7 +23,7 @@ Pixels: TypeAlias = tuple[int, ...]
 
 AXES = (0, 1, 2)
 READOUTS = ("flatten", "project")  # one needs the covariances of equal pixels, the other of all
-_CHOICES = {"padding": nn.PADDINGS}  # keys of which every value is tried
+_CHOICES = {"padding": PADDINGS}  # keys of which every value is tried
 _ABOUT_PIXELS = {"filter", "window", "index", "weights"}
 _FINAL: Table = {"type": "dense", "weight_var": 1.3, "bias_var": 0.05}
 

@@ -5,7 +5,8 @@ import functools
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.activations import ACTIVATIONS
 from widelimit.kernels.model.functions.conditions import has_tangent_kernel
-from widelimit.kernels.model.layer_tables import LAYER_TYPES, keys_of
+from widelimit.kernels.model.layer_tables import keys_of
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.verify.claims.layers import by_cubature, by_sampling, cases, max_pool
 from widelimit.verify.engine.claim import Claim
 

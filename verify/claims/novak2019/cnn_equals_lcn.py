@@ -9,7 +9,6 @@ import sympy as sp
 from widelimit.kernels.analysis import symbolic
 from widelimit.kernels.analysis.symbolic_kernel import SymbolicKernel, symbolic_kernel
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_tables import type_name
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by
@@ -29,7 +28,7 @@ _FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
 
 
 def objection(subject: Subject) -> str | None:
-    if any(isinstance(layer, nn.Affine) for layer in subject.before_readout):
+    if any(isinstance(layer, nn.WithWeights) for layer in subject.before_readout):
         return None
     return "no layer with weights sees pixels, so there are no weights to share between them"
 
@@ -53,7 +52,7 @@ def _with_a_filter(subject: Subject) -> Subject:
     one_pixel = (1,) * (subject.images.ndim - 2)
     on_pixels = sum(isinstance(layer, nn.Dense) for layer in subject.before_readout)
 
-    def as_conv(layer: nn.Primitive) -> nn.Primitive:
+    def as_conv(layer: nn.Layer) -> nn.Layer:
         nonlocal on_pixels
         if not (isinstance(layer, nn.Dense) and on_pixels):
             return layer
@@ -66,14 +65,14 @@ def _with_a_filter(subject: Subject) -> Subject:
 def _without_pooling(subject: Subject) -> tuple[Subject, list[str]]:
     """The subject that the claim is about, and what was swapped to get it."""
 
-    def as_filter(layer: nn.Primitive) -> nn.Primitive:
+    def as_filter(layer: nn.Layer) -> nn.Layer:
         if isinstance(layer, nn.Pool):
             return nn.Conv(layer.window, stride=layer.strides, padding=layer.padding)
         return layer
 
     swaps = []
     if isinstance(subject.readout, nn.GlobalAvgPool | nn.Project):
-        swaps.append(f"flatten in place of {type_name(subject.readout)}")
+        swaps.append(f"flatten in place of {subject.readout.type_name}")
         subject = subject.flattened()
     if any(isinstance(layer, nn.Pool) for layer in subject.layers):
         swaps.append("filters in place of avg_pool")
@@ -96,7 +95,9 @@ def _symbolic(lab: Lab, subject: Subject) -> Findings:
         return Findings([Check(name, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large))])
 
     # The last layer's, since depth can make the kernel forget an earlier one.
-    weight_var, _ = symbolic.scales(sum(isinstance(layer, nn.Affine) for layer in subject.layers))
+    weight_var, _ = symbolic.scales(
+        sum(isinstance(layer, nn.WithWeights) for layer in subject.layers)
+    )
     off = {weight_var: weight_var * (1 - sp.nsimplify(_WRONG_BY))}
     wrong = dataclasses.replace(lcn, steps={k: v.xreplace(off) for k, v in lcn.steps.items()})
     controls = [_identity(lab, f"formulas, one variance {_WRONG_BY:.0%} off", cnn, wrong)]

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_order import Labelled
-from widelimit.kernels.model.layer_tables import type_name
+from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.sampling.monte_carlo import sample
@@ -28,7 +27,7 @@ _Shift = tuple[int, ...]
 
 
 def objection(subject: Subject) -> str | None:
-    if not any(isinstance(layer, nn.Affine) for layer in subject.before_readout):
+    if not any(isinstance(layer, nn.WithWeights) for layer in subject.before_readout):
         return "no layer with weights sees pixels, so there is no image for the network to shift"
     invariant, _ = _invariant(subject)
     size = _whole_periods(subject, subject.large())
@@ -57,7 +56,7 @@ def _invariant(subject: Subject) -> tuple[Subject, list[str]]:
     if others:
         swaps.append(f"circular padding in place of {' and '.join(others)}")
     if readout and not isinstance(readout, nn.GlobalAvgPool):
-        swaps.append(f"global_avg_pool in place of {type_name(readout)}")
+        swaps.append(f"global_avg_pool in place of {readout.type_name}")
     if any(isinstance(layer, nn.Local) for layer in layers):
         swaps.append("conv in place of local")
     if any(isinstance(layer, nn.Dropout) and layer.rate for layer in layers):

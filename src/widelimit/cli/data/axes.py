@@ -6,7 +6,6 @@ import numpy as np
 
 from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layer_order import pixel_axes
 from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
@@ -32,7 +31,7 @@ def _reading(shape: tuple[int, ...], net: Network | None, name: str) -> str:
     layers = every_layer(net) if net else []
     if len(shape) < 2 or 0 in shape or (layers and isinstance(layers[0], nn.Flatten)):
         return "last"
-    needed = next(filter(None, map(pixel_axes, layers)), None)
+    needed = next(filter(None, (layer.pixel_axes for layer in layers)), None)
     if needed == len(shape) - 1:
         if needed > 1 and shape[-1] in _COLOURS:
             raise InputError(

@@ -1,0 +1,191 @@
+"""What a layer must declare, and the register of those that have.
+
+A layer is a frozen dataclass whose fields are its keys in a model file. Its `build` gives its
+meaning at infinite width. Its meaning at finite width is stated apart, in `limits/`.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+from widelimit.kernels.model.layers.arguments import MAX_LAYERS
+from widelimit.kernels.model.layers.latex_settings import shown_settings
+from widelimit.kernels.model.primitives import Value
+from widelimit.kernels.support.errors import InputError, shown, whole_number
+
+# For a field's metadata. A store is keyed by a hash of its model file, so a key that a layer gains
+# after its release is written only where it differs from its default.
+OMITTED_AT_DEFAULT = {"omitted_at_default": True}
+
+LAYER_TYPES: "dict[str, type[Layer]]" = {}  # by their `type` in a model file
+
+_Declared = TypeVar("_Declared", bound="type[Layer]")
+
+
+def register(*type_names: str) -> Callable[[_Declared], _Declared]:
+    """Give a layer its `type` in model files. If it has several, the last is its usual one."""
+
+    def registered(kind: _Declared) -> _Declared:
+        LAYER_TYPES.update(dict.fromkeys(type_names, kind))
+        kind._type_name = type_names[-1]
+        return kind
+
+    return registered
+
+
+class Labelled(NamedTuple):
+    """A layer, what messages call it, and its branches with repeats written out."""
+
+    label: str
+    layer: "Layer"
+    branches: "tuple[tuple[Labelled, ...], ...]" = ()
+
+
+class Site(NamedTuple):
+    """Where a layer stands in a program: the value that reaches it, and what its branches give."""
+
+    label: str
+    source: Value
+    ends: tuple[Value, ...] = ()
+
+
+class Layer(abc.ABC):
+    """The base of every layer."""
+
+    _type_name: ClassVar[str]
+    has_weights: ClassVar[bool] = False
+    is_readout: ClassVar[bool] = False  # it leaves no pixel axes for the layers after it
+    # Keys that hold layers: a list of them at depth 1, and a list of such lists at depth 2.
+    nested_keys: ClassVar[Mapping[str, int]] = {}
+
+    @abc.abstractmethod
+    def build(self, site: Site) -> Value:
+        """The layer's output, as primitives of the values at its site."""
+
+    @property
+    def type_name(self) -> str:
+        """Its `type` in a model file."""
+        return self._type_name
+
+    @property
+    def pixel_axes(self) -> int | None:
+        """How many pixel axes it needs, or None if it does not say."""
+        return None
+
+    @property
+    def needs_pixels(self) -> bool:
+        return self.pixel_axes is not None
+
+    def check_fits(self, label: str, pixels: tuple[int, ...]) -> None:  # noqa: B027
+        """Refuse the `pixels` that reach the layer, if it cannot act on them."""
+
+    def check_branches(self, label: str, pixels: Sequence[tuple[int, ...]]) -> None:  # noqa: B027
+        """Refuse the `pixels` that its branches give, if it cannot join them."""
+
+    @property
+    def inner(self) -> "Mapping[str, tuple[Layer, ...]]":
+        """The lists of layers that it holds, each under the prefix of their numbers in messages."""
+        return {}
+
+    def with_inner(self, inner: "Sequence[Sequence[Layer]]") -> Self:
+        """The layer with other lists of layers, in the order of `inner`."""
+        return self
+
+    @property
+    def count(self) -> int:
+        """How many layers it comes to, with repeats written out."""
+        return 1
+
+    @property
+    def nesting(self) -> int:
+        """How many layers deep it holds others."""
+        return 0
+
+    def written_out(self, number: str, passes: str) -> Iterator[Labelled]:
+        """What runs in its place. `passes` names the passes of the repeats around it."""
+        branches = tuple(
+            tuple(written_out(layers, f"{number}.{prefix}", passes))
+            for prefix, layers in self.inner.items()
+        )
+        yield Labelled(f"layer {number} ({self.type_name}{passes})", self, branches)
+
+    @classmethod
+    def keys(cls, type_name: str) -> dict[str, bool]:
+        """The keys of its table in a model file, each with whether it is required."""
+        fields = sorted(_fields(cls), key=lambda field: bool(field.kw_only))
+        return {field.name: field.default is dataclasses.MISSING for field in fields}
+
+    @classmethod
+    def from_keys(cls, type_name: str, values: dict[str, Any]) -> Self:
+        """The layer that a table describes, once the layers in it have been read."""
+        return cls(**values)
+
+    def settings(self) -> dict[str, Any]:
+        """The value of each key that a model file states."""
+        values = {key: getattr(self, key) for key in self.keys(self.type_name)}
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None and key not in self._omitted_keys()
+        }
+
+    def latex_settings(self) -> list[str]:
+        """Its keys, as a notebook's table shows them."""
+        own = {key: value for key, value in self.settings().items() if key not in self.nested_keys}
+        return list(shown_settings(own))
+
+    def _omitted_keys(self) -> set[str]:
+        return {
+            field.name
+            for field in _fields(self)
+            if field.metadata.get("omitted_at_default")
+            and getattr(self, field.name) == field.default
+        }
+
+    def _store(self, **values: object) -> None:
+        """Set fields of the frozen layer, while it is being made."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        names = [field.name for field in _fields(self) if field.name not in self._omitted_keys()]
+        arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__qualname__}({arguments})"
+
+
+def _fields(layer: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(layer) if field.repr]
+
+
+def written_out(layers: Sequence[Layer], within: str = "", passes: str = "") -> Iterator[Labelled]:
+    """The layers with every repeat written out. `within` numbers the layers around them."""
+    for number, layer in enumerate(layers, 1):
+        yield from layer.written_out(f"{within}{number}", passes)
+
+
+def walk(layers: Sequence[Labelled]) -> Iterator[Labelled]:
+    """The layers in the order in which they run: a join comes after its branches."""
+    for labelled in layers:
+        for branch in labelled.branches:
+            yield from walk(branch)
+        yield labelled
+
+
+def count_layers(layers: Sequence[object], times: int = 1) -> int:
+    """The number of layers with repeats written out, refused past the limit before writing any."""
+    if not layers:
+        raise InputError("there are no layers; give at least one")
+    count = 0
+    for layer in layers:
+        if not isinstance(layer, Layer):
+            raise InputError(
+                f"{shown(layer)} is not a layer; pass each layer as an argument of its own, "
+                "as in Network(Flatten(), Dense())"
+            )
+        count += layer.count
+    return within_layer_limit(times * count)
+
+
+def within_layer_limit(count: int) -> int:
+    return whole_number("the number of layers, with repeats written out,", count, most=MAX_LAYERS)

@@ -1,0 +1,132 @@
+"""Layers that take a network from pixels to the rows of its kernel (Section 3)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.kernels.model.layers import arguments
+from widelimit.kernels.model.layers.declaration import Layer, Site, register
+from widelimit.kernels.model.primitives import Flattened, Mix, Projection, Rows, Value
+from widelimit.kernels.support.errors import InputError, by
+
+__all__ = ["Flatten", "GlobalAvgPool", "GlobalSumPool", "KeepPixels", "Pixel", "Project"]
+
+
+class Readout(Layer):
+    """A layer after which there are no pixel axes."""
+
+    is_readout: ClassVar[bool] = True
+
+
+@register("flatten")
+@dataclass(frozen=True, repr=False)
+class Flatten(Readout):
+    """K -> the mean over pixels a of K[a, a] (Eq. 16). On vectors it does nothing."""
+
+    def build(self, site: Site) -> Value:
+        return Flattened(site.label, (site.source,))
+
+
+@register("global_avg_pool")
+@dataclass(frozen=True, repr=False)
+class GlobalAvgPool(Readout):
+    """K -> the mean over pixel pairs of K[a, a'] (Eq. 19)."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True
+
+    def build(self, site: Site) -> Value:
+        return Mix(site.label, (site.source,), Projection(mean=True))
+
+
+@register("global_sum_pool")
+@dataclass(frozen=True, repr=False)
+class GlobalSumPool(Readout):
+    """K -> the sum over pixel pairs of K[a, a']."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True
+
+    def build(self, site: Site) -> Value:
+        return Mix(site.label, (site.source,), Projection())
+
+
+@register("pixel")
+@dataclass(frozen=True, repr=False)
+class Pixel(Readout):
+    """K -> K[a, a] at one pixel a (Eq. 20).
+
+    Args:
+        index: a, with a number for each pixel axis, counted from 0.
+    """
+
+    index: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self._store(index=arguments.per_axis("index", self.index, least=0))
+
+    @property
+    def pixel_axes(self) -> int:
+        return len(self.index)
+
+    def check_fits(self, label: str, pixels: tuple[int, ...]) -> None:
+        if any(np.greater_equal(self.index, pixels)):
+            raise InputError(
+                f"{label}: index {list(self.index)} lies outside its {by(pixels)} input; "
+                "pixels are counted from 0"
+            )
+
+    def build(self, site: Site) -> Value:
+        return Mix(site.label, (site.source,), Projection(index=tuple(self.index)))
+
+
+@register("project")
+@dataclass(frozen=True, repr=False)
+class Project(Readout):
+    """K -> the sum over pixel pairs of h[a] h[a'] K[a, a'] (Eq. 18).
+
+    Args:
+        weights: h, with the shape of the pixels that reach the layer.
+    """
+
+    weights: ArrayLike
+
+    def __post_init__(self) -> None:
+        self._store(weights=arguments.grid("weights", self.weights))
+
+    @property
+    def pixel_axes(self) -> int:
+        return np.ndim(self.weights)
+
+    def check_fits(self, label: str, pixels: tuple[int, ...]) -> None:
+        if np.shape(self.weights) != pixels:
+            raise InputError(
+                f"{label}: its weights are {by(np.shape(self.weights))} but its input is "
+                f"{by(pixels)}; give one weight for each pixel"
+            )
+
+    def build(self, site: Site) -> Value:
+        weights: Any = self.weights
+        return Mix(site.label, (site.source,), Projection(weights=weights))
+
+
+@register("keep_pixels")
+@dataclass(frozen=True, repr=False)
+class KeepPixels(Readout):
+    """K stays whole: the kernel has a row for each pixel of each input, in C order.
+
+    With P pixels at this layer, the kernel of N1 and N2 inputs has shape (N1 P, N2 P). The layers
+    after it act on each pixel.
+    """
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True
+
+    def build(self, site: Site) -> Value:
+        return Rows(site.label, (site.source,))
