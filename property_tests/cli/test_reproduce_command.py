@@ -28,13 +28,13 @@ from helpers import assert_close, normal
 
 SEARCH = finite_classifiers.Search((1e-2, 1e-9), (0,), (10,), 30, 2, 10, 2)
 TINY = {
-    figure_1: figure_1.Size(20, 20, 4, 1, (8, 4, 4), SEARCH),
-    figure_4: figure_4.Size(20, 40, 3, (1, 2), 2, 4),
-    figure_5: figure_5.Size(20, 20, 8, 2, 2),
-    figure_6: figure_6.Size(20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,), steps=4)),
-    figure_11: figure_11.Size(20, 20, 3, (3, 2), (1, 2), (1, 400)),
+    figure_1: figure_1.Figure1Size(20, 20, 4, 1, (8, 4, 4), SEARCH),
+    figure_4: figure_4.Figure4Size(20, 40, 3, (1, 2), 2, 4),
+    figure_5: figure_5.Figure5Size(20, 20, 8, 2, 2),
+    figure_6: figure_6.Figure6Size(20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,), steps=4)),
+    figure_11: figure_11.Figure11Size(20, 20, 3, (3, 2), (1, 2), (1, 400)),
     mmd: mmd.Size(50, 200),
-    posteriors: posteriors.Size(200, *[posteriors.Chains(2, 1, 16)] * 2),
+    posteriors: posteriors.PosteriorsSize(200, *[posteriors.ChainLengths(2, 1, 16)] * 2),
 }
 DATA = "--data", "d.npz", "--backend", "numpy"
 

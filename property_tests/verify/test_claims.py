@@ -13,7 +13,7 @@ from widelimit.verify import datasets
 from widelimit.verify.claims.matthews2018 import mmd
 from widelimit.verify.engine import effort
 from widelimit.verify.engine.claim import Verdict
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 from widelimit.verify.suite import workers
 from widelimit.verify.suite.catalog import catalog
 from widelimit.verify.suite.run import error_rate, run
@@ -62,8 +62,8 @@ def test_processes_find_what_one_does(monkeypatch, other_threads):
     alone = run(ids, effort="quick", threads=1).outcomes
     monkeypatch.setattr(workers, "_TASKS_FOR_A_PROCESS", 2)
     monkeypatch.setattr(workers.threading, "active_count", lambda: 1 + other_threads)
-    settle = mock.create_autospec(Lab.settle, side_effect=Lab.settle)
-    monkeypatch.setattr(Lab, "settle", settle)
+    settle = mock.create_autospec(Examiner.settle, side_effect=Examiner.settle)
+    monkeypatch.setattr(Examiner, "settle", settle)
     shared = run(ids, effort="quick", threads=2).outcomes
     settle.assert_not_called()  # in this process
     assert [(o.claim, o.findings) for o in shared] == [(o.claim, o.findings) for o in alone]

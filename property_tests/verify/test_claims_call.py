@@ -69,8 +69,8 @@ def test_an_identity_calls_no_public_function(claim_id):
 
 
 def test_a_function_that_is_named_and_not_called_is_noticed(monkeypatch):
-    def examine(lab):
-        lab.kernel(wl.Network(wl.Dense()), [[1.0]])
+    def examine(examiner):
+        examiner.kernel(wl.Network(wl.Dense()), [[1.0]])
         return Findings()
 
     claim = dataclasses.replace(catalog()["gp-posterior"], examine=examine)

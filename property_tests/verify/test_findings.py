@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from widelimit.verify.reproductions import findings
-from widelimit.verify.reproductions.findings import Finding, Measured, contrast, judged
+from widelimit.verify.reproductions.findings import Measured, PaperFinding, contrast, judged
 
 from helpers import FALSE_ALARM, normal
 
@@ -54,10 +54,10 @@ def test_equal_models_rarely_get_a_verdict_whether_images_or_seeds_vary_most(by_
     ],
 )
 def test_verdicts(value, stderr, keys, verdict):
-    finding = Finding("", "", Measured(value, ((stderr**2, 100),)), **keys)
+    finding = PaperFinding("", "", Measured(value, ((stderr**2, 100),)), **keys)
     assert judged([finding])[0].verdict == verdict
 
 
 def test_more_findings_share_the_error_rate():
-    finding = Finding("", "", Measured(3, ((1, 1000),)))
+    finding = PaperFinding("", "", Measured(3, ((1, 1000),)))
     assert [judged([finding] * n)[0].verdict for n in (1, 20)] == ["confirmed", "inconclusive"]

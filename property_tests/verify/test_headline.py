@@ -33,7 +33,7 @@ ZERO_PADDED = wl.Network(wl.Conv([3, 3], bias_var=0.1), RELU, wl.GlobalAvgPool()
 VECTORS, IMAGES = normal(3, 4), normal(3, 4, 4, 1)
 
 
-def examined(claim, model, data, **keys):
+def result_of(claim, model, data, **keys):
     (outcome,) = run([claim], model=model, data=data, effort="quick", **keys).outcomes
     assert outcome.crash is None
     return outcome
@@ -56,7 +56,7 @@ def no_budget(monkeypatch):
 def test_monte_carlo_that_reuses_its_first_block_is_refuted(monkeypatch):
     draw = Drawing.draw
     monkeypatch.setattr(Drawing, "draw", lambda job, block: draw(job, block._replace(number=0)))
-    names = refuted(examined("mc-variance-rate", DENSE, VECTORS))
+    names = refuted(result_of("mc-variance-rate", DENSE, VECTORS))
     assert names == ["M = 2,000: M x variance over seeds / one network's"]
 
 
@@ -69,13 +69,13 @@ def test_a_wrong_standard_error_is_refuted(monkeypatch, factor):
         return dataclasses.replace(found, stderr=factor * found.stderr)
 
     monkeypatch.setattr(monte_carlo, "_estimate", wrong)
-    names = refuted(examined("mc-variance-rate", DENSE, VECTORS))
+    names = refuted(result_of("mc-variance-rate", DENSE, VECTORS))
     assert names == ["M = 128: reported / true stderr", "M = 2,000: reported / true stderr"]
 
 
 def test_monte_carlo_that_ignores_the_width_is_refuted(monkeypatch):
     monkeypatch.setattr(monte_carlo, "Drawing", lambda net, x, _, *rest: Drawing(net, x, 8, *rest))
-    assert refuted(examined("mc-variance-rate", DENSE, VECTORS))
+    assert refuted(result_of("mc-variance-rate", DENSE, VECTORS))
 
 
 def test_samples_that_stay_far_from_gaussian_are_refuted(monkeypatch):
@@ -84,7 +84,7 @@ def test_samples_that_stay_far_from_gaussian_are_refuted(monkeypatch):
         return scales * wl.sample(*given, draws=draws, seed=seed, **keys)
 
     monkeypatch.setattr(sampled, "sample", with_a_random_scale)
-    names = refuted(examined("convergence-in-distribution", DENSE, VECTORS))
+    names = refuted(result_of("convergence-in-distribution", DENSE, VECTORS))
     assert "sampled outputs' distance from Gaussian: wide / narrow" in names
 
 
@@ -106,7 +106,7 @@ def test_lcns_that_share_their_weights_slip_the_control(monkeypatch):
 
     monkeypatch.setattr(finite, "weighted", shared)
     model = wl.Network(wl.Conv([2], stride=2, bias_var=0.1), RELU, wl.Flatten(), wl.Dense())
-    outcome = examined("cnn-equals-lcn", model, normal(3, 4, 2))
+    outcome = result_of("cnn-equals-lcn", model, normal(3, 4, 2))
     slipped = [check.name for check in outcome.findings.controls if not decide.caught(check)]
     assert slipped == ["finite LCNs: outputs' difference at equal patches"]
     assert outcome.verdict is Verdict.INCONCLUSIVE
@@ -116,7 +116,7 @@ def test_lcns_that_share_their_weights_slip_the_control(monkeypatch):
 def test_a_pooled_kernel_of_the_wrong_size_is_refuted(monkeypatch):
     projection = layer_rules.projection
     monkeypatch.setattr(rules, "projection", lambda *given: 4 * projection(*given))
-    assert refuted(examined("pooling-invariance", ZERO_PADDED, IMAGES, backend="numpy")) == [
+    assert refuted(result_of("pooling-invariance", ZERO_PADDED, IMAGES, backend="numpy")) == [
         "pooled kernel - flatten kernel's mean over shifts",
         "finite pooled networks - pooled kernel",
     ]
@@ -201,10 +201,10 @@ def test_one_model_gets_all_four_claims(name):
 def test_a_change_to_both_built_in_networks_is_given_once():
     (outcome,) = run(["mc-variance-rate"], data=normal(5, 6, 6, 1), effort="quick").outcomes
     figures = []
-    for subject in subjects(None, normal(5, 6, 6, 1), 0):
-        kernels = (wl.nngp(subject.network, subject.at(size)) for size in ((4, 4), (6, 6)))
+    for examined in subjects(None, normal(5, 6, 6, 1), 0):
+        kernels = (wl.nngp(examined.network, examined.at(size)) for size in ((4, 4), (6, 6)))
         small, full = (k / np.sqrt(np.outer(np.diag(k), np.diag(k))) for k in kernels)
-        figures.append(f"{np.abs(small - full).max():.2g} ({subject.name})")
+        figures.append(f"{np.abs(small - full).max():.2g} ({examined.name})")
     effect = f"against 6x6, the kernel's correlations move by up to {' and '.join(figures)}"
     assert outcome.findings.changes == [
         Change("finite networks on inputs downsampled to 4x4", effect)
@@ -213,19 +213,19 @@ def test_a_change_to_both_built_in_networks_is_given_once():
 
 @pytest.mark.parametrize("name", ["examples/resnet.toml", "benchmarks/models/myrtle5.json"])
 def test_no_headline_claim_objects_to_the_example_models(name):
-    (subject,) = subjects(wl.load_model(ROOT / name), None, 0)
-    assert [catalog()[claim].objection(subject) for claim in IDS] == [None] * 4
+    (examined,) = subjects(wl.load_model(ROOT / name), None, 0)
+    assert [catalog()[claim].objection(examined) for claim in IDS] == [None] * 4
 
 
 def test_a_model_with_no_pixels_is_told_why_two_claims_do_not_apply():
-    (subject,) = subjects(wl.load_model(ROOT / "benchmarks/models/fcn8_relu.json"), None, 0)
-    reasons = [catalog()[claim].objection(subject) for claim in IDS]
+    (examined,) = subjects(wl.load_model(ROOT / "benchmarks/models/fcn8_relu.json"), None, 0)
+    reasons = [catalog()[claim].objection(examined) for claim in IDS]
     assert reasons[:2] == [None, None]
     assert all("no layer with weights sees pixels" in reason for reason in reasons[2:])
 
 
 def test_the_options_set_the_inputs_and_pixels():
-    outcome = examined("mc-variance-rate", ZERO_PADDED, normal(9, 6, 2, 1), inputs=7, pixels=3)
+    outcome = result_of("mc-variance-rate", ZERO_PADDED, normal(9, 6, 2, 1), inputs=7, pixels=3)
     assert outcome.verdict is Verdict.CONFIRMED
     for check in outcome.findings.evidence:
         assert "7 inputs of 6x2x1 downsampled to 3x2" in check.detail

@@ -47,8 +47,8 @@ def among_many():
     return x
 
 
-def bench_on(x, tolerance=0.01):
-    return network_draws.Bench(
+def ensembles_on(x, tolerance=0.01):
+    return network_draws.Ensembles(
         x, effort_for(tolerance, 300), (0,), "numpy", Progress("", 1, show=False)
     )
 
@@ -134,24 +134,24 @@ def test_rounding_in_a_blank_entry_is_neither_confirmed_nor_refuted():
 
 
 def test_the_span_is_not_used_where_it_would_part_opposite_inputs():
-    lab = bench_on(normal(1, 4) * [[1], [-1]])
-    rung = dataclasses.replace(lab.ladder(fcn("sin(30*x)", 6))[0], in_span=True)
+    examiner = ensembles_on(normal(1, 4) * [[1], [-1]])
+    rung = dataclasses.replace(examiner.ladder(fcn("sin(30*x)", 6))[0], in_span=True)
     gaps = [
         abs(draws.kernels[:, 0].sum(axis=1)).max()
-        for draws in lab.draw({rung: 8, dataclasses.replace(rung, explicit=False): 8})
+        for draws in examiner.draw({rung: 8, dataclasses.replace(rung, explicit=False): 8})
     ]
     assert gaps[0] < 1e-6
     assert gaps[1] > 0.1
 
 
 def test_the_first_look_expects_to_see_a_rare_jump():
-    widest = bench_on(pair(1)).ladder(fcn("x + 10*Heaviside(x - 3.6)"))[-1]
+    widest = ensembles_on(pair(1)).ladder(fcn("x + 10*Heaviside(x - 3.6)"))[-1]
     assert 256 * widest.width * special.ndtr(-3.6) > 7
 
 
 def test_uneven_brightness_is_no_rarity():
     net = wl.Network(wl.Conv((3, 3)), wl.Activation("relu"), wl.Flatten(), wl.Dense())
-    needs = bench_on(wl.fashion_mnist()[:3] / 255).needs(net, 64, has_limit=False)
+    needs = ensembles_on(wl.fashion_mnist()[:3] / 255).needs(net, 64, has_limit=False)
     assert needs.greatest.width < effort_for(0.01, 0).least_width
 
 
@@ -275,6 +275,8 @@ def test_the_suite_misses_no_need_of_width(removed, family, monkeypatch):
     )
     monkeypatch.setattr(own_checks, "_easy_cases", lambda _: [])
     monkeypatch.setattr(
-        own_checks, "_hard_cases", lambda lab: [c for c in cases(lab) if family in c.name][:2]
+        own_checks,
+        "_hard_cases",
+        lambda examiner: [c for c in cases(examiner) if family in c.name][:2],
     )
     assert run([own_checks.CLAIM.id], effort="quick").outcomes[0].verdict == "refuted"

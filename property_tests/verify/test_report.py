@@ -13,7 +13,7 @@ from widelimit.verify.engine.claim import Change, Check, Claim, Differences, Fin
 from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.report import figures, html_report, json_report, summary, terminal
 from widelimit.verify.suite import catalog
-from widelimit.verify.suite.run import Outcome, Report
+from widelimit.verify.suite.run import ClaimResult, Report
 
 CONFIRMED, REFUTED, INCONCLUSIVE = Verdict
 HEADLINE, PRINTED, CORRECTED = "pooling-invariance", "figure-2-as-printed", "figure-2-corrected"
@@ -34,7 +34,9 @@ def outcome(claim, verdict=None, changes=(), plot=None, **fields):
     claim = dataclasses.replace(claim, **{"formula": "", "in_words": None, **fields})
     method = claim.methods[-1]
     check = Check("the gap", method, verdict or claim.expected, 0.25, margin=(-1, 1), plot=plot)
-    return Outcome(claim, Findings([check], [Check("a slip", method, REFUTED)], list(changes)), 0)
+    return ClaimResult(
+        claim, Findings([check], [Check("a slip", method, REFUTED)], list(changes)), 0
+    )
 
 
 def report(*outcomes, used=()):
@@ -172,7 +174,7 @@ def test_the_page_says_what_was_examined_and_how_to_repeat_it():
 )
 def test_a_claim_that_could_not_be_decided_is_still_reported(claim):
     check = Check("finite networks", "statistical", INCONCLUSIVE, detail="too deep")
-    assert "too deep" in in_terminal(report(Outcome(claim, Findings([check]), 0)))
+    assert "too deep" in in_terminal(report(ClaimResult(claim, Findings([check]), 0)))
 
 
 def test_a_sections_claims_are_gathered_under_one_subheading():

@@ -24,7 +24,13 @@ from widelimit.limits.sampling.monte_carlo import monte_carlo
 from widelimit.verify.engine import decide, sequential
 from widelimit.verify.engine.claim import Verdict
 from widelimit.verify.engine.effort import EFFORTS, Effort
-from widelimit.verify.engine.network_draws import Bench, Rung, UndecidableError, blaming, pilot_of
+from widelimit.verify.engine.network_draws import (
+    Ensembles,
+    Rung,
+    UndecidableError,
+    blaming,
+    pilot_of,
+)
 from widelimit.verify.engine.preconditions import samples
 from widelimit.verify.engine.sequential import KernelCheck
 
@@ -69,11 +75,11 @@ def check_kernel(
     with hardware.using(threads), Progress("budget", effort.budget, show=progress) as bar:
         try:
             distinct, copies = _distinct(inputs, net)
-            bench = Bench(distinct, effort, (seed,), backend, bar)
+            ensembles = Ensembles(distinct, effort, (seed,), backend, bar)
             if hidden_layers(net):
-                found = _with_hidden_layers(bench, net, copies, matrix, error_rate)
+                found = _with_hidden_layers(ensembles, net, copies, matrix, error_rate)
             else:
-                bench.require_precision(net, has_limit=False)
+                ensembles.require_precision(net, has_limit=False)
                 found = _without_hidden_layers(net, inputs, matrix, tolerance)
         except UndecidableError as error:
             found = sequential.Decision.none(count**2, error)
@@ -133,10 +139,10 @@ def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
 
 
 def _with_hidden_layers(
-    bench: Bench, net: Network, copies: Array, claimed: Array, error_rate: float
+    ensembles: Ensembles, net: Network, copies: Array, claimed: Array, error_rate: float
 ) -> sequential.Decision:
-    reference = _Reference(bench, net, copies, claimed)
-    tolerance, budget = bench.effort.covariance, bench.effort.budget
+    reference = _Reference(ensembles, net, copies, claimed)
+    tolerance, budget = ensembles.effort.covariance, ensembles.effort.budget
     found = sequential.settle(reference.ladder, tolerance, error_rate, budget)
     if found.verdict is Verdict.CONFIRMED and reference.rounded.any():
         i, j = np.argwhere(reference.rounded)[0]
@@ -152,28 +158,30 @@ def _with_hidden_layers(
 class _Reference:
     """Finite networks on the distinct inputs, against a claim on all the inputs."""
 
-    def __init__(self, bench: Bench, net: Network, copies: Array, claimed: Array) -> None:
-        self._bench, self._net, self._claimed = bench, net, claimed
+    def __init__(self, ensembles: Ensembles, net: Network, copies: Array, claimed: Array) -> None:
+        self._bench, self._net, self._claimed = ensembles, net, claimed
         self._entries = np.ix_(copies, copies)
         # Entries of a blank output that are not 0, but are as small as the others' rounding
         self.rounded = np.zeros(claimed.shape, bool)
 
     def ladder(self, widening: int) -> sequential.Ladder:
-        bench, count = self._bench, len(self._bench.x)
-        bench.widening = widening
-        rungs = bench.ladder(self._net)
-        fewest = bench.fewest(rungs[0], 2)
+        ensembles, count = self._bench, len(self._bench.x)
+        ensembles.widening = widening
+        rungs = ensembles.ladder(self._net)
+        fewest = ensembles.fewest(rungs[0], 2)
         kept = (2 * len(rungs[0].widths) + 1) * count**2 + count * rungs[-1].outputs
-        with blaming(bench.need):
-            costs = np.array([bench.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs])
-            if costs.sum() * fewest > bench.effort.budget:
+        with blaming(ensembles.need):
+            costs = np.array(
+                [ensembles.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs]
+            )
+            if costs.sum() * fewest > ensembles.effort.budget:
                 raise UndecidableError(f"networks of width {rungs[-1].width:,} exceed the budget")
 
         def kernels(counts: dict[Rung, int]) -> list[Array]:
-            new = [bench.ensemble(rung).missing(count) for rung, count in counts.items()]
+            new = [ensembles.ensemble(rung).missing(count) for rung, count in counts.items()]
             if 24 * kept * sum(new) > hardware.free_memory():
                 raise UndecidableError("more draws do not fit in memory")
-            drawn = bench.draw(counts, share=float(new @ costs[-len(new) :]))
+            drawn = ensembles.draw(counts, share=float(new @ costs[-len(new) :]))
             return [control_variates.denoised(d.kernels, d.surprises) for d in drawn]
 
         pilot = kernels({pilot_of(rungs[-1]): fewest})[0].mean(axis=0)

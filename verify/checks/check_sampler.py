@@ -17,7 +17,7 @@ from widelimit.limits.networks.finite import FiniteNetwork, hidden_layers
 from widelimit.verify.checks.check_kernel import effort_for, few_inputs, relative
 from widelimit.verify.engine import decide, sequential
 from widelimit.verify.engine.claim import Verdict
-from widelimit.verify.engine.network_draws import SECOND_LOOK, Bench, UndecidableError, blaming
+from widelimit.verify.engine.network_draws import SECOND_LOOK, Ensembles, UndecidableError, blaming
 from widelimit.verify.engine.preconditions import samples
 from widelimit.verify.engine.sequential import KernelCheck
 
@@ -65,11 +65,11 @@ def check_sampler(
     limit, count = nngp(net, inputs, backend="numpy", progress=progress), len(inputs)
 
     with Progress("calls of the sampler", max_draws, show=progress) as bar:
-        bench = Bench(inputs, effort_for(tolerance, _WIDTHS_BUDGET), (seed,), "numpy", bar)
-        seeds = (n % _SEEDS for n in itertools.count(bench.seed_for("sampler")))
+        ensembles = Ensembles(inputs, effort_for(tolerance, _WIDTHS_BUDGET), (seed,), "numpy", bar)
+        seeds = (n % _SEEDS for n in itertools.count(ensembles.seed_for("sampler")))
 
         def ladder(widening: int) -> sequential.Ladder:
-            widths = _widths(bench, net, limit, widening)
+            widths = _widths(ensembles, net, limit, widening)
             streams = [_Stream(sampler, inputs, width, seeds, limit, bar) for width in widths]
             ones = np.ones(len(widths))
             moments = np.arange(count * (count + 2)) < count * (count + 1)
@@ -96,18 +96,18 @@ def check_sampler(
     return KernelCheck(found.verdict.value, *parts, " ".join(filter(None, notes)))
 
 
-def _widths(bench: Bench, net: Network, limit: Array, widening: int) -> list[int]:
+def _widths(ensembles: Ensembles, net: Network, limit: Array, widening: int) -> list[int]:
     """Two at first. A later look has a third, which shows how the differences fall."""
     if not hidden_layers(net):
-        bench.require_precision(net, has_limit=True)
+        ensembles.require_precision(net, has_limit=True)
         return [1]
     with hardware.using(None):
-        narrowest = widening * bench.ladder(net, limit)[0].width
+        narrowest = widening * ensembles.ladder(net, limit)[0].width
     widths = [narrowest, SECOND_LOOK * narrowest]
     if widening > 1:
         widths.insert(0, narrowest // SECOND_LOOK)
-    with blaming(bench.need):
-        if FiniteNetwork(net, bench.x.shape[1:], widths[-1]).normals > _MOST_WEIGHTS:
+    with blaming(ensembles.need):
+        if FiniteNetwork(net, ensembles.x.shape[1:], widths[-1]).normals > _MOST_WEIGHTS:
             raise UndecidableError(
                 f"at width {widths[-1]:,} the sampler would draw over {_MOST_WEIGHTS:,} weights"
             )

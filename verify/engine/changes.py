@@ -10,7 +10,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import by
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Change, Findings
-from widelimit.verify.engine.examined_networks import IMAGES, Subject
+from widelimit.verify.engine.examined_networks import IMAGES, ExaminedNetwork
 
 
 def percent(share: float) -> str:
@@ -35,20 +35,23 @@ def on_each(effects: dict[str, str]) -> str:
 
 
 def to_run_on(
-    subject: Subject, backend: str, finite: tuple[int, ...], exact: tuple[int, ...] | None = None
+    examined: ExaminedNetwork,
+    backend: str,
+    finite: tuple[int, ...],
+    exact: tuple[int, ...] | None = None,
 ) -> Findings:
     """The changes that fit a subject to the sizes of a claim's finite networks and exact checks."""
-    full, changes = subject.images.shape[1:-1], []
+    full, changes = examined.images.shape[1:-1], []
     if finite != full:
         what = f"finite networks on inputs downsampled to {_size(finite)}"
-        if subject.fitted(finite).readout != subject.readout:
+        if examined.fitted(finite).readout != examined.readout:
             what += ", with the readout scaled to match"
-        changes.append(Change(what, _effect_of_size(subject, backend, finite)))
+        changes.append(Change(what, _effect_of_size(examined, backend, finite)))
     if exact and exact != full:
         what = f"exact checks on inputs downsampled to {_size(exact)}"
-        changes.append(Change(what, _effect_of_size(subject, backend, exact)))
-    if subject.added_dense:
-        network, x = subject.fitted(finite).network, subject.at(finite)[:IMAGES]
+        changes.append(Change(what, _effect_of_size(examined, backend, exact)))
+    if examined.added_dense:
+        network, x = examined.fitted(finite).network, examined.at(finite)[:IMAGES]
         written = nngp(Network(*network.layers[:-1]), x, backend=backend, progress=False)
         extended = nngp(network, x, backend=backend, progress=False)
         moved = percent(decide.relative_difference(written, extended))
@@ -60,23 +63,23 @@ def _size(pixels: tuple[int, ...]) -> str:
     return by(pixels) if len(pixels) > 1 else f"{pixels[0]} pixels"
 
 
-def _effect_of_size(subject: Subject, backend: str, pixels: tuple[int, ...]) -> str:
+def _effect_of_size(examined: ExaminedNetwork, backend: str, pixels: tuple[int, ...]) -> str:
     """Against the full size or, where that is beyond exact checks, the largest that they use."""
-    reference = subject.large()
+    reference = examined.large()
     if reference == pixels:
-        reference = subject.smallest(max(pixels) // 2)
+        reference = examined.smallest(max(pixels) // 2)
     if reference == pixels:
         return "not measured, since the model fits no other size within the limit of exact checks"
-    moved = _correlations(subject, backend, pixels) - _correlations(subject, backend, reference)
+    moved = _correlations(examined, backend, pixels) - _correlations(examined, backend, reference)
     against = _size(reference)
-    if reference != subject.images.shape[1:-1]:
+    if reference != examined.images.shape[1:-1]:
         against += " (the full size is beyond exact checks)"
     return f"against {against}, the kernel's correlations move by up to {np.abs(moved).max():.2g}"
 
 
 @functools.lru_cache(16)
-def _correlations(subject: Subject, backend: str, pixels: tuple[int, ...]) -> Array:
-    network, x = subject.fitted(pixels).network, subject.at(pixels)[:IMAGES]
+def _correlations(examined: ExaminedNetwork, backend: str, pixels: tuple[int, ...]) -> Array:
+    network, x = examined.fitted(pixels).network, examined.at(pixels)[:IMAGES]
     kernel = nngp(network, x, backend=backend, progress=False)
     scale = np.sqrt(np.diag(kernel))
     scale[scale == 0] = 1

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
-    from widelimit.verify.engine.examined_networks import Subject
-    from widelimit.verify.engine.statistical_tests import Lab
+    from widelimit.verify.engine.examined_networks import ExaminedNetwork
+    from widelimit.verify.engine.statistical_tests import Examiner
 
 Method: TypeAlias = Literal["symbolic", "exact", "statistical"]
 METHODS = {"symbolic": "symbolic proof", "exact": "exact computation", "statistical": "statistics"}
@@ -105,11 +105,11 @@ class Claim:
     statement: str
     formula: str
     methods: tuple[Method, ...]
-    examine: Callable[["Lab"], Findings]
+    examine: Callable[["Examiner"], Findings]
     calls: tuple[str, ...] = ()  # the public functions whose results it judges, such as "nngp"
     section: str = ""  # of its paper, or its topic; the report groups by it
     in_words: Callable[[Findings], str] | None = None  # what was measured, for the report's opening
-    objection: Callable[["Subject"], str | None] | None = None
+    objection: Callable[["ExaminedNetwork"], str | None] | None = None
     erratum: Erratum | None = None  # why the statement is false as printed
     expected: Verdict = Verdict.CONFIRMED
     order: float = math.inf  # within its section; then by file

@@ -28,7 +28,7 @@ _BUILT_IN = {"relu": (2.0, 0.01), "erf": (1.7562, 0.1841)}
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class ExaminedNetwork:
     """A network with its repeats written out, and the images that it is run on."""
 
     name: str
@@ -53,27 +53,27 @@ class Subject:
             return []
         return self.layers[: self.layers.index(self.readout)]
 
-    def changed(self, change: Callable[[nn.Layer], nn.Layer]) -> "Subject":
+    def changed(self, change: Callable[[nn.Layer], nn.Layer]) -> "ExaminedNetwork":
         return dataclasses.replace(self, network=Network(*_changed(unrolled(self.network), change)))
 
-    def with_readout(self, readout: nn.Readout) -> "Subject":
+    def with_readout(self, readout: nn.Readout) -> "ExaminedNetwork":
         """The first readout is swapped. A later one is a flatten of vectors, which does nothing."""
         return self._with_layers_for_readout(readout)
 
-    def flattened(self) -> "Subject":
+    def flattened(self) -> "ExaminedNetwork":
         """With a flatten for its readout, and a dense layer if those after it need one."""
         try:
             return self.with_readout(nn.Flatten())
         except InputError:
             return self._with_layers_for_readout(nn.Flatten(), nn.Dense())
 
-    def _with_layers_for_readout(self, *new: nn.Layer) -> "Subject":
+    def _with_layers_for_readout(self, *new: nn.Layer) -> "ExaminedNetwork":
         layers = list(self.network.layers)
         at = next(at for at, layer in enumerate(layers) if isinstance(layer, nn.Readout))
         layers[at : at + 1] = new
         return dataclasses.replace(self, network=Network(*layers))
 
-    def fitted(self, pixels: tuple[int, ...]) -> "Subject":
+    def fitted(self, pixels: tuple[int, ...]) -> "ExaminedNetwork":
         """With a pixel or project readout scaled as the images are, to `pixels`."""
         readout = self.readout
         if not isinstance(readout, nn.Pixel | nn.Project):
@@ -91,12 +91,12 @@ class Subject:
             return readout_pixels(self.with_readout(nn.GlobalAvgPool()).network, pixels)
         return readout_pixels(self.network, pixels)
 
-    def with_filters(self, kind: type[nn.Conv | nn.Local]) -> "Subject":
+    def with_filters(self, kind: type[nn.Conv | nn.Local]) -> "ExaminedNetwork":
         return self.changed(
             lambda layer: kind(**vars(layer)) if isinstance(layer, nn.Filtered) else layer
         )
 
-    def with_padding(self, padding: str) -> "Subject":
+    def with_padding(self, padding: str) -> "ExaminedNetwork":
         return self.changed(
             lambda layer: (
                 dataclasses.replace(layer, padding=padding)
@@ -180,7 +180,7 @@ def subjects(
     seed: int,
     inputs: int | None = None,
     pixels: int | None = None,
-) -> list[Subject]:
+) -> list[ExaminedNetwork]:
     """The user's model or the two built-in ones, on the user's data or the bundled images."""
     if inputs is not None:
         inputs = whole_number("inputs", inputs, least=2, most=MAX_IMAGES)
@@ -202,7 +202,7 @@ def subjects(
             layers.append(nn.Dense())
         networks = {"model": Network(*layers)}
     found = [
-        Subject(name, network, images, data is None, pixels, added_dense)
+        ExaminedNetwork(name, network, images, data is None, pixels, added_dense)
         for name, network in networks.items()
     ]
     if pixels is not None:
@@ -210,19 +210,19 @@ def subjects(
     return found
 
 
-def _check_pixels(subject: Subject) -> None:
-    size = subject.small()
+def _check_pixels(examined: ExaminedNetwork) -> None:
+    size = examined.small()
     if not size:
         raise InputError("the inputs have no pixel axes, so leave out --pixels")
     if math.prod(size) > _LARGE:
         raise InputError(
-            f"--pixels {subject.pixels} gives images of {by(size)}; the limit is {_LARGE:,} pixels "
-            "in all"
+            f"--pixels {examined.pixels} gives images of {by(size)}; the limit is {_LARGE:,} "
+            "pixels in all"
         )
-    if subject.reaching(size) is None:
+    if examined.reaching(size) is None:
         raise InputError(
             f"the model does not fit images of {by(size)}; give a larger --pixels, such as "
-            f"{max(subject.smallest(max(size)))}"
+            f"{max(examined.smallest(max(size)))}"
         )
 
 

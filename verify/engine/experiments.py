@@ -14,9 +14,9 @@ from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.ensemble import Draws
 from widelimit.limits.statistics import gaussianity, rates
 from widelimit.verify.engine.claim import Curves, Differences, Findings, Series
-from widelimit.verify.engine.examined_networks import Subject
+from widelimit.verify.engine.examined_networks import ExaminedNetwork
 from widelimit.verify.engine.network_draws import Rung
-from widelimit.verify.engine.statistical_tests import TRUNCATION, Lab, Test
+from widelimit.verify.engine.statistical_tests import TRUNCATION, Examiner, Test
 
 HEAVY_TAILS = 32  # times the usual pilot, for a statistic whose variance comes from rare draws
 _NARROW, _ANY_WIDTH = 2, 32
@@ -24,8 +24,8 @@ _TAIL_INDEX = 1.5  # below 2 the variance is infinite, and the central limit the
 _Statistic = Callable[[Draws], rates.Estimate]
 
 
-def needs_hidden_layer(subject: Subject) -> str | None:
-    if hidden_layers(subject.network):
+def needs_hidden_layer(examined: ExaminedNetwork) -> str | None:
+    if hidden_layers(examined.network):
         return None
     return "the model has no hidden layer, so there is no width to grow"
 
@@ -82,12 +82,12 @@ def just_past(test: Test) -> Test:
     )
 
 
-def as_printed(lab: Lab, *tests: Test) -> Findings:
+def as_printed(examiner: Examiner, *tests: Test) -> Findings:
     """Evidence on a statement that is expected to fail. Its sample is sized as a control's is."""
-    return Findings(lab.run(tests).controls)
+    return Findings(examiner.run(tests).controls)
 
 
-def kernel_test(lab: Lab, name: str, ladder: Sequence[Rung], claimed: Array) -> Test:
+def kernel_test(examiner: Examiner, name: str, ladder: Sequence[Rung], claimed: Array) -> Test:
     """That the networks' mean kernel tends to `claimed`, in every entry."""
 
     def error(draws: Draws) -> Array:
@@ -100,40 +100,47 @@ def kernel_test(lab: Lab, name: str, ladder: Sequence[Rung], claimed: Array) -> 
         matrix[upper] = matrix[upper[::-1]] = fit.value
         return Differences(matrix)
 
-    test = mean_test(name, ladder, error, lab.effort.covariance)
+    test = mean_test(name, ladder, error, examiner.effort.covariance)
     return dataclasses.replace(test, picture=picture)
 
 
-def rival_control(lab: Lab, name: str, ladder: Sequence[Rung], limit: Array, rival: Array) -> Test:
+def rival_control(
+    examiner: Examiner, name: str, ladder: Sequence[Rung], limit: Array, rival: Array
+) -> Test:
     """The kernel test, of another formula for the limit."""
-    test = kernel_test(lab, name, ladder, rival)
+    test = kernel_test(examiner, name, ladder, rival)
     distance = float(np.abs(relative(limit - rival, rival)).max())
     return dataclasses.replace(test, room=against(test, name, distance).room)
 
 
 def reaches(
-    lab: Lab, name: str, ladder: Sequence[Rung], limit: Array, **rivals: Array
+    examiner: Examiner, name: str, ladder: Sequence[Rung], limit: Array, **rivals: Array
 ) -> list[Test]:
     """The kernel test, with a kernel just past the margin and any `rivals` for its controls."""
-    test = kernel_test(lab, f"{name}: K_n - K", ladder, limit)
+    test = kernel_test(examiner, f"{name}: K_n - K", ladder, limit)
     return [
         test,
         just_past(test),
         *(
-            rival_control(lab, f"{name}: {what.replace('_', ' ')}", ladder, limit, rival)
+            rival_control(examiner, f"{name}: {what.replace('_', ' ')}", ladder, limit, rival)
             for what, rival in rivals.items()
         ),
     ]
 
 
-def reaches_its_kernel(lab: Lab, name: str, network: Network, **rivals: Network) -> list[Test]:
-    limit, others = lab.limit(network), {what: lab.limit(net) for what, net in rivals.items()}
+def reaches_its_kernel(
+    examiner: Examiner, name: str, network: Network, **rivals: Network
+) -> list[Test]:
+    limit, others = (
+        examiner.limit(network),
+        {what: examiner.limit(net) for what, net in rivals.items()},
+    )
     unbiased = hidden_layers(network) == 1  # at every width, so one serves
-    ladder = [Rung.of(network, _ANY_WIDTH)] if unbiased else lab.ladder(network, limit)
-    return reaches(lab, name, ladder, limit, **others)
+    ladder = [Rung.of(network, _ANY_WIDTH)] if unbiased else examiner.ladder(network, limit)
+    return reaches(examiner, name, ladder, limit, **others)
 
 
-def law_test(lab: Lab, ladder: Sequence[Rung], limit: Array) -> Test:
+def law_test(examiner: Examiner, ladder: Sequence[Rung], limit: Array) -> Test:
     """That sampled outputs have the GP's distribution function in the limit."""
     directions = gaussianity.directions(limit)
 
@@ -152,7 +159,7 @@ def law_test(lab: Lab, ladder: Sequence[Rung], limit: Array) -> Test:
 
     gap = in_the_limit(ladder, lambda d: gaussianity.distribution_gap(d.outputs, directions))
     return Test(
-        "distribution function - GP's", ladder, gap, lab.effort.probability, picture=picture
+        "distribution function - GP's", ladder, gap, examiner.effort.probability, picture=picture
     )
 
 
@@ -162,14 +169,14 @@ def heavy_tail_control(test: Test) -> Test:
     return dataclasses.replace(test, name="heavy-tailed output weights", rungs=rungs, room=0.1)
 
 
-def rate_test(lab: Lab, name: str, ladder: Sequence[Rung], statistic: _Statistic) -> Test:
+def rate_test(examiner: Examiner, name: str, ladder: Sequence[Rung], statistic: _Statistic) -> Test:
     """That the statistic falls as 1/n."""
     widths = [rung.width for rung in ladder]
     return Test(
         name,
         ladder,
         lambda draws: rates.exponent(widths, list(map(statistic, draws))),
-        lab.effort.exponent,
+        examiner.effort.exponent,
         target=-1,
         picture=lambda draws, _: power_law(
             "width n", name.partition(":")[0], widths, list(map(statistic, draws))

@@ -79,7 +79,7 @@ class Rung:
         return self.channels or (4 if self.tail_index else min(max(min(self.widths) // 2, 8), 64))
 
 
-class Bench:
+class Ensembles:
     """`seed` is anything with a stable repr."""
 
     def __init__(

@@ -11,24 +11,24 @@ import numpy as np
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 
-def by_shifts(lab: Lab, x: Array, *layers: nn.Layer) -> Array:
+def by_shifts(examiner: Examiner, x: Array, *layers: nn.Layer) -> Array:
     """For circular convolutions, in which any pixel of an input is the first of a shifted one."""
     count, pixels, channels = x.shape
     shifted = np.stack([np.roll(x, -pixel, axis=1) for pixel in range(pixels)], axis=1)
-    kernel = lab.kernel(Network(*layers, nn.Pixel([0])), shifted.reshape(-1, pixels, channels))
+    kernel = examiner.kernel(Network(*layers, nn.Pixel([0])), shifted.reshape(-1, pixels, channels))
     return kernel.reshape(count, pixels, count, pixels)
 
 
-def by_projections(lab: Lab, x: Array, *layers: nn.Layer) -> Array:
+def by_projections(examiner: Examiner, x: Array, *layers: nn.Layer) -> Array:
     """For any layers, as the mean over the two orders of the pixels: a readout shows no more."""
     count, pixels, _ = x.shape
     units = np.eye(pixels)
 
     def projected(h: Array) -> Array:
-        return lab.kernel(Network(*layers, nn.Project(h)), x)
+        return examiner.kernel(Network(*layers, nn.Project(h)), x)
 
     kernel = np.empty((count, pixels, count, pixels))
     for a in range(pixels):

@@ -18,10 +18,10 @@ from widelimit.limits.statistics.rates import Fit
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings, Plot, Verdict
 from widelimit.verify.engine.effort import Effort
-from widelimit.verify.engine.examined_networks import Subject
+from widelimit.verify.engine.examined_networks import ExaminedNetwork
 from widelimit.verify.engine.network_draws import (
     SECOND_LOOK,
-    Bench,
+    Ensembles,
     Rung,
     UndecidableError,
     pilot_of,
@@ -53,27 +53,27 @@ class Test:
     picture: Callable[[Sequence[Draws], Fit], Plot] | None = None
 
 
-class Lab(Bench):
+class Examiner(Ensembles):
     """One subject's experiments. Claims share draws, but none depends on which others ran."""
 
     def __init__(
         self,
-        subject: Subject,
+        examined: ExaminedNetwork,
         effort: Effort,
         seed: int,
         backend: str,
         error_rate: float,
         bar: Progress,
     ) -> None:
-        super().__init__(subject.at(subject.small()), effort, (seed, subject.name), backend, bar)
-        self.subject, self.seed = subject, seed
+        super().__init__(examined.at(examined.small()), effort, (seed, examined.name), backend, bar)
+        self.examined, self.seed = examined, seed
         self.error_rate = error_rate  # for one claim on this subject
 
-    def on(self, x: Array, share: float = 1) -> "Lab":
+    def on(self, x: Array, share: float = 1) -> "Examiner":
         """A lab for other inputs, with a share of this one's error rate."""
         other = copy.copy(self)
         other.x, other.error_rate, other._ensembles = x, self.error_rate * share, {}
-        other.subject = dataclasses.replace(self.subject, images=x)
+        other.examined = dataclasses.replace(self.examined, images=x)
         return other
 
     def kernel(self, network: Network, x1: Array, x2: Array | None = None) -> Array:
@@ -86,7 +86,7 @@ class Lab(Bench):
             raise UndecidableError("an input's output has variance 0, which leaves no scale")
         return kernel
 
-    def settle(self, examine: Callable[["Lab"], Findings]) -> Findings:
+    def settle(self, examine: Callable[["Examiner"], Findings]) -> Findings:
         """The findings on the usual widths or, if those leave a doubt, on wider networks.
 
         The claims are about a limit, so networks that are too narrow must not refute them. Their
@@ -103,7 +103,7 @@ class Lab(Bench):
         finally:
             self.widening = 1
 
-    def attempt(self, examine: Callable[["Lab"], Findings]) -> Findings:
+    def attempt(self, examine: Callable[["Examiner"], Findings]) -> Findings:
         """The findings, or one inconclusive check that says why there are none."""
         try:
             return examine(self)
@@ -181,7 +181,7 @@ class Lab(Bench):
         detail = f"{sum(len(d.kernels) for d in draws):,} networks of width {widths}"
         if len(explicit) < len(test.rungs):
             detail += f" (explicit weights up to {max(explicit)})" if explicit else " (in span)"
-        detail += f" on {self.subject.describe(self.x)}"
+        detail += f" on {self.examined.describe(self.x)}"
         plot = test.picture(draws, fit) if test.picture else None
         return dataclasses.replace(check, detail=detail, plot=plot)
 

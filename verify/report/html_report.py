@@ -17,7 +17,7 @@ from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Differences, Verdict
 from widelimit.verify.report import citation, figures, json_report, summary, terminal
 from widelimit.verify.suite import catalog
-from widelimit.verify.suite.run import Outcome, Report
+from widelimit.verify.suite.run import ClaimResult, Report
 
 
 class _Picture(NamedTuple):
@@ -29,7 +29,7 @@ class _Picture(NamedTuple):
 class _Entry(NamedTuple):
     """What the page needs of a claim, beyond its outcome."""
 
-    outcome: Outcome
+    outcome: ClaimResult
     anchor: str
     formula: str  # an image, or empty
     pictures: list[_Picture]
@@ -87,7 +87,7 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def _entry(outcome: Outcome, number: int, options: Sequence[str]) -> _Entry:
+def _entry(outcome: ClaimResult, number: int, options: Sequence[str]) -> _Entry:
     claim = outcome.claim
     # A user's id may hold anything, so it does not go into a link.
     anchor = f"own-claim-{number}" if claim.file else claim.id
@@ -96,7 +96,7 @@ def _entry(outcome: Outcome, number: int, options: Sequence[str]) -> _Entry:
     return _Entry(outcome, anchor, formula, _pictures(outcome), command)
 
 
-def _pictures(outcome: Outcome) -> list[_Picture]:
+def _pictures(outcome: ClaimResult) -> list[_Picture]:
     is_featured = outcome.claim.is_headline or outcome.claim.file
     pictures = []
     for check in outcome.findings.evidence:

@@ -10,7 +10,7 @@ from widelimit._version import __version__
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check
 from widelimit.verify.report import summary
-from widelimit.verify.suite.run import Outcome, Report
+from widelimit.verify.suite.run import ClaimResult, Report
 
 FORMAT = 1
 
@@ -25,7 +25,7 @@ def to_json(report: Report) -> str:
         "pixels": report.pixels,
         "versions": versions(),
         "false_refutation_rate": decide.FALSE_REFUTATION_RATE,
-        "networks": {subject.name: subject.network.to_dict() for subject in report.subjects},
+        "networks": {examined.name: examined.network.to_dict() for examined in report.subjects},
         "counts": {kind: n._asdict() for kind, n in summary.counts(report.outcomes).items()},
         "claims": list(map(_claim, report.outcomes)),
         "skipped": [{"id": name, "reason": reason} for name, reason in report.skipped.items()],
@@ -43,7 +43,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _claim(outcome: Outcome) -> dict[str, Any]:
+def _claim(outcome: ClaimResult) -> dict[str, Any]:
     claim, findings = outcome.claim, outcome.findings
     return {
         "id": claim.id,

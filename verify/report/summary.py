@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import METHODS, Change, Check, Claim, Verdict
 from widelimit.verify.suite import catalog
-from widelimit.verify.suite.run import Outcome, Report
+from widelimit.verify.suite.run import ClaimResult, Report
 
 Kind: TypeAlias = Literal["proofs", "exact_computations", "experiments", "identities"]
 KINDS: dict[Kind, str] = {  # the key in JSON, and the words
@@ -30,18 +30,18 @@ class Count(NamedTuple):
 class Correction(NamedTuple):
     """A statement that is false as printed, and its true form, which the run may have left out."""
 
-    printed: Outcome
+    printed: ClaimResult
     claim: Claim
-    outcome: Outcome | None
+    outcome: ClaimResult | None
 
 
 class Summary(NamedTuple):
     """Each outcome is in one of `headline`, `errata` and `groups`, and may be `unexpected` too."""
 
-    unexpected: list[Outcome]
-    headline: list[Outcome]
+    unexpected: list[ClaimResult]
+    headline: list[ClaimResult]
     errata: list[Correction]
-    groups: dict[str, list[Outcome]]  # by title
+    groups: dict[str, list[ClaimResult]]  # by title
 
 
 def summarise(report: Report) -> Summary:
@@ -77,15 +77,15 @@ def kind(claim: Claim) -> Kind:
     return "proofs"
 
 
-def is_as_expected(outcome: Outcome) -> bool:
+def is_as_expected(outcome: ClaimResult) -> bool:
     return outcome.verdict is outcome.claim.expected
 
 
-def count(outcomes: Sequence[Outcome]) -> Count:
+def count(outcomes: Sequence[ClaimResult]) -> Count:
     return Count(sum(map(is_as_expected, outcomes)), len(outcomes))
 
 
-def counts(outcomes: Sequence[Outcome]) -> dict[Kind, Count]:
+def counts(outcomes: Sequence[ClaimResult]) -> dict[Kind, Count]:
     return {each: count([o for o in outcomes if kind(o.claim) == each]) for each in KINDS}
 
 
@@ -102,18 +102,18 @@ def basis(claim: Claim) -> str:
     return f"Evidence: {methods(claim)}."
 
 
-def verdict(outcome: Outcome) -> str:
+def verdict(outcome: ClaimResult) -> str:
     return "crashed" if outcome.crash else outcome.verdict.value
 
 
-def in_words(outcome: Outcome) -> str:
+def in_words(outcome: ClaimResult) -> str:
     """What was measured, if the claim can say so."""
     if outcome.crash or not outcome.claim.in_words:
         return ""
     return outcome.claim.in_words(outcome.findings)
 
 
-def changes(outcome: Outcome) -> list[Change]:
+def changes(outcome: ClaimResult) -> list[Change]:
     """Each once, though several networks may have had the same."""
     return list(dict.fromkeys(outcome.findings.changes))
 
@@ -122,7 +122,7 @@ def title(check: Check) -> str:
     return f"{check.name} ({check.network})" if check.network else check.name
 
 
-def reasons(outcome: Outcome) -> list[tuple[str, Check]]:
+def reasons(outcome: ClaimResult) -> list[tuple[str, Check]]:
     """The checks that kept a claim from its expected verdict, each with what became of it."""
     evidence, controls = outcome.findings.evidence, outcome.findings.controls
     deciding = [

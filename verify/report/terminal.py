@@ -14,7 +14,7 @@ from widelimit.kernels.support.visible import visible
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Verdict
 from widelimit.verify.report import summary
-from widelimit.verify.suite.run import Outcome, Report
+from widelimit.verify.suite.run import ClaimResult, Report
 
 _COLOURS = {Verdict.CONFIRMED: "green", Verdict.REFUTED: "red", Verdict.INCONCLUSIVE: "yellow"}
 
@@ -49,7 +49,7 @@ def show(report: Report, console: Console) -> None:
     _show_closing(report, found.unexpected, console)
 
 
-def _show_unexpected(outcomes: list[Outcome], console: Console) -> None:
+def _show_unexpected(outcomes: list[ClaimResult], console: Console) -> None:
     console.print("NOT AS EXPECTED", style="bold reverse red")
     for outcome in outcomes:
         console.print(Text.assemble(_heading(outcome), f", expected {outcome.claim.expected}"))
@@ -61,7 +61,7 @@ def _show_unexpected(outcomes: list[Outcome], console: Console) -> None:
     console.print()
 
 
-def _show_row(outcome: Outcome, console: Console) -> None:
+def _show_row(outcome: ClaimResult, console: Console) -> None:
     changes = summary.changes(outcome)
     caveat = ", with changes" if changes else ""
     console.print(Text.assemble(_heading(outcome), (caveat, "yellow")))
@@ -88,7 +88,7 @@ def _show_errata(errata: list[summary.Correction], console: Console) -> None:
     console.print()
 
 
-def _show_groups(groups: dict[str, list[Outcome]], console: Console) -> None:
+def _show_groups(groups: dict[str, list[ClaimResult]], console: Console) -> None:
 
     rows = table("claims as expected", *summary.KINDS.values())
     for title, outcomes in groups.items():
@@ -99,14 +99,14 @@ def _show_groups(groups: dict[str, list[Outcome]], console: Console) -> None:
     console.print()
 
 
-def _show_changed(outcomes: list[Outcome], console: Console) -> None:
+def _show_changed(outcomes: list[ClaimResult], console: Console) -> None:
     """A table of counts must not hide that something else was examined."""
     for outcome in outcomes:
         if outcome.findings.changes:
             _show_row(outcome, console)
 
 
-def _show_closing(report: Report, unexpected: list[Outcome], console: Console) -> None:
+def _show_closing(report: Report, unexpected: list[ClaimResult], console: Console) -> None:
     for line in [*summary.skipped(report), *summary.tally(report)]:
         console.print(line)
     console.print(f"{summary.settings(report)} {summary.error_rate(report)}")
@@ -146,7 +146,7 @@ def table(*headers: str) -> Table:
     return result
 
 
-def _show_claim(outcome: Outcome, console: Console) -> None:
+def _show_claim(outcome: ClaimResult, console: Console) -> None:
     claim, findings = outcome.claim, outcome.findings
     console.print(_heading(outcome))
     console.print(f"{claim.statement} ({claim.source})")
@@ -175,11 +175,11 @@ def _show_claim(outcome: Outcome, console: Console) -> None:
     console.print()
 
 
-def _heading(outcome: Outcome) -> Text:
+def _heading(outcome: ClaimResult) -> Text:
     return Text.assemble((visible(outcome.claim.id), "bold"), ": ", _outcome(outcome))
 
 
-def _outcome(outcome: Outcome) -> Text:
+def _outcome(outcome: ClaimResult) -> Text:
     """Green where it is the expected verdict, which for an erratum is a refutation."""
     if outcome.verdict is Verdict.INCONCLUSIVE:
         return Text(summary.verdict(outcome), "yellow")

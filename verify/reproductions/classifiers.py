@@ -15,7 +15,7 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
-from widelimit.verify.reproductions.experiment import Labelled, Run, Step
+from widelimit.verify.reproductions.experiment import LabelledInputs, Run, Step
 
 ARCHITECTURES = "FCN", "LCN", "LCN, pooled", "CNN", "CNN, pooled"
 MONTE_CARLO_NOISE = 1e-4  # of the mean diagonal (G.2)
@@ -52,8 +52,8 @@ class Kernels(NamedTuple):
 
 
 class Task(NamedTuple):
-    train: Labelled
-    test: Labelled
+    train: LabelledInputs
+    test: LabelledInputs
 
     @property
     def targets(self) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.progress import Progress
-from widelimit.verify.reproductions.findings import Finding
+from widelimit.verify.reproductions.findings import PaperFinding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,13 +20,13 @@ Key = TypeVar("Key", bound=Hashable)
 Step = dict[str, Array]
 
 
-class Labelled(NamedTuple):
+class LabelledInputs(NamedTuple):
     x: Array
     y: Array
 
 
-class Outcome(NamedTuple):
-    findings: list[Finding]
+class Reproduced(NamedTuple):
+    findings: list[PaperFinding]
     numbers: dict[str, Any]
     figure: "Figure"
 

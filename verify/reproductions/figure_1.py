@@ -6,7 +6,7 @@ import numpy as np
 
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, Units, network
-from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
 from widelimit.verify.reproductions.findings import beats, contrast, matches
 from widelimit.verify.reproductions.finite_classifiers import Search
 
@@ -15,7 +15,7 @@ _NOISES = 1e-2, 1e-4, 1e-9  # of the mean diagonal
 LONG_KERNELS = True  # at the full size, so their tiles are stored
 
 
-class Size(NamedTuple):
+class Figure1Size(NamedTuple):
     train_count: int | None  # None is all
     test_count: int | None
     pixels: int | None
@@ -25,8 +25,8 @@ class Size(NamedTuple):
 
 
 _SHORT = Search((3e-3, 1e-3), (1e-4, 1e-3), (64,), 1200, 2, 10, 4)
-DEFAULT = Size(2000, 4000, 12, 4, (512, 16, 32), _SHORT)
-FULL = Size(
+DEFAULT = Figure1Size(2000, 4000, 12, 4, (512, 16, 32), _SHORT)
+FULL = Figure1Size(
     None,
     None,
     None,
@@ -44,7 +44,7 @@ FULL = Size(
 )
 
 
-def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+def reproduce(run: Run, size: Figure1Size, task: Task) -> Reproduced:
     nets = {name: network(name, size.depth, _UNITS) for name in ARCHITECTURES}
     widths = dict(zip(("FCN", "LCN", "CNN"), size.widths, strict=True))
     models = [(net, widths[name[:3]]) for name, net in nets.items()]
@@ -92,4 +92,4 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
     axes.set_ylabel("accuracy (%), with its standard error")
     axes.margins(y=0.1)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    return Outcome(findings, numbers, figure)
+    return Reproduced(findings, numbers, figure)

@@ -11,7 +11,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
 from widelimit.verify.reproductions import experiment
 from widelimit.verify.reproductions.classifiers import Kernels, Task, Units, network
-from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
 from widelimit.verify.reproductions.findings import beats
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _NOISE = 1e-10  # of the mean diagonal
 LONG_KERNELS = False
 
 
-class Size(NamedTuple):
+class Figure11Size(NamedTuple):
     train_count: int
     test_count: int
     pixels: int | None  # None leaves the images as they are
@@ -30,11 +30,11 @@ class Size(NamedTuple):
     fcn_depths: tuple[int, ...]
 
 
-DEFAULT = Size(200, 400, 8, (12, 5), (1, 10, 100), (1, 10, 100, 1000))
-FULL = Size(500, 1000, None, (50, 50), (1, 10, 100, 1000), (1, 10, 100, 1000))
+DEFAULT = Figure11Size(200, 400, 8, (12, 5), (1, 10, 100), (1, 10, 100, 1000))
+FULL = Figure11Size(500, 1000, None, (50, 50), (1, 10, 100, 1000), (1, 10, 100, 1000))
 
 
-def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+def reproduce(run: Run, size: Figure11Size, task: Task) -> Reproduced:
     weights, biases = np.linspace(0.1, 5, size.grid[0]), np.linspace(0, 2, size.grid[1])
     depths = {"CNN": size.cnn_depths, "FCN": size.fcn_depths}
     cells = list(itertools.product(biases.tolist(), weights.tolist()))
@@ -77,7 +77,7 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
         "critical_weight_vars": critical,
         "accuracy": [{"model": m, "depth": d, "grid": grid} for (m, d), grid in grids.items()],
     }
-    return Outcome(findings, numbers, _figure(grids, weights, biases, line_weights, line_biases))
+    return Reproduced(findings, numbers, _figure(grids, weights, biases, line_weights, line_biases))
 
 
 def _figure(

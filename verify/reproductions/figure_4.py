@@ -10,7 +10,7 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import MONTE_CARLO_NOISE, Task, network
-from widelimit.verify.reproductions.experiment import Outcome, Run, Step
+from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
 from widelimit.verify.reproductions.findings import beats, contrast, matches
 
 POOLED, SAMPLED, PADDED = "pooled, exact", "pooled, Monte Carlo", "CNN-GP, zero padding"
@@ -20,7 +20,7 @@ _TUNING = 8  # one test image in so many chooses the number of networks, and is 
 LONG_KERNELS = True  # at the full size, so their tiles are stored
 
 
-class Size(NamedTuple):
+class Figure4Size(NamedTuple):
     train_count: int
     test_count: int
     pixels: int  # odd, and with no padding it shrinks to 1 at one of the depths
@@ -29,8 +29,8 @@ class Size(NamedTuple):
     draws: int
 
 
-DEFAULT = Size(1000, 2000, 7, (1, 2, 3, 6, 12), 12, 512)
-FULL = Size(2000, 4000, 31, (1, 2, 3, 5, 7, 11, 15, 23, 31, 63, 127), 31, 2**15)
+DEFAULT = Figure4Size(1000, 2000, 7, (1, 2, 3, 6, 12), 12, 512)
+FULL = Figure4Size(2000, 4000, 31, (1, 2, 3, 5, 7, 11, 15, 23, 31, 63, 127), 31, 2**15)
 
 
 def _network(curve: str, depth: int, pixels: int) -> Network:
@@ -40,7 +40,7 @@ def _network(curve: str, depth: int, pixels: int) -> Network:
     return network("CNN, pooled", depth, padding="same", readout=readout)
 
 
-def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
     collapse, held = size.pixels // 2, max(len(task.test.x) // _TUNING, 1)
     deepest = dict.fromkeys((POOLED, SAMPLED), size.pooled_depth) | {UNPADDED: collapse}
     depths = {
@@ -106,4 +106,4 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
         "chosen_draws": [steps[SAMPLED, depth]["draws"] for depth in pooled],
         "scored_inputs": len(task.test.x) - held,
     }
-    return Outcome(findings, numbers, figure)
+    return Reproduced(findings, numbers, figure)

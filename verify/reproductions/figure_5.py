@@ -15,8 +15,8 @@ from widelimit.verify.reproductions.classifiers import (
     Task,
     network,
 )
-from widelimit.verify.reproductions.experiment import Outcome, Run, Step
-from widelimit.verify.reproductions.findings import Finding, Measured, beats, contrast, matches
+from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
+from widelimit.verify.reproductions.findings import Measured, PaperFinding, beats, contrast, matches
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ _SMALL, _LARGE = (4, 2), (16, 8)  # n and M
 LONG_KERNELS = False
 
 
-class Size(NamedTuple):
+class Figure5Size(NamedTuple):
     train_count: int
     test_count: int
     pixels: int
@@ -36,8 +36,8 @@ class Size(NamedTuple):
     seeds: int
 
 
-DEFAULT = Size(1000, 2000, 8, 128, 32)
-FULL = Size(2000, 4000, 8, 1024, 128)
+DEFAULT = Figure5Size(1000, 2000, 8, 128, 32)
+FULL = Figure5Size(2000, 4000, 8, 1024, 128)
 
 
 def distance(kernel: Array, limit: Array) -> float:
@@ -45,7 +45,7 @@ def distance(kernel: Array, limit: Array) -> float:
     return float(np.square(kernel - limit).sum() / np.square(limit).sum())
 
 
-def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+def reproduce(run: Run, size: Figure5Size, task: Task) -> Reproduced:
     powers, few = [2**k for k in range(size.largest.bit_length())], task.train.x[:_FEW]
     nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
 
@@ -87,7 +87,7 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
         findings += [
             beats(f"{name}: accuracy rises with n M", right[-1, -1], right[0, 0]),
             matches(f"{name}: it reaches the exact GP's", right[-1, -1], limits[name]["accuracy"]),
-            Finding(
+            PaperFinding(
                 f"{name}: the distance falls with n M",
                 "log of the ratio of distances",
                 spread[name, _SMALL] - spread[name, _LARGE],
@@ -101,7 +101,7 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
             "exact_accuracy": contrast(limits[name]["accuracy"]).numbers(),
         }
     findings += [
-        Finding(
+        PaperFinding(
             f"Shared weights converge more slowly{ending}",
             "log of the ratio of distances",
             spread[f"CNN{ending}", _LARGE] - spread[f"LCN{ending}", _LARGE],
@@ -109,14 +109,16 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
         for ending in ("", ", pooled")
     ]
     figure = _figure(numbers, powers, len(task.train.x))
-    return Outcome(findings, {"widths_and_draws": powers, "architectures": numbers}, figure)
+    return Reproduced(findings, {"widths_and_draws": powers, "architectures": numbers}, figure)
 
 
-def _band(name: str, right: Array, octaves: Array) -> Finding:
+def _band(name: str, right: Array, octaves: Array) -> PaperFinding:
     """Where the rank just reaches the number of inputs, against a quarter of that rank."""
     statement, sides = f"{name}: accuracy dips in the band", (octaves == -2, octaves == 0)
     if not all(side.any() for side in sides):
-        return Finding(statement, "", Measured(math.nan), doubt="the grid does not cross the band")
+        return PaperFinding(
+            statement, "", Measured(math.nan), doubt="the grid does not cross the band"
+        )
     return beats(statement, *(right[side].mean(axis=0) for side in sides))
 
 

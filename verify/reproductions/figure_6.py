@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, network
-from widelimit.verify.reproductions.experiment import Outcome, Run, Step
-from widelimit.verify.reproductions.findings import Finding, Measured, beats, contrast, matches
+from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
+from widelimit.verify.reproductions.findings import Measured, PaperFinding, beats, contrast, matches
 from widelimit.verify.reproductions.finite_classifiers import Search, Trained
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _ROWS = {"accuracy": "accuracy (%)", "loss": "validation loss", "training_loss":
 LONG_KERNELS = False
 
 
-class Size(NamedTuple):
+class Figure6Size(NamedTuple):
     train_count: int
     test_count: int
     pixels: int
@@ -28,8 +28,8 @@ class Size(NamedTuple):
 
 # Without weight decay, a network keeps the random function that it started with as noise.
 _SHORT = Search((1e-2, 3e-3), (1e-4, 1e-3), (50,), 1000, 20, 100, 4)
-DEFAULT = Size(500, 4000, 8, (16, 32, 64), 4, _SHORT)
-FULL = Size(
+DEFAULT = Figure6Size(500, 4000, 8, (16, 32, 64), 4, _SHORT)
+FULL = Figure6Size(
     500,
     4000,
     8,
@@ -47,7 +47,7 @@ FULL = Size(
 )
 
 
-def reproduce(run: Run, size: Size, task: Task) -> Outcome:
+def reproduce(run: Run, size: Figure6Size, task: Task) -> Reproduced:
     nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
     widths = {n: [w * (size.dense_factor if n == "FCN" else 1) for w in size.widths] for n in nets}
     models = [(nets[name], width) for name in nets for width in widths[name]]
@@ -66,10 +66,10 @@ def reproduce(run: Run, size: Size, task: Task) -> Outcome:
                 for width, each in zip(widths[name], found, strict=True)
             ],
         }
-    return Outcome(findings, numbers, _figure(numbers))
+    return Reproduced(findings, numbers, _figure(numbers))
 
 
-def _findings(name: str, found: list[Trained], limit: Step) -> list[Finding]:
+def _findings(name: str, found: list[Trained], limit: Step) -> list[PaperFinding]:
     """G.1 keeps only the networks that fit, so the narrowest is the first that does, if any."""
     narrow = next((each for each in found[:-1] if each.training_accuracy[0] == 100), found[0])
     wide = found[-1]
@@ -79,8 +79,8 @@ def _findings(name: str, found: list[Trained], limit: Step) -> list[Finding]:
     return [
         beats(f"{name}: accuracy rises with width", wide.accuracy, narrow.accuracy),
         matches(f"{name}: the widest has its GP's accuracy", wide.accuracy, limit["accuracy"]),
-        Finding(f"{name}: the loss nears its GP's", "fall in the gap", closer),
-        Finding(
+        PaperFinding(f"{name}: the loss nears its GP's", "fall in the gap", closer),
+        PaperFinding(
             f"{name}: the narrowest does not underfit",
             "training accuracy, %",
             Measured.mean(narrow.training_accuracy),

@@ -66,7 +66,7 @@ def contrast(first: Array, second: Array | None = None) -> Measured:
     return Measured(found.value, found.errors + tuple(each.errors[0] for each in by_seed))
 
 
-class Finding(NamedTuple):
+class PaperFinding(NamedTuple):
     """`statement` holds if `quantity`, which is `measured`, lies within `margin`."""
 
     statement: str
@@ -76,15 +76,17 @@ class Finding(NamedTuple):
     doubt: str = ""  # why the measurement cannot be relied on
 
 
-def beats(statement: str, first: Array, second: Array) -> Finding:
-    return Finding(statement, "gain in accuracy, points", contrast(first, second))
+def beats(statement: str, first: Array, second: Array) -> PaperFinding:
+    return PaperFinding(statement, "gain in accuracy, points", contrast(first, second))
 
 
-def matches(statement: str, first: Array, second: Array) -> Finding:
-    return Finding(statement, "gain in accuracy, points", contrast(first, second), SAME_ACCURACY)
+def matches(statement: str, first: Array, second: Array) -> PaperFinding:
+    return PaperFinding(
+        statement, "gain in accuracy, points", contrast(first, second), SAME_ACCURACY
+    )
 
 
-def judged(findings: Sequence[Finding]) -> list[Check]:
+def judged(findings: Sequence[PaperFinding]) -> list[Check]:
     """The error rate is split evenly among them (Bonferroni)."""
     checks = []
     for statement, quantity, measured, margin, doubt in findings:

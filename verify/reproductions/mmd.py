@@ -13,8 +13,8 @@ from widelimit.limits.statistics import mmd
 from widelimit.verify import datasets
 from widelimit.verify.claims.matthews2018.mmd import estimate, rung
 from widelimit.verify.reproductions import experiment
-from widelimit.verify.reproductions.experiment import Outcome, Run
-from widelimit.verify.reproductions.findings import Finding, Measured
+from widelimit.verify.reproductions.experiment import Reproduced, Run
+from widelimit.verify.reproductions.findings import Measured, PaperFinding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,7 @@ class Size(NamedTuple):
 DEFAULT, FULL = Size(500, 20_000), Size(500, 200_000)
 
 
-def reproduce(run: Run, size: Size) -> Outcome:
+def reproduce(run: Run, size: Size) -> Reproduced:
     stored = datasets.matthews_mmd()
     x, indices = np.array(stored["x"]), [index for index in stored["H"] if index <= size.largest]
     curves = list(itertools.product(_FUNCTIONS, _DEPTHS))
@@ -63,9 +63,11 @@ def reproduce(run: Run, size: Size) -> Outcome:
         )
         theirs, error = (stored[function][k][2][place] for k in ("mmd2_mean", "mmd2_se"))
         findings += [
-            Finding(f"{name}: the MMD falls from H = {_NARROW} to {_WIDE}", ratio, deep - wide),
-            Finding(f"{name}: three layers are further off than one", ratio, deep - shallow),
-            Finding(
+            PaperFinding(
+                f"{name}: the MMD falls from H = {_NARROW} to {_WIDE}", ratio, deep - wide
+            ),
+            PaperFinding(f"{name}: three layers are further off than one", ratio, deep - shallow),
+            PaperFinding(
                 f"{name}: at H = {_NARROW} it is the authors'",
                 ratio,
                 deep - Measured(theirs, ((error**2, 99),)).log(),  # of 100 repeats
@@ -80,7 +82,7 @@ def reproduce(run: Run, size: Size) -> Outcome:
             for function in _FUNCTIONS
         },
     }
-    return Outcome(findings, numbers, _figure(numbers, stored))
+    return Reproduced(findings, numbers, _figure(numbers, stored))
 
 
 def _reference(stored: Any) -> float:

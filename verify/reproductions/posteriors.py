@@ -15,8 +15,8 @@ from widelimit.kernels.support.errors import AccuracyWarning, InputError
 from widelimit.limits.posterior import GROUPS, finite_posterior
 from widelimit.verify import datasets
 from widelimit.verify.reproductions import experiment
-from widelimit.verify.reproductions.experiment import Labelled, Outcome, Run, Step
-from widelimit.verify.reproductions.findings import Finding, Measured
+from widelimit.verify.reproductions.experiment import LabelledInputs, Reproduced, Run, Step
+from widelimit.verify.reproductions.findings import Measured, PaperFinding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,39 +33,41 @@ _BOTH = "nuts", "importance"
 _METHODS = {"1-D": _BOTH, "XOR": _BOTH, "Snelson": ("importance",), "yacht": ("nuts",)}
 
 
-class Chains(NamedTuple):
+class ChainLengths(NamedTuple):
     chains: int
     warmup: int
     draws: int
 
 
-class Size(NamedTuple):
+class PosteriorsSize(NamedTuple):
     prior_draws: int
-    few_inputs: Chains
-    yacht: Chains  # a draw takes up to 1,023 gradients
+    few_inputs: ChainLengths
+    yacht: ChainLengths  # a draw takes up to 1,023 gradients
 
 
-DEFAULT = Size(100_000, Chains(4, 100, 300), Chains(2, 25, 100))
-FULL = Size(2_000_000, Chains(4, 1000, 5000), Chains(4, 1000, 5000))
+DEFAULT = PosteriorsSize(100_000, ChainLengths(4, 100, 300), ChainLengths(2, 25, 100))
+FULL = PosteriorsSize(2_000_000, ChainLengths(4, 1000, 5000), ChainLengths(4, 1000, 5000))
 
 
-class Problem(NamedTuple):
-    train: Labelled
+class RegressionSet(NamedTuple):
+    train: LabelledInputs
     test_x: Array
     test_y: Array | None = None
     stored: Any = None  # the authors' results. Where there are none, the variances are fitted
 
 
-def problems(snelson: Labelled | None, yacht: Labelled | None, seed: int) -> dict[str, Problem]:
+def problems(
+    snelson: LabelledInputs | None, yacht: LabelledInputs | None, seed: int
+) -> dict[str, RegressionSet]:
     found, stored = {}, datasets.matthews_posteriors()
     for name, key in (("1-D", "line"), ("XOR", "xor")):
         x, y, test = (np.array(stored[key][part]) for part in ("x_train", "y_train", "x_test"))
-        found[name] = Problem(Labelled(x, y), test, stored=stored[key])
+        found[name] = RegressionSet(LabelledInputs(x, y), test, stored=stored[key])
     if snelson:
         if snelson.x.shape[1:] != (1,) or len(snelson.x) < 4:
             raise InputError(f"Snelson's set is 200 rows of x and y; got x of {snelson.x.shape}")
         x, y = snelson.x - 3, snelson.y
-        found["Snelson"] = Problem(Labelled(x[::2], y[::2]), x[1::2], y[1::2])
+        found["Snelson"] = RegressionSet(LabelledInputs(x[::2], y[::2]), x[1::2], y[1::2])
     if yacht:
         if yacht.x.shape[1:] != (6,) or len(yacht.x) < _YACHT_TRAINING + 2:
             raise InputError(f"the yacht set is 308 rows of 7 numbers; got x of {yacht.x.shape}")
@@ -73,7 +75,7 @@ def problems(snelson: Labelled | None, yacht: Labelled | None, seed: int) -> dic
         table = datasets.standardise(generator.permutation(np.column_stack(yacht)).T).T
         x, y = table[:, :-1], table[:, -1] + generator.normal(0, 0.1, len(table))
         n = _YACHT_TRAINING
-        found["yacht"] = Problem(Labelled(x[:n], y[:n]), x[n:], y[n:])
+        found["yacht"] = RegressionSet(LabelledInputs(x[:n], y[:n]), x[n:], y[n:])
     return found
 
 
@@ -83,12 +85,12 @@ def network(weight_var: float, bias_var: float) -> Network:
     return Network(first, nn.Repeat(_DEPTH, nn.Activation("relu"), later))
 
 
-def _gp(train: Labelled, weight_var: float, bias_var: float, noise_var: float) -> Posterior:
+def _gp(train: LabelledInputs, weight_var: float, bias_var: float, noise_var: float) -> Posterior:
     net = network(weight_var, bias_var)
     return posterior(net, *train, noise_var=noise_var, backend="numpy", progress=False)
 
 
-def _limit(problem: Problem) -> dict[str, Any]:
+def _limit(problem: RegressionSet) -> dict[str, Any]:
     variances = np.array(_VARIANCES)
     if problem.stored is None:
 
@@ -103,7 +105,7 @@ def _limit(problem: Problem) -> dict[str, Any]:
     return fitted | {"mean": at.mean, "variance": at.variance}
 
 
-def reproduce(run: Run, size: Size, given: dict[str, Problem]) -> Outcome:
+def reproduce(run: Run, size: PosteriorsSize, given: dict[str, RegressionSet]) -> Reproduced:
     extras.imported("pyro", "torch", "this experiment")
     limits = run.each("GPs", given, lambda name: _limit(given[name]))
 
@@ -134,7 +136,7 @@ def reproduce(run: Run, size: Size, given: dict[str, Problem]) -> Outcome:
         methods = {method: step for (owner, method), step in steps.items() if owner == name}
         findings += _findings(name, problem, limits[name], methods)
         numbers[name] = {"x_test": problem.test_x, "gp": limits[name]} | methods
-    return Outcome(findings, numbers, _figure(given, numbers))
+    return Reproduced(findings, numbers, _figure(given, numbers))
 
 
 def _mean_gap(first: Array, second: Array, stderr: Array, unit: Array | float = 1) -> Measured:
@@ -143,12 +145,16 @@ def _mean_gap(first: Array, second: Array, stderr: Array, unit: Array | float = 
     return Measured(float(np.mean(abs(first - second) / unit)), ((error**2, GROUPS - 1),))
 
 
-def _findings(name: str, problem: Problem, gp: Step, methods: dict[str, Step]) -> list[Finding]:
+def _findings(
+    name: str, problem: RegressionSet, gp: Step, methods: dict[str, Step]
+) -> list[PaperFinding]:
     net, noise_var = methods[_METHODS[name][0]], gp["variances"][2]
     gap = _mean_gap(net["mean"], gp["mean"], net["stderr"], np.sqrt(gp["variance"] + noise_var))
     doubt, quantity = str(net["doubt"]), "mean gap between the means"
     findings = [
-        Finding(f"{name}: the network is near its GP", f"{quantity}, in sd", gap, _CLOSE, doubt)
+        PaperFinding(
+            f"{name}: the network is near its GP", f"{quantity}, in sd", gap, _CLOSE, doubt
+        )
     ]
     if problem.test_y is not None:
         ours, limit = (
@@ -157,20 +163,22 @@ def _findings(name: str, problem: Problem, gp: Step, methods: dict[str, Step]) -
         )
         statement = f"{name}: it predicts as well as its GP"
         gain = Measured.mean(np.asarray(ours - limit))
-        return [*findings, Finding(statement, "gain in log density", gain, _AS_GOOD, doubt)]
+        return [*findings, PaperFinding(statement, "gain in log density", gain, _AS_GOOD, doubt)]
     prior, hmc = methods["importance"], np.array(problem.stored["hmc_mean"])
     both = _mean_gap(net["mean"], prior["mean"], np.hypot(net["stderr"], prior["stderr"]))
     doubts = "; ".join(filter(None, (doubt, str(prior["doubt"]))))
-    findings.append(Finding(f"{name}: the two methods agree", quantity, both, _AGREE, doubts))
+    findings.append(PaperFinding(f"{name}: the two methods agree", quantity, both, _AGREE, doubts))
     for method, step in methods.items():
         gap, statement = _mean_gap(step["mean"], hmc, step["stderr"]), f"{name}: {method} agrees"
         findings.append(
-            Finding(f"{statement} with the authors' HMC", quantity, gap, _AGREE, str(step["doubt"]))
+            PaperFinding(
+                f"{statement} with the authors' HMC", quantity, gap, _AGREE, str(step["doubt"])
+            )
         )
     return findings
 
 
-def _figure(given: dict[str, Problem], numbers: dict[str, Any]) -> "Figure":
+def _figure(given: dict[str, RegressionSet], numbers: dict[str, Any]) -> "Figure":
     figure = experiment.figure(3.3 * len(given), 3.6)
     for axes, (name, problem) in zip(figure.subplots(1, len(given)), given.items(), strict=True):
         gp, net = numbers[name]["gp"], numbers[name][_METHODS[name][0]]

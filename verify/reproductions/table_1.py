@@ -20,7 +20,7 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.verify.reproductions import classifiers
 from widelimit.verify.reproductions.classifiers import Units
-from widelimit.verify.reproductions.experiment import Labelled
+from widelimit.verify.reproductions.experiment import LabelledInputs
 
 # Percent, from the table.
 PUBLISHED = {
@@ -57,7 +57,12 @@ def network(family: str, activation: str, depth: int, variance: float) -> Networ
 
 
 def search(
-    family: str, grid: Grid, train: Labelled, validation: Labelled, backend: str, where: Resources
+    family: str,
+    grid: Grid,
+    train: LabelledInputs,
+    validation: LabelledInputs,
+    backend: str,
+    where: Resources,
 ) -> list[dict[str, Any]]:
     """Every configuration with its validation error, the best first."""
     settings = [(a, d, v) for a in ("relu", "erf") for d in grid.depths for v in grid.variances]
@@ -81,7 +86,7 @@ def search(
     ]
 
 
-def search_key(family: str, grid: Grid, *sets: Labelled) -> str:
+def search_key(family: str, grid: Grid, *sets: LabelledInputs) -> str:
     """Names a search by all that it depends on."""
     described = [family, grid, _RELATIVE_NOISES, *(fingerprint(a) for some in sets for a in some)]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
@@ -90,8 +95,8 @@ def search_key(family: str, grid: Grid, *sets: Labelled) -> str:
 def evaluate(
     family: str,
     best: dict[str, Any],
-    train: Labelled,
-    test: Labelled,
+    train: LabelledInputs,
+    test: LabelledInputs,
     backend: str,
     where: Resources,
 ) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from widelimit.verify.engine.claim import Check, Claim, Differences, Findings, V
 from widelimit.verify.engine.sequential import KernelCheck
 
 if TYPE_CHECKING:
-    from widelimit.verify.engine.statistical_tests import Lab
+    from widelimit.verify.engine.statistical_tests import Examiner
 
 _Examine = Callable[[int], KernelCheck | Sequence[KernelCheck]]
 
@@ -37,9 +37,9 @@ def claim(
     verdict = Verdict(one_of("expected verdict", expected, ("confirmed", "refuted")))
 
     def decorate(function: _Examine) -> Claim:
-        def examine(lab: "Lab") -> Findings:
+        def examine(examiner: "Examiner") -> Findings:
             return Findings(
-                _checks(function, lab.seed), _checks(control, lab.seed) if control else []
+                _checks(function, examiner.seed), _checks(control, examiner.seed) if control else []
             )
 
         return Claim(

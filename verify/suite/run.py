@@ -16,8 +16,8 @@ from widelimit.verify.engine import decide
 from widelimit.verify.engine.changes import on_each
 from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
 from widelimit.verify.engine.effort import EFFORTS, Effort
-from widelimit.verify.engine.examined_networks import Subject, subjects
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.examined_networks import ExaminedNetwork, subjects
+from widelimit.verify.engine.statistical_tests import Examiner
 from widelimit.verify.suite import own_claims, workers
 from widelimit.verify.suite.catalog import catalog
 
@@ -25,7 +25,7 @@ _OWN_NETWORKS = "the networks and inputs are fixed, so leave out --model and --d
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ClaimResult:
     claim: Claim
     findings: Findings
     seconds: float
@@ -41,8 +41,8 @@ class Report:
     seed: int
     effort: str
     backend: str
-    subjects: list[Subject]
-    outcomes: list[Outcome]
+    subjects: list[ExaminedNetwork]
+    outcomes: list[ClaimResult]
     skipped: dict[str, str]  # why each claim that does not apply does not
     inputs: int | None = None  # as they were asked for; see `run`
     pixels: int | None = None
@@ -90,7 +90,7 @@ def run(
         workers.pool(len(apart), uses_gpu=resolved == "cupy") as pool,
         Progress("", stages, show=progress, delay=0) as bar,
     ):
-        shared = [Lab(subject, settings, seed, backend, 0, bar) for subject in chosen]
+        shared = [Examiner(examined, settings, seed, backend, 0, bar) for examined in chosen]
         setting = _Setting(usual, settings, seed, small)
         if pool:
             found = pool.map(setting.in_a_worker, [claim.id for claim in apart])
@@ -98,7 +98,7 @@ def run(
                 outcomes = [_examine(claim, shared, users=users) for claim in headline]
             for claim in apart:
                 with bar.stage(claim.id):
-                    outcomes.append(Outcome(claim, *next(found)))
+                    outcomes.append(ClaimResult(claim, *next(found)))
         else:
             outcomes = [_examine(claim, shared, users=users) for claim in headline]
             outcomes += [setting.examine(claim, bar) for claim in apart]
@@ -111,15 +111,15 @@ def run(
 class _Setting:
     """All that a claim needs if it brings its own networks."""
 
-    subject: Subject
+    examined: ExaminedNetwork
     effort: Effort
     seed: int
     backend: str
 
-    def examine(self, claim: Claim, bar: Progress) -> Outcome:
-        subject = dataclasses.replace(self.subject, name=claim.id)
-        lab = Lab(subject, self.effort, self.seed, self.backend, 0, bar)
-        return _examine(claim, [lab], users=False)
+    def examine(self, claim: Claim, bar: Progress) -> ClaimResult:
+        examined = dataclasses.replace(self.examined, name=claim.id)
+        examiner = Examiner(examined, self.effort, self.seed, self.backend, 0, bar)
+        return _examine(claim, [examiner], users=False)
 
     def in_a_worker(self, name: str) -> tuple[Findings, float, str | None]:
         """An outcome without its claim, whose functions cannot be sent between processes."""
@@ -129,7 +129,7 @@ class _Setting:
 
 
 def _select(
-    ids: Sequence[str], chosen: Sequence[Subject], *, users: bool
+    ids: Sequence[str], chosen: Sequence[ExaminedNetwork], *, users: bool
 ) -> tuple[list[Claim], dict[str, str]]:
     """The claims to examine, and why each of the others does not apply."""
     files = [name for name in dict.fromkeys(ids) if name.lower().endswith(".py")]
@@ -173,16 +173,20 @@ def error_rate(claim: Claim) -> float:
     return decide.FALSE_REFUTATION_RATE / 2 / max(sharing, 1)
 
 
-def _examine(claim: Claim, labs: Sequence[Lab], *, users: bool) -> Outcome:
+def _examine(claim: Claim, examiners: Sequence[Examiner], *, users: bool) -> ClaimResult:
     start = time.perf_counter()
     findings, crash = Findings(), None
     changes: dict[str, list[Change]] = {}
-    for lab in labs:
-        lab.error_rate = error_rate(claim) / len(labs)
-        name = lab.subject.name if claim.is_headline else ""
+    for examiner in examiners:
+        examiner.error_rate = error_rate(claim) / len(examiners)
+        name = examiner.examined.name if claim.is_headline else ""
         # A statement that should fail is examined where it is exact at every width.
-        look = lab.settle if claim.expected is Verdict.CONFIRMED and not claim.file else lab.attempt
-        with lab.bar.stage(f"{claim.id} ({name})" if name else claim.id):
+        look = (
+            examiner.settle
+            if claim.expected is Verdict.CONFIRMED and not claim.file
+            else examiner.attempt
+        )
+        with examiner.bar.stage(f"{claim.id} ({name})" if name else claim.id):
             try:
                 found = look(claim.examine)
             except Exception as error:
@@ -195,9 +199,9 @@ def _examine(claim: Claim, labs: Sequence[Lab], *, users: bool) -> Outcome:
                 found = Findings([check])
         findings += _labelled(found, name)
         changes[name] = found.changes
-    if len(labs) > 1:
+    if len(examiners) > 1:
         findings.changes = _merged(changes)
-    return Outcome(claim, findings, time.perf_counter() - start, crash)
+    return ClaimResult(claim, findings, time.perf_counter() - start, crash)
 
 
 def _labelled(findings: Findings, name: str) -> Findings:

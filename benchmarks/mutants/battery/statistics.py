@@ -18,7 +18,7 @@ from widelimit.verify.engine.claim import Check, Findings, Verdict
 from widelimit.verify.engine.effort import EFFORTS
 from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.engine.network_draws import Rung
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 from .models import VECTORS, hidden, inputs
 
@@ -104,11 +104,13 @@ def ensembles(seed):
     ]
 
 
-def lab(seed):
+def examiner(seed):
     """The error in half-lengths of its interval, whose law does not depend on the sample's size."""
-    subject = subjects(_NET, _X, 0)[0]
-    lab = Lab(subject, EFFORTS["quick"], seed, "numpy", 1e-3, Progress("", 1, show=False))
-    truth, ladder = lab.limit(_NET)[0, 0], lab.ladder(_NET)
+    examined = subjects(_NET, _X, 0)[0]
+    examiner = Examiner(
+        examined, EFFORTS["quick"], seed, "numpy", 1e-3, Progress("", 1, show=False)
+    )
+    truth, ladder = examiner.limit(_NET)[0, 0], examiner.ladder(_NET)
 
     def measure(draws):
         means = [rates.mean(each.kernels[:, 0, 0] / truth) for each in draws]
@@ -122,7 +124,7 @@ def lab(seed):
         Test("false", [Rung.of(_NET, 8)], at_one_width, 0.1, 1.3, asymptotic=False),
         Test("control", ladder, measure, 0.1, 0.8, room=0.06),
     ]
-    findings = lab.settle(lambda lab: lab.run(tests))
+    findings = examiner.settle(lambda examiner: examiner.run(tests))
     checks = findings.evidence + findings.controls
     errors = [2 * (check.estimate - 1) / np.ptp(check.interval) for check in checks]
     margins = [check.margin for check in checks]
@@ -149,7 +151,7 @@ CALLS = {
     "rates": Call(fits),
     "distances from the GP": Call(distances, seeds=64),
     "Ensemble": Call(ensembles, seeds=64),
-    "Lab": Call(lab, seeds=32),
+    "Examiner": Call(examiner, seeds=32),
     "check_kernel: a true kernel": Call(partial(check_kernel, 1), seeds=32),
     "check_kernel: a false kernel": Call(partial(check_kernel, 1.2), seeds=32),
 }

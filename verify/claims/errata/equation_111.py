@@ -10,7 +10,7 @@ from widelimit.verify.claims.errata import sections
 from widelimit.verify.claims.novak2019.the_two_maps import psd_2, steepest
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _R = 2
 _FACTOR = sp.Matrix(  # Eq. 100
@@ -28,7 +28,7 @@ def _near_one(power: sp.Expr) -> Check:
     )
 
 
-def _corrected(_: Lab) -> Findings:
+def _corrected(_: Examiner) -> Findings:
     grid, product = psd_2(_R), _FACTOR * _FACTOR.T - sp.Matrix([[k11, k12], [k12, k22]])
     entries = sp.lambdify((k11, k12, k22), [_FACTOR[0], _FACTOR[2], _FACTOR[3]])(*grid.T + 0j)
     # A22^2 is (1 + R)^2-Lipschitz. A21 is Lipschitz as below, and Sigma moves by at most 2 R.

@@ -11,13 +11,13 @@ from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Erratum, Findings, Verdict
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import RELU, WEIGHT_VAR, dense, inputs
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _WIDTHS = (8, 16, 32, 64)
 _MARGIN = 0.1  # of K_n as it is drawn, whose relative variance is 0.16 at the last width
 
 
-def _growth(lab: Lab, name: str, *, normalised: bool) -> Test:
+def _growth(examiner: Examiner, name: str, *, normalised: bool) -> Test:
     """A kernel that has a limit grows with the exponent 0."""
 
     def rung(n: int) -> Rung:
@@ -27,30 +27,32 @@ def _growth(lab: Lab, name: str, *, normalised: bool) -> Test:
     def measure(draws: Sequence[Draws]) -> rates.Fit:
         return rates.exponent(_WIDTHS, [rates.mean(each.kernels[:, 0, 0]) for each in draws])
 
-    test = Test(name, [*map(rung, _WIDTHS)], measure, lab.effort.exponent, asymptotic=False)
+    test = Test(name, [*map(rung, _WIDTHS)], measure, examiner.effort.exponent, asymptotic=False)
     return test if normalised else dataclasses.replace(test, room=0.9 - test.margin)
 
 
-def _as_printed(lab: Lab) -> Findings:
-    lab = lab.on(inputs(4, count=1))
-    return experiments.as_printed(lab, _growth(lab, "exponent of K_n in n", normalised=False))
+def _as_printed(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(4, count=1))
+    return experiments.as_printed(
+        examiner, _growth(examiner, "exponent of K_n in n", normalised=False)
+    )
 
 
-def _corrected(lab: Lab) -> Findings:
-    lab = lab.on(inputs(4, count=1))
-    growth = _growth(lab, "exponent of K_n in n", normalised=True)
+def _corrected(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(4, count=1))
+    growth = _growth(examiner, "exponent of K_n in n", normalised=True)
     widest = growth.rungs[-1]
-    limit = lab.limit(widest.network)
+    limit = examiner.limit(widest.network)
     # Denoising leaves one input's ReLU kernel with no noise, so the control is on it as drawn.
     as_drawn = experiments.mean_test(
         "as drawn: K_n / K", [widest], lambda draws: draws.kernels / limit, _MARGIN, target=1
     )
     tests = [
-        experiments.kernel_test(lab, "denoised: K_n - K", [widest], limit),
+        experiments.kernel_test(examiner, "denoised: K_n - K", [widest], limit),
         as_drawn,
         experiments.against(as_drawn, f"a limit {2 * _MARGIN:.0%} off", 1 - 2 * _MARGIN),
     ]
-    return lab.run([growth, _growth(lab, "without the factor", normalised=False), *tests])
+    return examiner.run([growth, _growth(examiner, "without the factor", normalised=False), *tests])
 
 
 AS_PRINTED = Claim(

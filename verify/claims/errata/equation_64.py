@@ -11,25 +11,25 @@ from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Erratum, Findings, Verdict
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import RELU, conv, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 
-def _examine(lab: Lab, *, corrected: bool) -> Findings:
+def _examine(examiner: Examiner, *, corrected: bool) -> Findings:
     """With a = 1 everywhere. One hidden layer makes the variance exact at every width."""
-    lab = lab.on(inputs(4, 2))
+    examiner = examiner.on(inputs(4, 2))
     network = Network(conv(3), RELU, conv(3), nn.Project(np.ones(4)))
-    blocks = lab.limit(network)
+    blocks = examiner.limit(network)
     test = experiments.mean_test(
         "variance of the sum / Eq. 68's",
         [Rung.of(network, 16)],
         lambda draws: np.square(draws.outputs.sum(axis=1)).mean(axis=1) / blocks.sum(),
-        lab.effort.constant,
+        examiner.effort.constant,
         target=1,
     )
     printed = experiments.against(test, "Eq. 64's value", float(np.trace(blocks) / blocks.sum()))
     if corrected:
-        return lab.run([test, printed])
-    return experiments.as_printed(lab, dataclasses.replace(printed, name=test.name))
+        return examiner.run([test, printed])
+    return experiments.as_printed(examiner, dataclasses.replace(printed, name=test.name))
 
 
 AS_PRINTED = Claim(
@@ -41,7 +41,7 @@ AS_PRINTED = Claim(
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_x a(x)^T \mathcal{A}(K)(x, x)\, a(x)",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda lab: _examine(lab, corrected=False),
+    examine=lambda examiner: _examine(examiner, corrected=False),
     expected=Verdict.REFUTED,
     erratum=Erratum(
         "misprint",
@@ -57,5 +57,5 @@ CORRECTED = Claim(
     formula=r"\mathrm{Var} \sum_x a(x)^T z(x) = \sum_{x, y} a(x)^T \mathcal{A}(K)(x, y)\, a(y)",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda lab: _examine(lab, corrected=True),
+    examine=lambda examiner: _examine(examiner, corrected=True),
 )

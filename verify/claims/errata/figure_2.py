@@ -10,7 +10,7 @@ from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 # The figure's own network. On one input, ReLU has no bias at its 12 channels.
 _BODY = (conv(3, 3, padding="valid"), RELU) * 2
@@ -18,29 +18,31 @@ _NETWORK = Network(*_BODY, nn.Flatten(), dense())
 _CHANNELS = 12
 
 
-def _formulas(lab: Lab) -> tuple[Array, Array]:
+def _formulas(examiner: Examiner) -> tuple[Array, Array]:
     """The sum over the last 4x4 pixels, divided by 4x4, and by 6x6 as it is printed."""
-    each = [lab.limit(Network(*_BODY, nn.Pixel(pixel))) for pixel in np.ndindex(4, 4)]
+    each = [examiner.limit(Network(*_BODY, nn.Pixel(pixel))) for pixel in np.ndindex(4, 4)]
     total = WEIGHT_VAR * np.sum(each, axis=0)
     return total / 4**2 + BIAS_VAR, total / 6**2 + BIAS_VAR
 
 
-def _as_printed(lab: Lab) -> Findings:
-    lab, rungs = lab.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
-    test = experiments.rival_control(lab, "output variance: K_n - K", rungs, *_formulas(lab))
-    return experiments.as_printed(lab, test)
+def _as_printed(examiner: Examiner) -> Findings:
+    examiner, rungs = examiner.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    test = experiments.rival_control(
+        examiner, "output variance: K_n - K", rungs, *_formulas(examiner)
+    )
+    return experiments.as_printed(examiner, test)
 
 
-def _corrected(lab: Lab) -> Findings:
-    lab, rungs = lab.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
-    right, printed = _formulas(lab)
+def _corrected(examiner: Examiner) -> Findings:
+    examiner, rungs = examiner.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    right, printed = _formulas(examiner)
 
     def check(name: str, formula: Array) -> Check:
-        difference = decide.relative_difference(lab.limit(_NETWORK), formula)
+        difference = decide.relative_difference(examiner.limit(_NETWORK), formula)
         return decide.equal(name, difference, "one image of 8x8 pixels")
 
     exact = Findings([check("flatten kernel - formula", right)], [check("with 6x6", printed)])
-    return exact + lab.run(experiments.reaches(lab, "output variance", rungs, right))
+    return exact + examiner.run(experiments.reaches(examiner, "output variance", rungs, right))
 
 
 AS_PRINTED = Claim(

@@ -12,7 +12,7 @@ import sympy as sp
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.engine import decide, tails
 from widelimit.verify.engine.claim import Check, Claim, Curves, Erratum, Findings, Series, Verdict
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 # Eq. 117 gives E|X|^p <= (2 kappa p)^p <= p! (2 e kappa)^p, and Bernstein's inequality then this c.
 _GENERAL_C = 1 / (8 * math.e**2)
@@ -68,7 +68,7 @@ def _has_the_powers(name: str, exponent: _Exponent, regime: str) -> Check:
     return decide.between(f"{regime}: {name}", gap, (0, _POWER_MARGIN), detail)
 
 
-def _corrected(_: Lab) -> Findings:
+def _corrected(_: Examiner) -> Findings:
     small, large = _REGIMES
     powers = "exact powers of n and epsilon - the exponent's"
     evidence = [
@@ -95,7 +95,7 @@ def _along_the_central_limit() -> Check:
     return dataclasses.replace(check, plot=plot)
 
 
-def _as_printed(_: Lab) -> Findings:
+def _as_printed(_: Examiner) -> Findings:
     """At epsilon = 1/sqrt(n), the central limit theorem keeps the probability from 0."""
     n, c, kappa = sp.symbols("n c kappa", positive=True)
     scaled = 1 / sp.sqrt(n) / (2 * kappa)

@@ -23,7 +23,7 @@ from widelimit.verify.engine.setups import (
     inputs,
     relu_moment,
 )
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _PIXELS, _DEEP, _WIDTH = 4, 3, 16
 _LOCAL = conv(3, kind=nn.Local)
@@ -31,18 +31,18 @@ _APART = ~np.eye(_PIXELS, dtype=bool)[None, :, None]
 _DEEP_DETAIL = f"the exact kernel at depth {_DEEP}, on 3 inputs of {_PIXELS} pixels"
 
 
-def _variances(lab: Lab, *layers: nn.Layer) -> Array:
+def _variances(examiner: Examiner, *layers: nn.Layer) -> Array:
     """For each input and pixel."""
     readouts = (Network(*layers, nn.Pixel([pixel])) for pixel in range(_PIXELS))
-    return np.transpose([np.diag(lab.limit(network)) for network in readouts])
+    return np.transpose([np.diag(examiner.limit(network)) for network in readouts])
 
 
-def _products_of_means(lab: Lab, depth: int, activation: nn.Activation = RELU) -> Array:
+def _products_of_means(examiner: Examiner, depth: int, activation: nn.Activation = RELU) -> Array:
     """m_a(x) m_b(y) for different pixels a and b, and 0 for equal ones."""
     if activation == ERF:  # which is odd
-        means = np.zeros((len(lab.x), _PIXELS))
+        means = np.zeros((len(examiner.x), _PIXELS))
     else:
-        variances = _variances(lab, *(_LOCAL, RELU) * (depth - 1), _LOCAL)
+        variances = _variances(examiner, *(_LOCAL, RELU) * (depth - 1), _LOCAL)
         means = np.sqrt(variances) * float(relu_moment(1))
     return np.asarray(np.multiply.outer(means, means) * _APART)
 
@@ -52,43 +52,50 @@ def _pixel_moments(features: Array, bias_std: float, z: Array) -> Sequence[Array
     return [y @ y.swapaxes(1, 2) / y.shape[2]]
 
 
-def _cross_pixel(lab: Lab, name: str, claimed: Array) -> Test:
+def _cross_pixel(examiner: Examiner, name: str, claimed: Array) -> Test:
     """In networks of one hidden layer, which are unbiased at every width."""
     rung = dataclasses.replace(Rung.of(cnn(1, kind=nn.Local), _WIDTH), statistics=_pixel_moments)
-    scale = _variances(lab, _LOCAL, RELU).mean()
+    scale = _variances(examiner, _LOCAL, RELU).mean()
 
     def error(draws: Draws) -> Array:
         moments = (draws.surprises.reshape(-1, *claimed.shape) - claimed) * _APART / scale
         return np.asarray(moments.sum(axis=(2, 4)) / _APART.sum())
 
-    return experiments.mean_test(name, [rung], error, lab.effort.covariance)
+    return experiments.mean_test(name, [rung], error, examiner.effort.covariance)
 
 
-def _exact_cross_pixel(lab: Lab, name: str, activation: nn.Activation, claimed: Array) -> Check:
-    kernel = pixels.by_projections(lab, lab.x, *(_LOCAL, activation) * _DEEP)
+def _exact_cross_pixel(
+    examiner: Examiner, name: str, activation: nn.Activation, claimed: Array
+) -> Check:
+    kernel = pixels.by_projections(examiner, examiner.x, *(_LOCAL, activation) * _DEEP)
     in_either_order = (claimed + claimed.swapaxes(1, 3)) / 2
     difference = np.abs(kernel * _APART - in_either_order).max() / kernel.max()
     return decide.equal(name, difference, _DEEP_DETAIL)
 
 
-def _zero_as_printed(lab: Lab) -> Findings:
-    lab = lab.on(inputs(_PIXELS, 2))
-    zeros = np.zeros((len(lab.x), _PIXELS) * 2)
-    test = _cross_pixel(lab, "ReLU networks: K between pixels", zeros)
-    exact = _exact_cross_pixel(lab, "ReLU: K between pixels", RELU, zeros)
-    return Findings([exact]) + experiments.as_printed(lab, dataclasses.replace(test, room=0.2))
+def _zero_as_printed(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(_PIXELS, 2))
+    zeros = np.zeros((len(examiner.x), _PIXELS) * 2)
+    test = _cross_pixel(examiner, "ReLU networks: K between pixels", zeros)
+    exact = _exact_cross_pixel(examiner, "ReLU: K between pixels", RELU, zeros)
+    return Findings([exact]) + experiments.as_printed(examiner, dataclasses.replace(test, room=0.2))
 
 
-def _zero_corrected(lab: Lab) -> Findings:
-    lab = lab.on(inputs(_PIXELS, 2))
-    test = _cross_pixel(lab, "ReLU networks: K between pixels - m m", _products_of_means(lab, 1))
+def _zero_corrected(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(_PIXELS, 2))
+    test = _cross_pixel(
+        examiner, "ReLU networks: K between pixels - m m", _products_of_means(examiner, 1)
+    )
     exact = [
         _exact_cross_pixel(
-            lab, f"{phi.name}: K between pixels - m m", phi, _products_of_means(lab, _DEEP, phi)
+            examiner,
+            f"{phi.name}: K between pixels - m m",
+            phi,
+            _products_of_means(examiner, _DEEP, phi),
         )
         for phi in (RELU, ERF)
     ]
-    return Findings(exact) + lab.run([test, experiments.against(test, "an error of 5%", 0.05)])
+    return Findings(exact) + examiner.run([test, experiments.against(test, "an error of 5%", 0.05)])
 
 
 ZERO_AS_PRINTED = Claim(
@@ -122,30 +129,34 @@ ZERO_CORRECTED = Claim(
 )
 
 
-def _pooled_formula(lab: Lab, depth: int, activation: nn.Activation, *, corrected: bool) -> Array:
-    rescaled = (lab.limit(cnn(depth, activation)) - BIAS_VAR) / _PIXELS + BIAS_VAR
+def _pooled_formula(
+    examiner: Examiner, depth: int, activation: nn.Activation, *, corrected: bool
+) -> Array:
+    rescaled = (examiner.limit(cnn(depth, activation)) - BIAS_VAR) / _PIXELS + BIAS_VAR
     if not corrected:
         return rescaled
-    means = _products_of_means(lab, depth, activation).sum(axis=(1, 3))
+    means = _products_of_means(examiner, depth, activation).sum(axis=(1, 3))
     return np.asarray(rescaled + WEIGHT_VAR * means / _PIXELS**2)
 
 
-def _pooled(lab: Lab, *, corrected: bool) -> Findings:
-    lab, findings = lab.on(inputs(_PIXELS, 2)), Findings()
+def _pooled(examiner: Examiner, *, corrected: bool) -> Findings:
+    examiner, findings = examiner.on(inputs(_PIXELS, 2)), Findings()
     for phi in (RELU, ERF):
-        kernel = lab.limit(cnn(_DEEP, phi, nn.GlobalAvgPool(), kind=nn.Local))
+        kernel = examiner.limit(cnn(_DEEP, phi, nn.GlobalAvgPool(), kind=nn.Local))
         difference = decide.relative_difference(
-            kernel, _pooled_formula(lab, _DEEP, phi, corrected=corrected)
+            kernel, _pooled_formula(examiner, _DEEP, phi, corrected=corrected)
         )
         findings.evidence.append(
             decide.equal(f"{phi.name}: pooled LCN - formula", difference, _DEEP_DETAIL)
         )
     rungs = [Rung.of(cnn(1, RELU, nn.GlobalAvgPool(), kind=nn.Local), _WIDTH)]
-    right, printed = (_pooled_formula(lab, 1, RELU, corrected=c) for c in (True, False))
+    right, printed = (_pooled_formula(examiner, 1, RELU, corrected=c) for c in (True, False))
     if corrected:
-        return findings + lab.run(experiments.reaches(lab, "ReLU networks", rungs, right))
-    test = experiments.rival_control(lab, "ReLU networks: K_n - formula", rungs, right, printed)
-    return findings + experiments.as_printed(lab, test)
+        return findings + examiner.run(experiments.reaches(examiner, "ReLU networks", rungs, right))
+    test = experiments.rival_control(
+        examiner, "ReLU networks: K_n - formula", rungs, right, printed
+    )
+    return findings + experiments.as_printed(examiner, test)
 
 
 POOLED_AS_PRINTED = Claim(
@@ -157,7 +168,7 @@ POOLED_AS_PRINTED = Claim(
     formula=r"K^{\mathrm{pool}}_{\mathrm{LCN}} = (K^{\mathrm{vec}} - \sigma_b^2)/d + \sigma_b^2",
     methods=("exact", "statistical"),
     calls=("nngp",),
-    examine=lambda lab: _pooled(lab, corrected=False),
+    examine=lambda examiner: _pooled(examiner, corrected=False),
     expected=Verdict.REFUTED,
     erratum=Erratum(
         "substantive",
@@ -177,5 +188,5 @@ POOLED_CORRECTED = Claim(
     r"+ \sigma_w^2 d^{-2} \sum_{\alpha \neq \beta} m_\alpha(x)\, m_\beta(y)",
     methods=("exact", "statistical"),
     calls=("nngp",),
-    examine=lambda lab: _pooled(lab, corrected=True),
+    examine=lambda examiner: _pooled(examiner, corrected=True),
 )

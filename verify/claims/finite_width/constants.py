@@ -21,18 +21,18 @@ from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import ERF, RELU, cnn, fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _WRONG_BY = 3  # margins
 
 
-def _cases(lab: Lab) -> list[tuple[str, Lab, Network, nn.Activation, Rung]]:
+def _cases(examiner: Examiner) -> list[tuple[str, Examiner, Network, nn.Activation, Rung]]:
     """The widths keep the next term, which is about Var(K_n) / K^2 of this one, inside the share of
     the margin that is set aside for it.
 
     ReLU's bias vanishes as inputs align, so its two are at right angles.
     """
-    scale = lab.widening / lab.effort.constant
+    scale = examiner.widening / examiner.effort.constant
     cases = (
         ("ReLU FCN", inputs_with(np.eye(2)), fcn(3), RELU, 16),
         ("erf CNN", inputs(3, 1, count=2), cnn(2, ERF, padding="same"), ERF, 3),
@@ -40,7 +40,7 @@ def _cases(lab: Lab) -> list[tuple[str, Lab, Network, nn.Activation, Rung]]:
     return [
         (
             name,
-            lab.on(x, 1 / len(cases)),
+            examiner.on(x, 1 / len(cases)),
             net,
             phi,
             dataclasses.replace(Rung.of(net, round(width * scale)), in_span=True, channels=1),
@@ -49,9 +49,9 @@ def _cases(lab: Lab) -> list[tuple[str, Lab, Network, nn.Activation, Rung]]:
     ]
 
 
-def _with_control(lab: Lab, test: Test) -> Findings:
+def _with_control(examiner: Examiner, test: Test) -> Findings:
     off = _WRONG_BY * test.margin
-    return lab.run(
+    return examiner.run(
         [test, experiments.against(test, f"a prediction {off:.0%} off", test.target + off)]
     )
 
@@ -72,9 +72,9 @@ class _Deviations:
         return [y @ y.swapaxes(1, 2) / y.shape[2] - mean]
 
 
-def _bias_test(name: str, lab: Lab, network: Network, rung: Rung) -> Test:
-    theory = finite_width(network, lab.x, progress=False)
-    upper = np.triu_indices(len(lab.x))
+def _bias_test(name: str, examiner: Examiner, network: Network, rung: Rung) -> Test:
+    theory = finite_width(network, examiner.x, progress=False)
+    upper = np.triu_indices(len(examiner.x))
 
     def error(draws: Draws) -> Array:
         regressors = draws.surprises[(..., *np.triu_indices(draws.surprises.shape[-1]))]
@@ -85,14 +85,14 @@ def _bias_test(name: str, lab: Lab, network: Network, rung: Rung) -> Test:
         return np.asarray((bias - theory.bias[upper]) / np.abs(theory.bias).max())
 
     test = experiments.mean_test(
-        f"{name}: bias - predicted, over its largest", [rung], error, lab.effort.constant
+        f"{name}: bias - predicted, over its largest", [rung], error, examiner.effort.constant
     )
     return dataclasses.replace(test, asymptotic=True, groups=[experiments.HEAVY_TAILS])
 
 
-def _bias(lab: Lab) -> Findings:
+def _bias(examiner: Examiner) -> Findings:
     findings = Findings()
-    for name, own, network, activation, rung in _cases(lab):
+    for name, own, network, activation, rung in _cases(examiner):
         observed = dataclasses.replace(rung, statistics=_Deviations(activation))
         test = _bias_test(name, own, network, observed)
         findings += own.run([test, experiments.just_past(test)])
@@ -133,11 +133,13 @@ def variance_test(name: str, rung: Rung, predicted: Array, margin: float) -> Tes
     )
 
 
-def _variance(lab: Lab) -> Findings:
+def _variance(examiner: Examiner) -> Findings:
     findings = Findings()
-    for name, own, network, _, rung in _cases(lab):
+    for name, own, network, _, rung in _cases(examiner):
         predicted = finite_width(network, own.x, progress=False).variance / rung.width
-        findings += _with_control(own, variance_test(name, rung, predicted, lab.effort.constant))
+        findings += _with_control(
+            own, variance_test(name, rung, predicted, examiner.effort.constant)
+        )
     return findings
 
 

@@ -26,13 +26,13 @@ from widelimit.verify.engine.setups import (
     inputs,
     inputs_with,
 )
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _DEPTH, _LINEAR = 2, nn.Activation("identity")
 
 
-def _exact_variance(lab: Lab, name: str, rung: Rung, predicted: Array) -> list[Test]:
-    test = variance_test(name, rung, predicted, lab.effort.constant)
+def _exact_variance(examiner: Examiner, name: str, rung: Rung, predicted: Array) -> list[Test]:
+    test = variance_test(name, rung, predicted, examiner.effort.constant)
     test = dataclasses.replace(test, asymptotic=False)
     return [test, experiments.against(test, f"{name}: twice the variance", 0.5)]
 
@@ -42,12 +42,12 @@ def _predicts_no_bias(theory: FiniteWidth) -> Check:
     return decide.equal("finite_width's bias", np.abs(bias).max(), "relative to the diagonal")
 
 
-def _one_layer(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(3, 2)), cnn(1, ERF)
-    theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 1)
-    tests = experiments.reaches(lab, "one channel", [rung], theory.kernel)
-    tests += _exact_variance(lab, "one channel", rung, theory.variance)
-    return lab.run(tests) + Findings([_predicts_no_bias(theory)])
+def _one_layer(examiner: Examiner) -> Findings:
+    examiner, network = examiner.on(inputs(3, 2)), cnn(1, ERF)
+    theory, rung = finite_width(network, examiner.x, progress=False), Rung.of(network, 1)
+    tests = experiments.reaches(examiner, "one channel", [rung], theory.kernel)
+    tests += _exact_variance(examiner, "one channel", rung, theory.variance)
+    return examiner.run(tests) + Findings([_predicts_no_bias(theory)])
 
 
 ONE_LAYER = Claim(
@@ -81,29 +81,29 @@ def _linear_variance(x: Array, width: float) -> Array:
     return np.asarray(np.einsum("iajaibjb->ij", covariance) / x.shape[1] ** 2)
 
 
-def _deep_linear(lab: Lab) -> Findings:
-    lab = lab.on(inputs(4, 2, count=2))
+def _deep_linear(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(4, 2, count=2))
     network = Network(*[conv(3)] * _DEPTH, nn.Flatten(), nn.Dense())
-    theory, rung = finite_width(network, lab.x, progress=False), Rung.of(network, 8)
+    theory, rung = finite_width(network, examiner.x, progress=False), Rung.of(network, 8)
 
     def error(draws: Draws) -> Array:
         return experiments.relative(draws.kernels - theory.kernel, theory.kernel)
 
     # Denoising removes all the noise of a linear network, and with it any mistake in the size of a
     # layer's weights. So the kernel is also tested as it is drawn.
-    margin = 2 * lab.effort.covariance
+    margin = 2 * examiner.effort.covariance
     as_drawn = experiments.mean_test("width 8, as drawn: K_n - K", [rung], error, margin)
     tests = [
-        experiments.kernel_test(lab, "width 8, denoised: K_n - K", [rung], theory.kernel),
+        experiments.kernel_test(examiner, "width 8, denoised: K_n - K", [rung], theory.kernel),
         as_drawn,
         experiments.against(as_drawn, f"width 8: a bias of {2 * margin:.0%}", 2 * margin),
     ]
-    tests += _exact_variance(lab, "width 8", rung, _linear_variance(lab.x, 8))
-    leading = np.abs(theory.variance / (1e12 * _linear_variance(lab.x, 1e12)) - 1).max()
+    tests += _exact_variance(examiner, "width 8", rung, _linear_variance(examiner.x, 8))
+    leading = np.abs(theory.variance / (1e12 * _linear_variance(examiner.x, 1e12)) - 1).max()
     check = decide.between(
         "finite_width's V / the exact leading term - 1", leading, (0, 0.01), "Sobol's error"
     )
-    return lab.run(tests) + Findings([check, _predicts_no_bias(theory)])
+    return examiner.run(tests) + Findings([check, _predicts_no_bias(theory)])
 
 
 DEEP_LINEAR = Claim(
@@ -121,9 +121,9 @@ DEEP_LINEAR = Claim(
 )
 
 
-def _one_input(lab: Lab) -> Findings:
+def _one_input(examiner: Examiner) -> Findings:
     """With no biases, each layer multiplies K_n by an independent factor of mean 1."""
-    lab, tests, leading_terms = lab.on(inputs_with(np.eye(1))), [], []
+    examiner, tests, leading_terms = examiner.on(inputs_with(np.eye(1))), [], []
 
     def add(
         name: str,
@@ -133,21 +133,21 @@ def _one_input(lab: Lab) -> Findings:
         exact: float,
         limit: float,
     ) -> None:
-        kernel = lab.limit(rung.network)
+        kernel = examiner.limit(rung.network)
         test = experiments.mean_test(
             name, [rung], lambda d: samples(d.kernels / kernel), margin, exact
         )
         test = dataclasses.replace(test, groups=[experiments.HEAVY_TAILS])
         tests.extend([test, experiments.against(test, f"{name}, as at infinite width", limit)])
 
-    relu, margin = fcn(_DEPTH, bias_var=0), lab.effort.constant
+    relu, margin = fcn(_DEPTH, bias_var=0), examiner.effort.constant
     for name, network, noise, n in (
         ("linear", fcn(_DEPTH, _LINEAR, bias_var=0), 2, 8),
         ("ReLU", relu, 5, 20),
     ):
         exact = (1 + noise / n) ** _DEPTH
         add(f"{name}: E K_n^2 / K^2", Rung.of(network, n), np.square, margin * exact, exact, 1)
-        _, variance = finite_width(network, lab.x, progress=False).relative()
+        _, variance = finite_width(network, examiner.x, progress=False).relative()
         leading_terms.append(
             decide.between(
                 f"{name}: finite_width's V / the term in 1/n - 1",
@@ -161,11 +161,11 @@ def _one_input(lab: Lab) -> Findings:
         "ReLU: P(K_n = 0)",
         Rung.of(relu, 2),
         lambda k: 1.0 * (k == 0),
-        lab.effort.probability,
+        examiner.effort.probability,
         dead,
         0,
     )
-    return lab.run(tests) + Findings(leading_terms)
+    return examiner.run(tests) + Findings(leading_terms)
 
 
 ONE_INPUT = Claim(
@@ -182,10 +182,13 @@ ONE_INPUT = Claim(
 )
 
 
-def _relu_variances(lab: Lab) -> Findings:
+def _relu_variances(examiner: Examiner) -> Findings:
     """Denoising leaves ReLU's diagonal with no noise, so it is also tested as it is drawn."""
-    lab, network = lab.on(inputs(3, 2, count=2)), cnn(_DEPTH)
-    theory, rung = finite_width(network, lab.x, points=2**12, progress=False), Rung.of(network, 4)
+    examiner, network = examiner.on(inputs(3, 2, count=2)), cnn(_DEPTH)
+    theory, rung = (
+        finite_width(network, examiner.x, points=2**12, progress=False),
+        Rung.of(network, 4),
+    )
 
     def as_drawn(draws: Draws) -> Array:
         return np.diagonal(draws.kernels / theory.kernel, axis1=1, axis2=2)
@@ -201,13 +204,13 @@ def _relu_variances(lab: Lab) -> Findings:
     noisy = test("as drawn", as_drawn, rival / 2)
     noisy = dataclasses.replace(noisy, groups=[experiments.HEAVY_TAILS])
     tests = [
-        test("denoised", denoised, 2 * lab.effort.covariance),
+        test("denoised", denoised, 2 * examiner.effort.covariance),
         noisy,
         experiments.against(noisy, "a bias of -1/n", 1 - rival),
     ]
     bias, _ = theory.relative()
     predicted = decide.equal("finite_width's bias", np.abs(np.diag(bias)).max(), "on the diagonal")
-    return lab.run(tests) + Findings([predicted])
+    return examiner.run(tests) + Findings([predicted])
 
 
 RELU_VARIANCES = Claim(

@@ -27,7 +27,7 @@ from widelimit.verify.claims.functions.comparison import (
 )
 from widelimit.verify.claims.functions.plain_integrals import Function
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Activations"
 # Between them the correlations are 0.9996, -0.9998, 0.01, and several that are nothing special.
@@ -73,8 +73,8 @@ def _one_layer(
 
 
 @compared
-def _named(lab: Lab) -> Iterator[Comparison]:
-    variances = _MODERATE if is_quick(lab) else _SPREAD
+def _named(examiner: Examiner) -> Iterator[Comparison]:
+    variances = _MODERATE if is_quick(examiner) else _SPREAD
     for name in ACTIVATIONS:
         yield from _one_layer(name, plain_integrals.named(name), variances)
 
@@ -94,10 +94,10 @@ NAMED = Claim(
 
 
 @compared
-def _expressions(lab: Lab) -> Iterator[Comparison]:
-    functions = WITH_A_SERIES if is_quick(lab) else WITH_A_FORM | WITH_A_SERIES
+def _expressions(examiner: Examiner) -> Iterator[Comparison]:
+    functions = WITH_A_SERIES if is_quick(examiner) else WITH_A_FORM | WITH_A_SERIES
     for text, function in functions.items():
-        tangent = text in WITH_A_SERIES and not is_quick(lab)
+        tangent = text in WITH_A_SERIES and not is_quick(examiner)
         yield from _one_layer(text, function, _MODERATE, tangent=tangent)
 
 
@@ -140,10 +140,10 @@ def _derivation(text: str, function: Function, *, with_code: bool) -> Iterator[C
 
 
 @compared
-def _derivations(lab: Lab) -> Iterator[Comparison]:
+def _derivations(examiner: Examiner) -> Iterator[Comparison]:
     named = {name: plain_integrals.named(name) for name in ("relu", "gelu")}
     for text, function in (named | WITH_A_FORM | WITH_A_SERIES).items():
-        with_code = text == "relu" or (text in named and not is_quick(lab))
+        with_code = text == "relu" or (text in named and not is_quick(examiner))
         yield from _derivation(text, function, with_code=with_code)
 
     u, weights = plain_integrals.single(1.69)

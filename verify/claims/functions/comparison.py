@@ -13,7 +13,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 # The promises of docs/accuracy.md. The claims state them anew, so that loosening one shows.
 NNGP, NTK, FLOAT32 = 1e-9, 1e-7, 1e-4
@@ -73,17 +73,19 @@ def diagonal_scale(kernel: Array) -> Array:
     return np.outer(deviations, deviations)
 
 
-def compared(comparisons: Callable[[Lab], Iterable[Comparison]]) -> Callable[[Lab], Findings]:
+def compared(
+    comparisons: Callable[[Examiner], Iterable[Comparison]],
+) -> Callable[[Examiner], Findings]:
     """A claim's `examine`: every comparison as evidence, and a control for each margin.
 
     A result that warns promises nothing, so a warning counts against the claim.
     """
 
     @functools.wraps(comparisons)
-    def examine(lab: Lab) -> Findings:
+    def examine(examiner: Examiner) -> Findings:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", AccuracyWarning)
-            made = list(comparisons(lab))
+            made = list(comparisons(examiner))
         messages = [str(each.message) for each in caught if each.category is AccuracyWarning]
         silence = decide.between("accuracy warnings", len(messages), (0, 0), "".join(messages[:1]))
         by_margin: dict[float, Comparison] = {}
@@ -100,6 +102,6 @@ def normals(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape)
 
 
-def is_quick(lab: Lab) -> bool:
+def is_quick(examiner: Examiner) -> bool:
     """Whether to leave out the cases that are slow to derive or to compile."""
-    return lab.effort.name == "quick"
+    return examiner.effort.name == "quick"

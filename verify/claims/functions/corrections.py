@@ -24,7 +24,7 @@ from widelimit.verify.claims.functions.comparison import (
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.propagation import SECTION
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _WITHOUT_PIXELS, _WITH_PIXELS = 1e-5, 0.01
 _STEP = 3e-4  # of a central difference, in standard deviations of one channel
@@ -133,7 +133,7 @@ def _advice() -> Iterator[Comparison]:
 
 
 @compared
-def _theory(_: Lab) -> Iterator[Comparison]:
+def _theory(_: Examiner) -> Iterator[Comparison]:
     relu, erf, tanh = map(nn.Activation, ("relu", "erf", "tanh"))
     dense = nn.Dense(weight_var=1.7, bias_var=0.13)
     yield from _expansion(

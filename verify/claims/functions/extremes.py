@@ -26,7 +26,7 @@ from widelimit.verify.claims.functions.plain_integrals import NAMED, Function
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.routes import ERF, RELU, SECTION
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _KEYS: dict[str, Any] = {"backend": "numpy", "progress": False}
 
@@ -116,7 +116,7 @@ def _out_of_reach() -> Iterator[Comparison]:
 
 
 @compared
-def _extremes(_: Lab) -> Iterator[Comparison]:
+def _extremes(_: Examiner) -> Iterator[Comparison]:
     yield from _scaling()
     yield from _blank()
     yield from _equal()

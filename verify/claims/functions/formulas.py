@@ -26,17 +26,17 @@ from widelimit.verify.claims.functions.comparison import (
     normals,
 )
 from widelimit.verify.claims.functions.plain_recursion import State
-from widelimit.verify.claims.functions.routes import CASES, DENSE, ERF, RELU, Case, conv
+from widelimit.verify.claims.functions.routes import CASES, DENSE, ERF, RELU, RouteCase, conv
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Formulas and files"
 _CASES = (
-    Case(
+    RouteCase(
         "vectors", (2, 3), (DENSE, nn.Residual(ERF, DENSE), nn.LayerNorm(), RELU, nn.Dropout(0.3))
     ),
-    Case("a series", (2, 3), (nn.Dense(weight_var=0.3), nn.Activation("tanh"), DENSE)),
-    Case(
+    RouteCase("a series", (2, 3), (nn.Dense(weight_var=0.3), nn.Activation("tanh"), DENSE)),
+    RouteCase(
         "signals, pooled",
         (2, 5, 2),
         (
@@ -46,7 +46,7 @@ _CASES = (
             nn.Project([0.9, -0.4]),
         ),
     ),
-    Case(
+    RouteCase(
         "images, flattened",
         (2, 2, 2, 2),
         (nn.Local((1, 2), padding="circular", bias_var=0.2), ERF, conv(2, 1), nn.Flatten(), DENSE),
@@ -55,7 +55,7 @@ _CASES = (
 
 
 @compared
-def _symbolic(_: Lab) -> Iterator[Comparison]:
+def _symbolic(_: Examiner) -> Iterator[Comparison]:
     for case in _CASES:
         found = symbolic_kernel(case.net, case.shape[1:]).evaluate(*case.x)
         yield Comparison(case.name, found, State.of(case.x).through(case.layers).nngp[0, 1], NNGP)
@@ -105,7 +105,7 @@ def _run(source: str, kernel: Array) -> dict[str, Array]:
 
 
 @compared
-def _printed(_: Lab) -> Iterator[Comparison]:
+def _printed(_: Examiner) -> Iterator[Comparison]:
     net, x = Network(DENSE, RELU, nn.Dense(weight_var=0.6), ERF, DENSE), normals(4, 3)
     inputs = State.of(x)
     true = inputs.through(net.layers)
@@ -144,7 +144,7 @@ layers = [
 
 
 @compared
-def _files(_: Lab) -> Iterator[Comparison]:
+def _files(_: Examiner) -> Iterator[Comparison]:
     # The defaults of docs/models.md are written out, since kernels and finite networks share them.
     scales: dict[str, Any] = {"weight_var": 1, "bias_var": 0}
     filters: dict[str, Any] = {"padding": "same", "dilation": (1, 1)} | scales

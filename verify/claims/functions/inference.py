@@ -24,7 +24,7 @@ from widelimit.limits.sampling.random_networks import RandomNetworks
 from widelimit.verify.claims.functions.comparison import Comparison, compared, fact, normals
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Inference"
 _SOLVE = 1e-9  # rounding, times the condition numbers here
@@ -155,7 +155,7 @@ def _jitter() -> Iterator[Comparison]:
 
 
 @compared
-def _posterior(_: Lab) -> Iterator[Comparison]:
+def _posterior(_: Examiner) -> Iterator[Comparison]:
     yield from _regression()
     yield from _other_kernels()
     yield from _many_inputs(2100)  # more than one tile, and several panels of the factor
@@ -227,7 +227,7 @@ def _selection(by: str, *, classify: bool) -> Iterator[Comparison]:
 
 
 @compared
-def _select(_: Lab) -> Iterator[Comparison]:
+def _select(_: Examiner) -> Iterator[Comparison]:
     yield from _selection("evidence", classify=False)
     yield from _selection("leave-one-out", classify=False)
     yield from _selection("leave-one-out", classify=True)
@@ -295,7 +295,7 @@ def _reweighted(y: Array, width: int, *, classify: bool) -> Iterator[Comparison]
 
 
 @compared
-def _finite(_: Lab) -> Iterator[Comparison]:
+def _finite(_: Examiner) -> Iterator[Comparison]:
     yield from _reweighted(normals(5), 2, classify=False)  # fewer features than inputs
     yield from _reweighted(np.array(["coat", "bag", "shirt", "bag", "coat"]), 7, classify=True)
 

@@ -19,7 +19,7 @@ from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.claims.functions.sampling import SECTION
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Claim, Findings
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _KEYS: dict[str, Any] = {"backend": "numpy", "progress": False}
 _PILOT_ERROR = 1.5  # a pilot may underestimate a variance
@@ -33,12 +33,12 @@ class Law(NamedTuple):
     errors: Callable[[int, int], Array]
     margin: float
 
-    def examined(self, lab: Lab, error_rate: float) -> Findings:
-        pilot = self._rows(decide.FEWEST_DRAWS, lab.seed_for((self.name, "pilot")))
+    def findings(self, examiner: Examiner, error_rate: float) -> Findings:
+        pilot = self._rows(decide.FEWEST_DRAWS, examiner.seed_for((self.name, "pilot")))
         each_rate = error_rate / pilot.shape[1]
         needed = pilot.var(axis=0).max() / decide.stderr_needed(self.margin, each_rate) ** 2
         draws = math.ceil(min(_MOST_DRAWS, max(decide.FEWEST_DRAWS, _PILOT_ERROR * needed)))
-        errors = self._rows(draws, lab.seed_for(self.name))
+        errors = self._rows(draws, examiner.seed_for(self.name))
         fit = rates.combine(np.ones(1), [rates.mean(errors)])
 
         def check(name: str, fit: rates.Fit, rate: float) -> Check:
@@ -97,7 +97,7 @@ def _posterior_samples() -> Law:
     return Law("posterior samples: means and covariances", errors, margin=0.03)
 
 
-def _laws(lab: Lab) -> Findings:
+def _laws(examiner: Examiner) -> Findings:
     scales: dict[str, Any] = {"weight_var": 1.7, "bias_var": 0.13}
     dense, relu = nn.Dense(**scales), nn.Activation("relu")
     conv, local = nn.Conv((2,), filter_var=[0.3, 0.7], **scales), nn.Local((2,), **scales)
@@ -108,13 +108,15 @@ def _laws(lab: Lab) -> Findings:
         Law("float32 normals: distribution and independence", _float32_normals, margin=0.003),
         _posterior_samples(),
     ]
-    if not is_quick(lab):  # from 128 patches on a compiled routine takes over
+    if not is_quick(examiner):  # from 128 patches on a compiled routine takes over
         wide = nn.Conv((2, 3), filter_var=[[0.05, 0.2, 0.1], [0.3, 0.12, 0.23]], **scales)
         x, readout = normals(3, 1, 1, 24) + normals(3, 5, 9, 24), nn.Project(normals(5, 9))
         laws.append(
             _weight_free("images", x, wide, relu, readout, dense, nn.Residual(dense), width=200)
         )
-    return sum((law.examined(lab, lab.error_rate / len(laws)) for law in laws), Findings())
+    return sum(
+        (law.findings(examiner, examiner.error_rate / len(laws)) for law in laws), Findings()
+    )
 
 
 LAWS = Claim(

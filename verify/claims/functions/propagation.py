@@ -16,7 +16,7 @@ from widelimit.verify.claims.functions.plain_integrals import (
     mean_squares,
 )
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Depth and width"
 _PROMISE = 1e-6
@@ -94,7 +94,7 @@ def _diagram() -> Iterator[Comparison]:
 
 
 @compared
-def _points(_: Lab) -> Iterator[Comparison]:
+def _points(_: Examiner) -> Iterator[Comparison]:
     yield from _fixed("tanh", 1.3, 0.2, start=40)
     yield from _fixed("tanh", 2.6, 0.1, start=0.01)
     yield from _fixed("erf", 5.5, 0.3, start=1)

@@ -27,7 +27,7 @@ from widelimit.verify.claims.functions.comparison import (
 from widelimit.verify.claims.functions.plain_recursion import State
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Kernels"
 RELU, ERF = nn.Activation("relu"), nn.Activation("erf")
@@ -39,7 +39,7 @@ def conv(*sizes: int, bias_var: float = 0.07, **keys: Any) -> nn.Conv:
     return nn.Conv(sizes, weight_var=1.9, bias_var=bias_var, **keys)
 
 
-class Case(NamedTuple):
+class RouteCase(NamedTuple):
     """A network, the shape of its inputs, and the kernels that even quick effort compiles.
 
     Each kind of step takes a fraction of a second to compile, so the cases share a few.
@@ -59,18 +59,18 @@ class Case(NamedTuple):
         return normals(*self.shape)
 
 
-VECTORS = Case(
+VECTORS = RouteCase(
     "vectors",
     (37, 5),
     (DENSE, nn.Residual(RELU, nn.Dense(weight_var=0.6)), RELU, DENSE),
 )
-FLATTENED = Case(
+FLATTENED = RouteCase(
     "images, flattened",
     (3, 11, 13, 2),
     (nn.Repeat(3, conv(3, 3), RELU), nn.Flatten(), DENSE),
     compiled=("nngp", "ntk"),
 )
-POOLED = Case(
+POOLED = RouteCase(
     "images, pooled twice",
     (3, 7, 6, 2),
     (
@@ -82,7 +82,7 @@ CASES = (
     VECTORS,
     FLATTENED,
     POOLED,
-    Case(
+    RouteCase(
         "images, with strides, dilation and a weighted filter",
         (3, 9, 8, 2),
         (
@@ -91,7 +91,7 @@ CASES = (
             nn.Project(normals(4, 2)),
         ),
     ),
-    Case(
+    RouteCase(
         "signals, with a long filter, a skip connection and overlapping pools",
         (3, 41, 2),
         (
@@ -99,20 +99,20 @@ CASES = (
             *(nn.AvgPool((3,), stride=2), RELU, nn.GlobalAvgPool()),
         ),
     ),
-    Case(
+    RouteCase(
         "signals, with windows longer than they are",
         (3, 5, 3),
         (conv(20), RELU, nn.AvgPool((19,), stride=2, padding="same"), conv(2), nn.Pixel((1,))),
         compiled=(),
     ),
-    Case(
+    RouteCase(
         "images, linear",
         (3, 5, 4, 2),
         (conv(3, 3), nn.AvgPool((2, 2)), conv(3, 3), nn.GlobalAvgPool(), DENSE),
         compiled=("ntk",),
     ),
-    Case("images, as vectors", (3, 2, 3, 2), (nn.Flatten(), DENSE, RELU)),
-    Case(
+    RouteCase("images, as vectors", (3, 2, 3, 2), (nn.Flatten(), DENSE, RELU)),
+    RouteCase(
         "volumes, with a local layer, layer norm, dropout and a strided shortcut",
         (3, 4, 3, 5, 2),
         (
@@ -125,11 +125,11 @@ CASES = (
 )
 
 
-def _against_the_recursion(case: Case, dtype: str, lab: Lab) -> Iterator[Comparison]:
+def _against_the_recursion(case: RouteCase, dtype: str, examiner: Examiner) -> Iterator[Comparison]:
     true = State.of(case.x).through(case.layers)
     for function, kernel, margin in ((nngp, true.nngp, NNGP), (ntk, true.ntk, NTK)):
         backends = ["numpy"]
-        if not is_quick(lab) or function.__name__ in case.compiled:
+        if not is_quick(examiner) or function.__name__ in case.compiled:
             backends += _compiled_backends()
         for backend in backends:
             found = function(case.net, case.x, backend=backend, dtype=dtype, progress=False)
@@ -142,10 +142,10 @@ def _compiled_backends() -> list[str]:
 
 
 @compared
-def _layers(lab: Lab) -> Iterator[Comparison]:
+def _layers(examiner: Examiner) -> Iterator[Comparison]:
     for case in CASES:
-        yield from _against_the_recursion(case, "float64", lab)
-    yield from _against_the_recursion(POOLED, "float32", lab)
+        yield from _against_the_recursion(case, "float64", examiner)
+    yield from _against_the_recursion(POOLED, "float32", examiner)
 
 
 BACK_ENDS = Claim(
@@ -163,7 +163,7 @@ BACK_ENDS = Claim(
 
 
 @compared
-def _compiled_maps(_: Lab) -> Iterator[Comparison]:
+def _compiled_maps(_: Examiner) -> Iterator[Comparison]:
     # Compiled code has its own exp, erf and asin, each in several ranges of its argument.
     sizes = {"erf": 2.6, "exp": 1.0, "erf(x) + exp(x)": 2.0, "hard_tanh": 0.5}
     vectors = normals(23, 2) * np.geomspace(0.2, 1, 23)[:, None]
@@ -195,7 +195,7 @@ COMPILED_MAPS = Claim(
 )
 
 
-def _in_tiles(case: Case, count: int, backend: str) -> Iterator[Comparison]:
+def _in_tiles(case: RouteCase, count: int, backend: str) -> Iterator[Comparison]:
     """Each of many inputs is a multiple of one of a few, so the plain recursion stays small."""
     few = case.x[:3]
     generator = np.random.default_rng(count)
@@ -212,17 +212,17 @@ def _in_tiles(case: Case, count: int, backend: str) -> Iterator[Comparison]:
 
 
 @compared
-def _pieces(lab: Lab) -> Iterator[Comparison]:
+def _pieces(examiner: Examiner) -> Iterator[Comparison]:
     # With ReLU and no biases, the kernel is proportional to the size of each input.
     dense, filtered = nn.Dense(weight_var=1.7), conv(3, 3, bias_var=0)
-    vectors = Case("vectors", (3, 5), (dense, RELU, dense))
-    images = Case("images", (3, 3, 2, 2), (filtered, RELU, nn.GlobalAvgPool(), dense, RELU))
+    vectors = RouteCase("vectors", (3, 5), (dense, RELU, dense))
+    images = RouteCase("images", (3, 3, 2, 2), (filtered, RELU, nn.GlobalAvgPool(), dense, RELU))
     yield from _in_tiles(vectors, 2100, "numba")
     yield from _in_tiles(images, 141, "numba")
     yield from _in_tiles(images, 141, "numpy")
 
     if importlib.util.find_spec("zarr"):  # the extra `scale`
-        x = normals(5 if is_quick(lab) else 2100, 3)
+        x = normals(5 if is_quick(examiner) else 2100, 3)
         with tempfile.TemporaryDirectory() as store:
             keys: dict[str, Any] = {"backend": "numpy", "store": store, "progress": False}
             for what in ("written to", "read from"):

@@ -18,7 +18,7 @@ from widelimit.verify.claims.functions import plain_integrals
 from widelimit.verify.claims.functions.activations import WITH_A_FORM, WITH_A_SERIES
 from widelimit.verify.claims.functions.comparison import Comparison, compared, fact, normals
 from widelimit.verify.engine.claim import Claim
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 SECTION = "Finite networks"
 _DENSE, _ERF = nn.Dense(weight_var=1.7, bias_var=0.13), nn.Activation("erf")
@@ -97,7 +97,7 @@ def _without_bias() -> Iterator[Comparison]:
 
 
 @compared
-def _monte_carlo(_: Lab) -> Iterator[Comparison]:
+def _monte_carlo(_: Examiner) -> Iterator[Comparison]:
     yield from _averages()
     yield from _without_bias()
 
@@ -117,7 +117,7 @@ MONTE_CARLO = Claim(
 
 
 @compared
-def _activations(_: Lab) -> Iterator[Comparison]:
+def _activations(_: Examiner) -> Iterator[Comparison]:
     functions = {name: plain_integrals.named(name) for name in ACTIVATIONS}
     functions |= WITH_A_FORM | WITH_A_SERIES
     cases = [(text, function.phi, 1.3) for text, function in functions.items()]

@@ -17,7 +17,7 @@ from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Case, Table
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 # Its map C reads both variances and the covariance, so a mistake in any of the three shows.
 _QUADRATIC: Table = {"type": "activation", "expr": "x + x**2/2"}
@@ -38,7 +38,7 @@ class _Trial(NamedTuple):
     means: dict[_Kernel, Array]  # of the finite networks' kernels, by the function that claims each
 
 
-def examine(name: str, lab: Lab) -> Findings:
+def examine(name: str, lab: Examiner) -> Findings:
     generator = np.random.default_rng(lab.seed_for("inputs"))
     findings = Findings()
     for axes in cases.axes_of(name):
@@ -95,7 +95,7 @@ def _written_out(network: Network) -> Network:
     return Network(*layers)
 
 
-def _worst(lab: Lab, function: _Kernel, axes: int, trials: list[_Trial]) -> Check:
+def _worst(lab: Examiner, function: _Kernel, axes: int, trials: list[_Trial]) -> Check:
     differences = [_difference(lab, function, trial, trial.network) for trial in trials]
     worst = int(np.argmax(differences))
     name = f"{axes} pixel axes: {function.__name__} - the networks' mean"
@@ -103,12 +103,12 @@ def _worst(lab: Lab, function: _Kernel, axes: int, trials: list[_Trial]) -> Chec
     return decide.between(name, differences[worst], (0, _MARGINS[function]), detail)
 
 
-def _difference(lab: Lab, function: _Kernel, trial: _Trial, network: Network) -> float:
+def _difference(lab: Examiner, function: _Kernel, trial: _Trial, network: Network) -> float:
     claimed = function(network, trial.x, backend=lab.backend, progress=False)
     return decide.relative_difference(trial.means[function], claimed)
 
 
-def _controls(lab: Lab, trial: _Trial) -> Iterator[Check]:
+def _controls(lab: Examiner, trial: _Trial) -> Iterator[Check]:
     margin, detail = (0, _MARGINS[nngp]), str(trial.case)
     wrong = (1 + 1.5 * margin[1]) * lab.kernel(trial.network, trial.x)
     difference = decide.relative_difference(trial.means[nngp], wrong)

@@ -17,7 +17,7 @@ from widelimit.verify.claims.layers.cases import Case, Table
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Findings
 from widelimit.verify.engine.network_draws import Rung
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _ERF: Table = {"type": "erf"}
 _SHAPES = {0: (2,), 1: (2, 1), 2: (2, 2, 1)}
@@ -26,7 +26,7 @@ _VALUES = np.array([[0.75, 0.35, -0.45, 0.6], [0.25, -0.7, 0.5, 0.2]])
 _WIDTH = 256
 
 
-def examine(name: str, lab: Lab) -> Findings:
+def examine(name: str, lab: Examiner) -> Findings:
     every_case = [(axes, case) for axes in cases.axes_of(name) for case in _cases(name, axes)]
     findings = Findings()
     for axes, case in every_case:
@@ -51,7 +51,7 @@ def _cases(name: str, axes: int) -> Iterator[Case]:
             yield Case(table, before, after, readout)
 
 
-def _tests(lab: Lab, case: Case, axes: int) -> Iterator[Test]:
+def _tests(lab: Examiner, case: Case, axes: int) -> Iterator[Test]:
     network = case.network(lab.x.shape[1:-1])
     assert network is not None
     name, has_ntk = f"{axes} pixel axes, {case}", _has_ntk(network)
@@ -66,7 +66,7 @@ def _tests(lab: Lab, case: Case, axes: int) -> Iterator[Test]:
         yield experiments.just_past(test)
 
 
-def _mean_test(lab: Lab, name: str, rung: Rung, field: str, limit: Array) -> Test:
+def _mean_test(lab: Examiner, name: str, rung: Rung, field: str, limit: Array) -> Test:
     """Of the kernels as they were drawn: control variates would hide a layer of the wrong scale."""
 
     def error(draws: Draws) -> Array:

@@ -11,12 +11,12 @@ from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Table
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Findings
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _PIXELS = {1: (8,), 2: (5, 7)}
 
 
-def examine(name: str, lab: Lab) -> Findings:
+def examine(name: str, lab: Examiner) -> Findings:
     generator = np.random.default_rng(lab.seed_for("inputs"))
     findings = Findings()
     for axes in cases.axes_of(name):
@@ -31,7 +31,7 @@ def examine(name: str, lab: Lab) -> Findings:
     return findings
 
 
-def _difference(lab: Lab, table: Table, windows_of: Table, x: Array) -> float:
+def _difference(lab: Examiner, table: Table, windows_of: Table, x: Array) -> float:
     pixels = math.prod(x.shape[1:])
     lit_in_turn = np.eye(pixels).reshape(pixels, *x.shape[1:])
     inside = _pooled(lab, windows_of | {"type": "avg_pool"}, lit_in_turn) > 0  # (pixels, windows)
@@ -40,7 +40,7 @@ def _difference(lab: Lab, table: Table, windows_of: Table, x: Array) -> float:
     return float(np.abs(found - largest).max()) if found.shape == largest.shape else math.inf
 
 
-def _pooled(lab: Lab, table: Table, x: Array) -> Array:
+def _pooled(lab: Examiner, table: Table, x: Array) -> Array:
     network = Network.from_dict({"layers": [table, {"type": "flatten"}]})
     outputs = sample(network, x, width=1, draws=1, seed=0, backend=lab.backend, progress=False)
     return np.asarray(outputs[0])

@@ -16,7 +16,7 @@ from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Curves, Findings, Series
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import fcn, inputs_with, relu_moment
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _SIZES = np.array([100, 1000, 10_000, 100_000])
 _WIDTH, _TERMS = 16, 100
@@ -46,7 +46,7 @@ def _falls(name: str, distances: list[float]) -> Check:
     return dataclasses.replace(check, plot=plot)
 
 
-def _classical(_: Lab) -> Findings:
+def _classical(_: Examiner) -> Findings:
     # With p = 1/n the terms change with n, and the limit is Poisson's.
     return Findings(
         [_falls("skewed terms: exponent of the distance", [_sum_distance(n, 0.2) for n in _SIZES])],
@@ -89,7 +89,7 @@ def _cover_shrinks(name: str, cdf: Callable[[Array], Array]) -> Check:
     return decide.equal(name, np.abs(masses - shares.ravel()).max(), detail)
 
 
-def _rademacher(_: Lab) -> Findings:
+def _rademacher(_: Examiner) -> Findings:
     def own_cdf(t: Array) -> Array:
         return np.asarray(stats.binom.cdf((t * _TERMS**0.5 + _TERMS) / 2, _TERMS, 0.5))
 
@@ -121,7 +121,7 @@ RADEMACHER = Claim(
 )
 
 
-def _exchangeable(lab: Lab) -> Findings:
+def _exchangeable(examiner: Examiner) -> Findings:
     """X_i = sqrt(2) w_i max(f_i, 0), where f_i given the first layer is N(0, s), and E s = 1."""
     n, w = sp.Symbol("n", positive=True), sp.Symbol("w", real=True)
     density = sp.exp(-(w**2) / 2) / sp.sqrt(2 * sp.pi)
@@ -153,12 +153,14 @@ def _exchangeable(lab: Lab) -> Findings:
     def products(draws: Draws) -> Array:  # with the mean over w taken
         return over_pairs(2 * np.maximum(draws.outputs, 0) ** 2)
 
-    lab = lab.on(inputs_with(np.eye(1) / 2))
+    examiner = examiner.on(inputs_with(np.eye(1) / 2))
     rung = dataclasses.replace(Rung.of(fcn(1, bias_var=0), _WIDTH), channels=64)
     predicted = float(second_condition.subs(n, _WIDTH))
-    test = experiments.mean_test("2, in networks", [rung], products, lab.effort.constant, predicted)
+    test = experiments.mean_test(
+        "2, in networks", [rung], products, examiner.effort.constant, predicted
+    )
     test = dataclasses.replace(test, groups=[experiments.HEAVY_TAILS])
-    return proofs + lab.run([test, experiments.against(test, "independent units", 1)])
+    return proofs + examiner.run([test, experiments.against(test, "independent units", 1)])
 
 
 EXCHANGEABLE = Claim(

@@ -15,7 +15,7 @@ from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.engine.claim import Claim, Curves, Findings, Series
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import RELU
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _DEPTH = 3
 _CASES = {"identity": (3, 6, 15), "largest_first": (3,), "largest_last": (3,)}
@@ -35,10 +35,10 @@ def estimate(kernels: Array, limit: Array) -> rates.Estimate:
     return rates.mean(mmd.squared(kernels, limit, stored["rbf_length"], stored["output_noise_var"]))
 
 
-def _examine(lab: Lab) -> Findings:
+def _examine(examiner: Examiner) -> Findings:
     stored = datasets.matthews_mmd()
-    lab, tests = lab.on(np.array(stored["x"])), []
-    limit = lab.limit(rung("identity", _DEPTH, 1).network)
+    examiner, tests = examiner.on(np.array(stored["x"])), []
+    limit = examiner.limit(rung("identity", _DEPTH, 1).network)
 
     def test(function: str, indices: Sequence[int]) -> Test:
         curve = np.array(stored[function]["mmd2_mean"][_DEPTH - 1])
@@ -56,7 +56,7 @@ def _examine(lab: Lab) -> Findings:
             f"{function.replace('_', ' ')}: squared MMD / the authors'",
             [rung(function, _DEPTH, index) for index in indices],
             measure,
-            lab.effort.exponent,
+            examiner.effort.exponent,
             target=1,
             groups=[mmd.GROUP] * len(indices),
             picture=picture,
@@ -67,7 +67,7 @@ def _examine(lab: Lab) -> Findings:
     wide = test("identity", [15])
     narrow = [dataclasses.replace(wide.rungs[0], widths=(15, 3, 15))]
     control = dataclasses.replace(wide, name="a layer fixed at width 3", rungs=narrow, room=2)
-    return lab.run([*tests, control])
+    return examiner.run([*tests, control])
 
 
 CLAIM = Claim(

@@ -10,18 +10,18 @@ from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
 from widelimit.verify.engine.network_draws import RUNGS, Rung
 from widelimit.verify.engine.setups import fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _NARROW = 2
 
 
-def _one_layer(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(4)), fcn(1)
-    limit = lab.limit(network)
-    ladder = lab.ladder(network, limit)
-    law = experiments.law_test(lab, ladder, limit)
-    covariance = experiments.reaches(lab, "at a finite width", ladder[-1:], limit)
-    return lab.run([law, experiments.heavy_tail_control(law), *covariance])
+def _one_layer(examiner: Examiner) -> Findings:
+    examiner, network = examiner.on(inputs(4)), fcn(1)
+    limit = examiner.limit(network)
+    ladder = examiner.ladder(network, limit)
+    law = experiments.law_test(examiner, ladder, limit)
+    covariance = experiments.reaches(examiner, "at a finite width", ladder[-1:], limit)
+    return examiner.run([law, experiments.heavy_tail_control(law), *covariance])
 
 
 ONE_LAYER = Claim(
@@ -38,17 +38,17 @@ ONE_LAYER = Claim(
 )
 
 
-def _width_functions(lab: Lab) -> Findings:
-    lab, network, tests = lab.on(inputs(4)), fcn(2), []
-    limit = lab.limit(network)
-    indices = [rung.width for rung in lab.ladder(network, limit)]
+def _width_functions(examiner: Examiner) -> Findings:
+    examiner, network, tests = examiner.on(inputs(4)), fcn(2), []
+    limit = examiner.limit(network)
+    indices = [rung.width for rung in examiner.ladder(network, limit)]
     # The second function grows as n^(3/2), so the two part without bound.
     pairs = [(n, round(n * math.sqrt(n / indices[0]))) for n in indices]
     for name, step in (("largest last", 1), ("largest first", -1)):
         ladder = [Rung(network, pair[::step], index=pair[0], in_span=True) for pair in pairs]
-        tests += experiments.reaches(lab, name, ladder, limit)
-    law = experiments.law_test(lab, ladder, limit)
-    return lab.run([*tests, law, experiments.heavy_tail_control(law)])
+        tests += experiments.reaches(examiner, name, ladder, limit)
+    law = experiments.law_test(examiner, ladder, limit)
+    return examiner.run([*tests, law, experiments.heavy_tail_control(law)])
 
 
 WIDTH_FUNCTIONS = Claim(
@@ -66,24 +66,24 @@ WIDTH_FUNCTIONS = Claim(
 )
 
 
-def _bottleneck(lab: Lab) -> Findings:
+def _bottleneck(examiner: Examiner) -> Findings:
     """Given K_n, the output's characteristic function at 1 is exp(-K_n / 2).
 
     In the limit K_n is the narrow layer's mean of 2 max(u, 0)^2, whose terms are 0 or chi-squared.
     """
-    lab, network = lab.on(inputs_with(np.eye(1) / 2)), fcn(3, bias_var=0)
-    widths = (4 * lab.effort.least_width * lab.widening << step for step in range(RUNGS))
+    examiner, network = examiner.on(inputs_with(np.eye(1) / 2)), fcn(3, bias_var=0)
+    widths = (4 * examiner.effort.least_width * examiner.widening << step for step in range(RUNGS))
     ladder = [Rung(network, (n, _NARROW, n), in_span=True) for n in widths]
     predicted = ((1 + (1 + 2 / _NARROW) ** -0.5) / 2) ** _NARROW
-    directions = gaussianity.directions(lab.limit(network))
+    directions = gaussianity.directions(examiner.limit(network))
     test = experiments.mean_test(
         "characteristic function at 1",
         ladder,
         lambda draws: np.exp(-gaussianity.projected(draws.kernels, directions) / 2),
-        lab.effort.probability,
+        examiner.effort.probability,
         predicted,
     )
-    return lab.run([test, experiments.against(test, "the Gaussian's", math.exp(-0.5))])
+    return examiner.run([test, experiments.against(test, "the Gaussian's", math.exp(-0.5))])
 
 
 BOTTLENECK = Claim(

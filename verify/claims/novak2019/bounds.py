@@ -10,12 +10,12 @@ from widelimit.kernels.analysis.derive import derive
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide, tails
 from widelimit.verify.engine.claim import Check, Claim, Findings
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 a, b, c, d, k, r, x, t = sp.symbols("a b c d k r x t", positive=True)
 
 
-def _function_class(_: Lab) -> Findings:
+def _function_class(_: Examiner) -> Findings:
     """Bounds depend on |x| alone, so x is positive here."""
 
     def bounded(name: str, function: sp.Expr, rate: sp.Expr) -> Check:
@@ -50,7 +50,7 @@ FUNCTION_CLASS = Claim(
 )
 
 
-def _moment_bound(_: Lab) -> Findings:
+def _moment_bound(_: Examiner) -> Findings:
     """E (a exp(b sqrt(r) |x|))^k is an integral over x > 0 of twice a tilted Gaussian density."""
     shift = k * b * sp.sqrt(r)
     integrand = (a * sp.exp(b * sp.sqrt(r) * x)) ** k * 2 * sp.exp(-(x**2) / 2)
@@ -81,7 +81,7 @@ MOMENT_BOUND = Claim(
 )
 
 
-def _chebyshev(_: Lab) -> Findings:
+def _chebyshev(_: Examiner) -> Findings:
     grid = list(itertools.product(tails.WIDTHS, tails.DEVIATIONS))
     ratios = np.array([tails.probability(n, e) * n * e**2 / tails.FOURTH_MOMENT for n, e in grid])
     detail = f"{tails.SET_UP}; {len(grid)} pairs of n and epsilon"
@@ -105,7 +105,7 @@ CHEBYSHEV = Claim(
 )
 
 
-def _moment_growth(_: Lab) -> Findings:
+def _moment_growth(_: Examiner) -> Findings:
     p = np.geomspace(1, 1e4, 200)
 
     def norm(power: float) -> np.ndarray:
@@ -138,7 +138,7 @@ MOMENT_GROWTH = Claim(
 )
 
 
-def _not_nested(_: Lab) -> Findings:
+def _not_nested(_: Examiner) -> Findings:
     """The functions are even, so limits over x > 0 are enough to check what `derive` says."""
 
     def stays_finite(ratio: sp.Expr) -> bool:

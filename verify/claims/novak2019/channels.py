@@ -13,7 +13,7 @@ from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _POINTS = np.array([-2, -1, -0.3, 0.3, 1, 2])
 _QUARTILE, _CHANNELS = ndtri(0.75), 32
@@ -25,8 +25,8 @@ def over_pairs(values: Array) -> Array:
     return np.asarray((values.sum(-1) ** 2 - np.square(values).sum(-1)) / (count * (count - 1)))
 
 
-def _conditional(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(4, 1)), cnn(2)
+def _conditional(examiner: Examiner) -> Findings:
+    examiner, network = examiner.on(inputs(4, 1)), cnn(2)
     rung = dataclasses.replace(Rung.of(network, 2), channels=_CHANNELS)
     directions = np.vstack([np.eye(3), np.ones(3), [2, -1, 1]])
 
@@ -45,12 +45,12 @@ def _conditional(lab: Lab) -> Findings:
         large = np.sign(abs(directions @ draws.outputs / sd[..., None]) - _QUARTILE)
         return over_pairs(large - large.mean(axis=(0, 2), keepdims=True))
 
-    margin, limit = lab.effort.probability, lab.limit(network)
+    margin, limit = examiner.effort.probability, examiner.limit(network)
     law = experiments.mean_test(
         "given K_n: distribution function - Gaussian's", [rung], gap, margin
     )
     control = experiments.mean_test("the same, not given K_n", [rung], unconditional, margin)
-    return lab.run(
+    return examiner.run(
         [
             law,
             experiments.mean_test(
@@ -75,10 +75,10 @@ CONDITIONAL = Claim(
 )
 
 
-def _independent(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(4)), fcn(2, ERF)
-    limit, margin = lab.limit(network), lab.effort.probability
-    ladder = [dataclasses.replace(r, channels=_CHANNELS) for r in lab.ladder(network, limit)]
+def _independent(examiner: Examiner) -> Findings:
+    examiner, network = examiner.on(inputs(4)), fcn(2, ERF)
+    limit, margin = examiner.limit(network), examiner.effort.probability
+    ladder = [dataclasses.replace(r, channels=_CHANNELS) for r in examiner.ladder(network, limit)]
     sd = np.sqrt(np.diag(limit))[:, None]
 
     def squares(draws: Draws) -> Array:
@@ -92,7 +92,7 @@ def _independent(lab: Lab) -> Findings:
     )
     # A layer of 2 makes s chi-squared, with Var(s) / E(s)^2 = 1.
     control = dataclasses.replace(experiments.narrow_layer_control(dependence), room=0.9)
-    return lab.run([plain, dependence, control])
+    return examiner.run([plain, dependence, control])
 
 
 INDEPENDENT = Claim(

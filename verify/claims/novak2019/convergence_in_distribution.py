@@ -14,7 +14,7 @@ from widelimit.verify.engine import changes, decide, experiments, in_words
 from widelimit.verify.engine.claim import Claim, Findings
 from widelimit.verify.engine.experiments import in_the_limit
 from widelimit.verify.engine.network_draws import Rung, pilot_of
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1024  # of each sampled network
 _PAIRED_OUTPUTS = 128  # where only narrow networks are drawn, which makes outputs cheap
@@ -24,44 +24,48 @@ _EXPONENT = "distance from Gaussian: exponent"
 _SAMPLED_RATIO = "sampled outputs' distance from Gaussian: wide / narrow"
 
 
-def examine(lab: Lab) -> Findings:
-    return changes.to_run_on(lab.subject, lab.backend, lab.x.shape[1:-1]) + lab.attempt(_finite)
+def examine(examiner: Examiner) -> Findings:
+    return changes.to_run_on(
+        examiner.examined, examiner.backend, examiner.x.shape[1:-1]
+    ) + examiner.attempt(_finite)
 
 
-def _finite(lab: Lab) -> Findings:
-    network = lab.subject.fitted(lab.x.shape[1:-1]).network
-    limit = lab.limit(network)
-    ladder = lab.ladder(network, limit)
-    return lab.run([*_on_kernels(lab, ladder, limit), *_on_outputs(lab, ladder, limit)])
+def _finite(examiner: Examiner) -> Findings:
+    network = examiner.examined.fitted(examiner.x.shape[1:-1]).network
+    limit = examiner.limit(network)
+    ladder = examiner.ladder(network, limit)
+    return examiner.run(
+        [*_on_kernels(examiner, ladder, limit), *_on_outputs(examiner, ladder, limit)]
+    )
 
 
-def _on_kernels(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
+def _on_kernels(examiner: Examiner, ladder: Sequence[Rung], limit: Array) -> list[Test]:
     """Given K_n the outputs are Gaussian, so K_n gives their law with the least noise."""
     directions = gaussianity.directions(limit)
     rate = experiments.rate_test(
-        lab,
+        examiner,
         _EXPONENT,
         ladder,
         lambda draws: gaussianity.characteristic_gap(draws.kernels, directions),
     )
-    covariance = experiments.kernel_test(lab, _COVARIANCE, ladder, limit)
+    covariance = experiments.kernel_test(examiner, _COVARIANCE, ladder, limit)
     controls = [experiments.just_past(covariance), experiments.narrow_layer_control(rate)]
     return [covariance, rate, *controls]
 
 
-def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
+def _on_outputs(examiner: Examiner, ladder: Sequence[Rung], limit: Array) -> list[Test]:
     """Tests of what `sample` returns at two widths. Outputs are dear, so neither is the widest."""
     directions = gaussianity.directions(limit)
     pair = [ladder[0], ladder[2]]
-    outputs = _outputs_needed(lab, pair[1], directions)
+    outputs = _outputs_needed(examiner, pair[1], directions)
     sampled = [
         dataclasses.replace(rung, stream="sample", sampled=True, channels=outputs) for rung in pair
     ]
     sampled[1] = dataclasses.replace(sampled[1], in_span=True)
     few_outputs = [dataclasses.replace(rung, channels=_HEAVY_OUTPUTS) for rung in pair]
     # The shift of the mean, and the change of variance, that the margin on the law would allow.
-    mean_margin = 2.5 * lab.effort.probability
-    variance_margin = 2 * lab.effort.probability
+    mean_margin = 2.5 * examiner.effort.probability
+    variance_margin = 2 * examiner.effort.probability
 
     def mean_test(name: str, shift: float, room: float | None = None) -> Test:
         def mean(draws: Draws) -> rates.Estimate:
@@ -74,16 +78,16 @@ def _on_outputs(lab: Lab, ladder: Sequence[Rung], limit: Array) -> list[Test]:
     return [
         mean_test("mean / GP's sd", 0),
         _covariance_test(sampled[0], limit, variance_margin),
-        experiments.law_test(lab, sampled, limit),
-        *_distance_tests(lab, sampled, directions),
+        experiments.law_test(examiner, sampled, limit),
+        *_distance_tests(examiner, sampled, directions),
         mean_test(f"mean {shift:.2g} sd off", shift, room=mean_margin),
-        experiments.heavy_tail_control(experiments.law_test(lab, few_outputs, limit)),
+        experiments.heavy_tail_control(experiments.law_test(examiner, few_outputs, limit)),
     ]
 
 
-def _outputs_needed(lab: Lab, rung: Rung, directions: Array) -> int:
+def _outputs_needed(examiner: Examiner, rung: Rung, directions: Array) -> int:
     """So many that a sample variance's own noise, 2 / outputs, is no more than that of K_n."""
-    (pilot,) = lab.draw({pilot_of(rung): decide.FEWEST_DRAWS})
+    (pilot,) = examiner.draw({pilot_of(rung): decide.FEWEST_DRAWS})
     variances = gaussianity.projected(pilot.kernels, directions)
     noise = float(variances.var(axis=0).sum() / np.square(variances.mean(axis=0)).sum())
     return max(math.ceil(2 / max(noise, 2 / _MOST_OUTPUTS)), _FEWEST_OUTPUTS)
@@ -114,7 +118,7 @@ def sampled_distance(draws: Draws, directions: Array) -> rates.Estimate:
     return rates.Estimate(gap.value - of_a_gaussian, gap.variance)
 
 
-def _distance_tests(lab: Lab, sampled: Sequence[Rung], directions: Array) -> list[Test]:
+def _distance_tests(examiner: Examiner, sampled: Sequence[Rung], directions: Array) -> list[Test]:
     """That the distance falls, and a control. Noise can make it negative, so no log is taken."""
     widths = [rung.width for rung in sampled]
 
@@ -129,7 +133,7 @@ def _distance_tests(lab: Lab, sampled: Sequence[Rung], directions: Array) -> lis
 
     # Outputs are noisier than K_n, so the exponent is allowed twice its usual margin.
     target = widths[0] / widths[1]
-    most = target ** (1 - 2 * lab.effort.exponent)
+    most = target ** (1 - 2 * examiner.effort.exponent)
     test = Test(
         _SAMPLED_RATIO,
         sampled,

@@ -12,16 +12,16 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Claim, Curves, Findings, Series
 from widelimit.verify.engine.setups import ERF, fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _PRINTED = {"weight_var": 1.7562, "bias_var": 0.1841}
 _ORDERED, _CHAOTIC = {"weight_var": 1.0, "bias_var": 0.3}, {"weight_var": 4.0, "bias_var": 0.05}
 _DETAIL = "dense erf networks on 3 images"
 
 
-def _gaps(lab: Lab, scales: dict[str, float], depths: Sequence[int]) -> Array:
+def _gaps(examiner: Examiner, scales: dict[str, float], depths: Sequence[int]) -> Array:
     """The largest distance of a correlation from the fixed one, at each depth."""
-    kernels = np.array([lab.kernel(fcn(depth, ERF, **scales), inputs(16)) for depth in depths])
+    kernels = np.array([examiner.kernel(fcn(depth, ERF, **scales), inputs(16)) for depth in depths])
     sd, (i, j) = np.sqrt(np.diagonal(kernels, axis1=1, axis2=2)), np.triu_indices(3, 1)
     correlations = kernels[:, i, j] / sd[:, i] / sd[:, j]
     return np.asarray(abs(correlations - _point(scales).correlation).max(axis=1))
@@ -36,12 +36,12 @@ def _exponent(name: str, gaps: Array) -> Check:
     return decide.between(name, math.log2(gaps[-1] / gaps[-2]), (-1.05, -0.95), _DETAIL)
 
 
-def _fixed_point(lab: Lab) -> Findings:
+def _fixed_point(examiner: Examiner) -> Findings:
     point = critical_point("erf")
     critical = {"weight_var": point.weight_var, "bias_var": point.bias_var}
     cases = {"ordered": (_ORDERED, 32), "chaotic": (_CHAOTIC, 64), "critical": (critical, 256)}
     depths = {name: 2 ** np.arange(1, last.bit_length()) for name, (_, last) in cases.items()}
-    gaps = {name: _gaps(lab, cases[name][0], depths[name].tolist()) for name in cases}
+    gaps = {name: _gaps(examiner, cases[name][0], depths[name].tolist()) for name in cases}
 
     def rate(name: str) -> Check:
         found = math.log(gaps[name][-2] / gaps[name][-1]) / depths[name][-2]
@@ -71,10 +71,10 @@ FIXED_POINT = Claim(
 )
 
 
-def _constants(lab: Lab) -> Findings:
+def _constants(examiner: Examiner) -> Findings:
     def checks(prefix: str, weight_var: float, bias_var: float) -> list[Check]:
         network = fcn(40, ERF, weight_var=weight_var, bias_var=bias_var)
-        variance = lab.kernel(network, inputs_with(np.eye(1)))[0, 0]
+        variance = examiner.kernel(network, inputs_with(np.eye(1)))[0, 0]
         chi = fixed_point("erf", weight_var=weight_var, bias_var=bias_var).chi
         # The constants are printed to 5e-5, and these two move by under 4 times as much.
         margin, detail = (1 - 2e-4, 1 + 2e-4), f"erf with variances {weight_var} and {bias_var}"

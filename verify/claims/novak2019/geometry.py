@@ -12,17 +12,19 @@ from widelimit.verify.engine import decide, pixels
 from widelimit.verify.engine.claim import Check, Claim, Findings
 from widelimit.verify.engine.experiments import reaches_its_kernel
 from widelimit.verify.engine.setups import ERF, RELU, cnn, conv, dense, fcn, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _PIXELS = 6
 
 
-def _strides_and_pooling(lab: Lab) -> Findings:
-    lab = lab.on(inputs(_PIXELS, 1))
+def _strides_and_pooling(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(_PIXELS, 1))
     layers = conv(3, stride=2, padding="same"), ERF, conv(2), nn.AvgPool([2], stride=1), ERF
     network = Network(*layers, nn.Flatten(), dense())
     unpooled = Network(*layers[:3], ERF, nn.Flatten(), dense())
-    return lab.run(reaches_its_kernel(lab, "stride and pooling", network, no_pooling=unpooled))
+    return examiner.run(
+        reaches_its_kernel(examiner, "stride and pooling", network, no_pooling=unpooled)
+    )
 
 
 STRIDES = Claim(
@@ -38,14 +40,14 @@ STRIDES = Claim(
 )
 
 
-def _linear_maps(lab: Lab) -> Findings:
+def _linear_maps(examiner: Examiner) -> Findings:
     """The covariance after the map is seen through a projection on h, whose entries all differ."""
     x, identity = inputs(_PIXELS, 2), np.eye(_PIXELS)
-    before = pixels.by_shifts(lab, x, conv(3))
+    before = pixels.by_shifts(examiner, x, conv(3))
 
     def check(name: str, b: Array, *layers: nn.Layer) -> Check:
         h = np.sqrt(np.arange(2, len(b) + 2))
-        found = lab.kernel(Network(*layers, nn.Project(h)), x)
+        found = examiner.kernel(Network(*layers, nn.Project(h)), x)
         mapped = np.einsum("p,ipjq,q->ij", h @ b, before, h @ b)
         difference = decide.relative_difference(found, mapped)
         return decide.equal(name, difference, f"3 inputs of {_PIXELS} pixels, with B written out")
@@ -80,14 +82,16 @@ LINEAR_MAPS = Claim(
 )
 
 
-def _three_axes(lab: Lab) -> Findings:
+def _three_axes(examiner: Examiner) -> Findings:
     def network(padding: str) -> Network:
         layers = conv(2, 2, 2, padding=padding), ERF, conv(2, 1, 2, padding="valid"), ERF
         return Network(*layers, nn.Flatten(), dense())
 
-    lab = lab.on(inputs(2, 2, 2, 1))
-    return lab.run(
-        reaches_its_kernel(lab, "3-D CNN", network("same"), circular_padding=network("circular"))
+    examiner = examiner.on(inputs(2, 2, 2, 1))
+    return examiner.run(
+        reaches_its_kernel(
+            examiner, "3-D CNN", network("same"), circular_padding=network("circular")
+        )
     )
 
 
@@ -105,13 +109,15 @@ THREE_AXES = Claim(
 )
 
 
-def _non_uniform(lab: Lab) -> Findings:
+def _non_uniform(examiner: Examiner) -> Findings:
     def network(shares: list[float]) -> Network:
         return cnn(1, ERF, nn.Pixel([0]), filter_var=shares)
 
-    lab, shares = lab.on(inputs(4, 1)), [0.7, 0.25, 0.05]
-    return lab.run(
-        reaches_its_kernel(lab, "erf CNN", network(shares), filter_flipped=network(shares[::-1]))
+    examiner, shares = examiner.on(inputs(4, 1)), [0.7, 0.25, 0.05]
+    return examiner.run(
+        reaches_its_kernel(
+            examiner, "erf CNN", network(shares), filter_flipped=network(shares[::-1])
+        )
     )
 
 
@@ -130,14 +136,14 @@ NON_UNIFORM = Claim(
 )
 
 
-def _equivariance(lab: Lab) -> Findings:
+def _equivariance(examiner: Examiner) -> Findings:
     x = inputs(_PIXELS, 2)
 
     def check(name: str, kind: type[nn.Conv | nn.Local]) -> Check:
         """A flatten with no layer after it shows a network's last activations."""
         network = Network(*(conv(3, kind=kind), RELU) * 2, nn.Flatten())
-        both, seed = np.concatenate([x, np.roll(x, 1, axis=1)]), lab.seed_for(name)
-        outputs = sample(network, both, width=8, draws=4, seed=seed, backend=lab.backend)
+        both, seed = np.concatenate([x, np.roll(x, 1, axis=1)]), examiner.seed_for(name)
+        outputs = sample(network, both, width=8, draws=4, seed=seed, backend=examiner.backend)
         plain, shifted = np.split(outputs.reshape(4, len(both), _PIXELS, -1), 2, axis=1)
         change = np.abs(np.roll(plain, 1, axis=2) - shifted).max() / np.abs(plain).max()
         return decide.equal(name, change, "4 networks of width 8, with circular padding")
@@ -158,7 +164,7 @@ EQUIVARIANCE = Claim(
 )
 
 
-def _one_pixel(_: Lab) -> Findings:
+def _one_pixel(_: Examiner) -> Findings:
     plain = symbolic_kernel(fcn(2, ERF), (2,), symbolic_variances=True)
 
     def check(name: str, layer: nn.Conv | nn.Local) -> Check:

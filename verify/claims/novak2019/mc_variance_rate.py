@@ -18,7 +18,7 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import changes, decide, experiments, in_words
 from widelimit.verify.engine.claim import Check, Claim, Findings, Plot, Verdict
 from widelimit.verify.engine.network_draws import Rung, UndecidableError, pilot_of
-from widelimit.verify.engine.statistical_tests import TRUNCATION, Lab
+from widelimit.verify.engine.statistical_tests import TRUNCATION, Examiner
 
 _FEW, _MANY = 128, 2000  # the values of M; the first is one block of a random stream
 _CHECKS = 6  # that share the error rate
@@ -55,45 +55,47 @@ def _stderr_name(draws: int) -> str:
     return f"M = {draws:,}: reported / true stderr"
 
 
-def examine(lab: Lab) -> Findings:
-    return changes.to_run_on(lab.subject, lab.backend, lab.x.shape[1:-1]) + lab.attempt(_finite)
+def examine(examiner: Examiner) -> Findings:
+    return changes.to_run_on(
+        examiner.examined, examiner.backend, examiner.x.shape[1:-1]
+    ) + examiner.attempt(_finite)
 
 
-def _finite(lab: Lab) -> Findings:
-    network = lab.subject.fitted(lab.x.shape[1:-1]).network
-    limit = lab.limit(network)
-    ladder = lab.ladder(network, limit)
+def _finite(examiner: Examiner) -> Findings:
+    network = examiner.examined.fitted(examiner.x.shape[1:-1]).network
+    limit = examiner.limit(network)
+    ladder = examiner.ladder(network, limit)
     # The law in M is exact at every width, so a second look takes more networks, not wider ones.
-    widths = tuple(width // lab.widening for width in ladder[0].widths)
+    widths = tuple(width // examiner.widening for width in ladder[0].widths)
     narrowest = dataclasses.replace(ladder[0], widths=widths)
-    findings, drawn = _in_draws(lab, narrowest, limit)
+    findings, drawn = _in_draws(examiner, narrowest, limit)
     if decide.conclude(findings) is Verdict.REFUTED:
         return findings
-    return findings + lab.attempt(lambda _: _in_width(lab, ladder, limit, drawn))
+    return findings + examiner.attempt(lambda _: _in_width(examiner, ladder, limit, drawn))
 
 
-def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
+def _in_draws(examiner: Examiner, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
     """The scatter over seeds, and the reported error, against K_n drawn without `monte_carlo`."""
-    rate = lab.error_rate / _CHECKS
+    rate = examiner.error_rate / _CHECKS
     # The ratios that an exponent at the edge of its margin builds up over two decades, and one.
-    scatter_margin = 100**lab.effort.exponent
-    variance_margin = 10**lab.effort.exponent
+    scatter_margin = 100**examiner.effort.exponent
+    variance_margin = 10**examiner.effort.exponent
 
     # A pilot may miss the rare draws that make the noise of a variance, so a second look has more.
-    pilot = _pilot(lab, rung, limit, _PILOT * lab.widening)
+    pilot = _pilot(examiner, rung, limit, _PILOT * examiner.widening)
     noise = _noise(pilot)
     # Half of the variance allowed goes to the reference, and half to the calls.
     room = min(math.log(variance_margin), math.log(4 / variance_margin))
-    networks = lab.widening * max(_draws_needed(2 * noise, room, rate), 2 * _PILOT)
+    networks = examiner.widening * max(_draws_needed(2 * noise, room, rate), 2 * _PILOT)
     directions = _whitening(pilot).shape[1]
     calls = 1 + math.ceil(_freedom_needed(scatter_margin, rate) / directions)
     more_calls = max(calls, math.ceil(networks / _FEW))
-    _afford(lab, {rung: networks + more_calls * _FEW + calls * _MANY}, share=0.5)
+    _afford(examiner, {rung: networks + more_calls * _FEW + calls * _MANY}, share=0.5)
 
-    reference = experiments.relative(lab.draw({rung: networks})[0].kernels, limit)
+    reference = experiments.relative(examiner.draw({rung: networks})[0].kernels, limit)
     true_variance, whitening = rates.total_variance(reference), _whitening(reference)
-    few = _call(lab, rung, limit, _FEW, more_calls, share=0.1)
-    many = _call(lab, rung, limit, _MANY, calls, share=0.6)
+    few = _call(examiner, rung, limit, _FEW, more_calls, share=0.1)
+    many = _call(examiner, rung, limit, _MANY, calls, share=0.6)
 
     def scatter(runs: _Runs) -> tuple[float, int]:
         """Means of many draws are Gaussian, so this is chi-squared over its degrees of freedom."""
@@ -132,16 +134,16 @@ def _in_draws(lab: Lab, rung: Rung, limit: Array) -> tuple[Findings, _Runs]:
     return Findings(evidence, controls), many
 
 
-def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> Findings:
+def _in_width(examiner: Examiner, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> Findings:
     """A call at each of three widths, unless `drawn` serves. The middle one is for the control."""
-    rate, margin = lab.error_rate / _CHECKS, lab.effort.exponent
+    rate, margin = examiner.error_rate / _CHECKS, examiner.effort.exponent
     rungs = [dataclasses.replace(ladder[at], in_span=at > 0) for at in (0, 1, -1)]
     widths = [rung.width for rung in rungs]
     growth = widths[-1] // widths[0]
     span = math.log(growth)
 
     noises = [
-        _noise(_pilot(lab, rung, limit, max(_PILOT * widths[0] // rung.width, _PILOT // 4)))
+        _noise(_pilot(examiner, rung, limit, max(_PILOT * widths[0] // rung.width, _PILOT // 4)))
         for rung in (ladder[0], ladder[1], ladder[-1])
     ]
     # A third of the variance allowed goes to the cheap narrow networks.
@@ -155,15 +157,15 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
     if drawn.rung == rungs[0] and drawn.networks >= counts[0]:
         runs.append(drawn)
         del needed[drawn.rung]
-    _afford(lab, needed, share=0.5)
-    runs += [_call(lab, rung, limit, count, 1, share=0.1) for rung, count in needed.items()]
+    _afford(examiner, needed, share=0.5)
+    runs += [_call(examiner, rung, limit, count, 1, share=0.1) for rung, count in needed.items()]
     variances = [each.variance_of_one(noise) for each, noise in zip(runs, noises, strict=True)]
 
     def detail(other: int) -> str:
         return (
-            f"monte_carlo with {runs[0].networks:,} networks of width {_width(lab, rungs[0])} and "
-            f"{runs[other].networks:,} of width {_width(lab, rungs[other])}, on "
-            f"{lab.subject.describe(lab.x)}"
+            f"monte_carlo with {runs[0].networks:,} networks of width {_width(examiner, rungs[0])} "
+            f"and {runs[other].networks:,} of width {_width(examiner, rungs[other])}, on "
+            f"{examiner.examined.describe(examiner.x)}"
         )
 
     def exponent_check(name: str, other: int, plot: Plot | None = None) -> Check:
@@ -192,38 +194,42 @@ def _in_width(lab: Lab, ladder: Sequence[Rung], limit: Array, drawn: _Runs) -> F
     return Findings(evidence, [exponent_check(f"twice the width taken for {growth} times", 1)])
 
 
-def _call(lab: Lab, rung: Rung, limit: Array, draws: int, calls: int, share: float) -> _Runs:
+def _call(
+    examiner: Examiner, rung: Rung, limit: Array, draws: int, calls: int, share: float
+) -> _Runs:
     """`share` is that of the progress bar."""
-    explicit = lab.ensemble(rung).network.explicit
+    explicit = examiner.ensemble(rung).network.explicit
     errors, variances = [], []
     for call in range(calls):
         found = monte_carlo(
             rung.network,
-            lab.x,
+            examiner.x,
             width=rung.widths,
             draws=draws,
-            seed=lab.seed_for(("monte_carlo", rung.widths, draws, calls, call)),
+            seed=examiner.seed_for(("monte_carlo", rung.widths, draws, calls, call)),
             weight_free=not explicit,
-            backend=lab.backend,
+            backend=examiner.backend,
             progress=False,
         )
         errors.append(experiments.relative(found.mean - limit, limit))
         variances.append(experiments.relative(found.stderr, limit) ** 2)
-        lab.bar.advance(share / calls)
+        examiner.bar.advance(share / calls)
     detail = (
         f"{calls:,} calls of monte_carlo, each with {draws:,} networks of width "
-        f"{_width(lab, rung)}, on {lab.subject.describe(lab.x)}"
+        f"{_width(examiner, rung)}, on {examiner.examined.describe(examiner.x)}"
     )
     return _Runs(rung, draws, np.array(errors), np.array(variances), detail)
 
 
-def _width(lab: Lab, rung: Rung) -> str:
-    return str(rung.width) if lab.ensemble(rung).network.explicit else f"{rung.width} (in span)"
+def _width(examiner: Examiner, rung: Rung) -> str:
+    return (
+        str(rung.width) if examiner.ensemble(rung).network.explicit else f"{rung.width} (in span)"
+    )
 
 
-def _pilot(lab: Lab, rung: Rung, limit: Array, count: int) -> Array:
-    lab.afford_pilot({rung: count})
-    entries = experiments.relative(lab.draw({pilot_of(rung): count})[0].kernels, limit)
+def _pilot(examiner: Examiner, rung: Rung, limit: Array, count: int) -> Array:
+    examiner.afford_pilot({rung: count})
+    entries = experiments.relative(examiner.draw({pilot_of(rung): count})[0].kernels, limit)
     if entries.std(axis=0).max() <= decide.ROUNDING:
         raise UndecidableError("every network has the same kernel, so there is no variance to fall")
     return entries
@@ -254,8 +260,8 @@ def _freedom_needed(margin: float, rate: float) -> int:
     return int(freedom[np.argmax(np.maximum(high / below, above / low) <= room)])
 
 
-def _afford(lab: Lab, counts: dict[Rung, int], share: float) -> None:
-    shortfall = lab.cost(counts) / (share * lab.effort.budget)
+def _afford(examiner: Examiner, counts: dict[Rung, int], share: float) -> None:
+    shortfall = examiner.cost(counts) / (share * examiner.effort.budget)
     if shortfall > 1:
         raise UndecidableError(f"deciding takes {shortfall:.1f} times this effort's budget")
 

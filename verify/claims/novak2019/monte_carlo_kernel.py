@@ -18,7 +18,7 @@ from widelimit.verify.engine import decide, experiments, peak_memory
 from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab, Test
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _PIXELS, _POINTS = 4, 2**12
 _WIDTH, _MANY = 8, 256  # the bias is to dominate at M = _MANY n
@@ -27,19 +27,19 @@ _WIDTH, _MANY = 8, 256  # the bias is to dominate at M = _MANY n
 _DRAWS = 160_000
 
 
-def _bias_is_small(lab: Lab) -> Findings:
+def _bias_is_small(examiner: Examiner) -> Findings:
     """Two inputs at right angles, since ReLU's bias vanishes as they align."""
     network, x = fcn(3), inputs_with(np.eye(2))
-    limit = lab.kernel(network, x)[0, 1]
+    limit = examiner.kernel(network, x)[0, 1]
     predicted = finite_width(network, x, progress=False).bias[0, 1] / _WIDTH
-    seed = lab.seed_for("bias")
+    seed = examiner.seed_for("bias")
     found = monte_carlo(
-        network, x, width=_WIDTH, draws=_DRAWS, seed=seed, backend=lab.backend, progress=False
+        network, x, width=_WIDTH, draws=_DRAWS, seed=seed, backend=examiner.backend, progress=False
     )
     bias = found.mean[0, 1] - limit
     stderr = found.stderr[0, 1]
     # One interval for the bias serves every check.
-    ends = bias + decide.critical_value(lab.error_rate) * stderr * np.array([-1, 1])
+    ends = bias + decide.critical_value(examiner.error_rate) * stderr * np.array([-1, 1])
 
     def noise(draws: int) -> float:
         """The estimate's standard deviation, with the sign that the bias should have."""
@@ -81,16 +81,22 @@ BIAS = Claim(
 )
 
 
-def _estimate(lab: Lab, x: Array, width: int, draws: int, purpose: str = "") -> Array:
-    seed = lab.seed_for(purpose)
+def _estimate(examiner: Examiner, x: Array, width: int, draws: int, purpose: str = "") -> Array:
+    seed = examiner.seed_for(purpose)
     return monte_carlo(
-        cnn(1, ERF), x, width=width, draws=draws, seed=seed, backend=lab.backend, progress=False
+        cnn(1, ERF),
+        x,
+        width=width,
+        draws=draws,
+        seed=seed,
+        backend=examiner.backend,
+        progress=False,
     ).mean
 
 
-def _rank(lab: Lab) -> Findings:
+def _rank(examiner: Examiner) -> Findings:
     x, sizes = inputs(_PIXELS, 6, count=40), ((1, 1), (2, 1), (1, 3), (2, 2), (8, 4))
-    ranks = np.array([np.linalg.matrix_rank(_estimate(lab, x, *size)) for size in sizes])
+    ranks = np.array([np.linalg.matrix_rank(_estimate(examiner, x, *size)) for size in sizes])
 
     def check(name: str, pixels: int) -> Check:
         predicted = [min(width * draws * pixels + 1, len(x)) for width, draws in sizes]
@@ -114,13 +120,14 @@ RANK = Claim(
 )
 
 
-def _pair_by_pair(lab: Lab) -> Findings:
+def _pair_by_pair(examiner: Examiner) -> Findings:
     x = inputs(_PIXELS, 2, count=4)
-    whole = _estimate(lab, x, 8, 5)
+    whole = _estimate(examiner, x, 8, 5)
 
     def check(name: str, purpose: str) -> Check:
         pairs = [
-            [_estimate(lab, x[[i, j]], 8, 5, purpose)[0, 1] for j in range(4)] for i in range(4)
+            [_estimate(examiner, x[[i, j]], 8, 5, purpose)[0, 1] for j in range(4)]
+            for i in range(4)
         ]
         difference = decide.relative_difference(whole, np.array(pairs))
         return decide.equal(name, difference, "5 networks of width 8 on 4 inputs")
@@ -128,7 +135,7 @@ def _pair_by_pair(lab: Lab) -> Findings:
     return Findings([check("all at once - pair by pair", "")], [check("other networks", "other")])
 
 
-def _memory(lab: Lab) -> Findings:
+def _memory(examiner: Examiner) -> Findings:
     """With pooling, where the exact kernel needs the covariance of every two pixels."""
     body = cnn(2).layers[:-2]
     options: dict[str, Any] = {"seed": 0, "backend": "numpy", "threads": 1, "progress": False}
@@ -160,7 +167,7 @@ def _memory(lab: Lab) -> Findings:
         ]
 
     measured = Findings(checks("memory", estimate), checks("keeping everything", every_covariance))
-    return measured + _pair_by_pair(lab)
+    return measured + _pair_by_pair(examiner)
 
 
 MEMORY = Claim(
@@ -178,15 +185,15 @@ MEMORY = Claim(
 )
 
 
-def _sharing(lab: Lab) -> Findings:
-    lab = lab.on(inputs(_PIXELS, 2))
+def _sharing(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(_PIXELS, 2))
     pair = [cnn(1, ERF, kind=kind) for kind in (nn.Conv, nn.Local)]
     # With one hidden layer the predicted ratio is exact at every width.
     cnn_noise, lcn_noise = (
-        finite_width(net, lab.x, points=_POINTS, progress=False).variance.sum() for net in pair
+        finite_width(net, examiner.x, points=_POINTS, progress=False).variance.sum() for net in pair
     )
     ratio = cnn_noise / lcn_noise
-    gap = decide.relative_difference(*map(lab.limit, pair))
+    gap = decide.relative_difference(*map(examiner.limit, pair))
     detail = f"one erf layer on 3 inputs of {_PIXELS} pixels"
     exact = Findings(
         [
@@ -211,7 +218,7 @@ def _sharing(lab: Lab) -> Findings:
         asymptotic=False,
         exponentiate=True,
     )
-    return exact + lab.run([test, experiments.against(test, "no difference", 0)])
+    return exact + examiner.run([test, experiments.against(test, "no difference", 0)])
 
 
 SHARING = Claim(

@@ -10,26 +10,35 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide, experiments, pixels
 from widelimit.verify.engine.claim import Check, Claim, Findings
 from widelimit.verify.engine.setups import ERF, conv, dense, fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _POINTS = 2**15  # of Sobol's, which leave an error under 1e-3, far inside any margin
 _RATE = 0.3
 
 
-def _max_pooling(lab: Lab) -> Findings:
+def _max_pooling(examiner: Examiner) -> Findings:
     """It has no closed form, so the limit's first layer is integrated over its 12 Gaussians."""
-    lab, head = lab.on(inputs(4, 1)), fcn(1, ERF)
-    values, vectors = np.linalg.eigh(pixels.by_shifts(lab, lab.x, conv(3)).reshape(12, 12))
+    examiner, head = examiner.on(inputs(4, 1)), fcn(1, ERF)
+    values, vectors = np.linalg.eigh(
+        pixels.by_shifts(examiner, examiner.x, conv(3)).reshape(12, 12)
+    )
     normals = special.ndtri(stats.qmc.Sobol(12, seed=0).random(_POINTS) + 2.0**-31)
     u = normals @ (vectors * np.sqrt(np.maximum(values, 0))).T[::-1]
     pooled = special.erf(u).reshape(-1, 3, 2, 2).max(axis=3)
-    limit = lab.kernel(head, inputs_with(np.einsum("sia,sja->ij", pooled, pooled) / (2 * _POINTS)))
+    limit = examiner.kernel(
+        head, inputs_with(np.einsum("sia,sja->ij", pooled, pooled) / (2 * _POINTS))
+    )
 
     def network(pool: type[nn.AvgPool | nn.MaxPool]) -> Network:
         return Network(conv(3), ERF, pool([2]), nn.Flatten(), *head.layers)
 
-    ladder, averaged = lab.ladder(network(nn.MaxPool), limit), lab.limit(network(nn.AvgPool))
-    return lab.run(experiments.reaches(lab, "max pooling", ladder, limit, average_pooling=averaged))
+    ladder, averaged = (
+        examiner.ladder(network(nn.MaxPool), limit),
+        examiner.limit(network(nn.AvgPool)),
+    )
+    return examiner.run(
+        experiments.reaches(examiner, "max pooling", ladder, limit, average_pooling=averaged)
+    )
 
 
 MAX_POOLING = Claim(
@@ -47,10 +56,10 @@ MAX_POOLING = Claim(
 )
 
 
-def _dropout(lab: Lab) -> Findings:
-    lab = lab.on(inputs(4))
+def _dropout(examiner: Examiner) -> Findings:
+    examiner = examiner.on(inputs(4))
     dropped = Network(dense(), ERF, nn.Dropout(_RATE))
-    before, after = lab.limit(Network(dense(), ERF)), lab.limit(dropped)
+    before, after = examiner.limit(Network(dense(), ERF)), examiner.limit(dropped)
 
     def check(name: str, divisors: Array | float) -> Check:
         difference = decide.relative_difference(after, before / divisors)
@@ -61,8 +70,8 @@ def _dropout(lab: Lab) -> Findings:
         [check("every entry is", 1 - _RATE)],
     )
     network = Network(*dropped.layers, *fcn(1, ERF).layers)
-    tests = experiments.reaches_its_kernel(lab, "dropout", network, no_dropout=fcn(2, ERF))
-    return exact + lab.run(tests)
+    tests = experiments.reaches_its_kernel(examiner, "dropout", network, no_dropout=fcn(2, ERF))
+    return exact + examiner.run(tests)
 
 
 DROPOUT = Claim(

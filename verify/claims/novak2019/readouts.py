@@ -11,17 +11,19 @@ from widelimit.verify.engine import decide, peak_memory
 from widelimit.verify.engine.claim import Check, Claim, Findings
 from widelimit.verify.engine.experiments import reaches_its_kernel
 from widelimit.verify.engine.setups import ERF, RELU, cnn, conv, dense, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _H = np.array([0.9, 0.5, -0.3, 0.1, 0.2])
 
 
-def _readout(lab: Lab, readout: nn.Readout, **rivals: nn.Readout) -> Findings:
+def _readout(examiner: Examiner, readout: nn.Readout, **rivals: nn.Readout) -> Findings:
     """A readout of few pixels is noisy, so it follows one hidden layer, which has no bias."""
     depth, phi = (2, RELU) if isinstance(readout, nn.GlobalAvgPool) else (1, ERF)
-    lab, network = lab.on(inputs(len(_H), 1)), cnn(depth, phi, readout)
+    examiner, network = examiner.on(inputs(len(_H), 1)), cnn(depth, phi, readout)
     others = {name: cnn(depth, phi, rival) for name, rival in rivals.items()}
-    return lab.run(reaches_its_kernel(lab, f"{phi.name} CNN of depth {depth}", network, **others))
+    return examiner.run(
+        reaches_its_kernel(examiner, f"{phi.name} CNN of depth {depth}", network, **others)
+    )
 
 
 PROJECTION = Claim(
@@ -34,7 +36,9 @@ PROJECTION = Claim(
     formula=r"K^{h} = \sigma_w^2\, h^T K^L h + \sigma_b^2",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda lab: _readout(lab, nn.Project(_H), h_without_its_signs=nn.Project(abs(_H))),
+    examine=lambda examiner: _readout(
+        examiner, nn.Project(_H), h_without_its_signs=nn.Project(abs(_H))
+    ),
 )
 POOLED = Claim(
     id="pooled-readout",
@@ -46,7 +50,7 @@ POOLED = Claim(
     r"+ \sigma_b^2",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda lab: _readout(lab, nn.GlobalAvgPool(), flatten_kernel=nn.Flatten()),
+    examine=lambda examiner: _readout(examiner, nn.GlobalAvgPool(), flatten_kernel=nn.Flatten()),
 )
 PIXEL = Claim(
     id="pixel-readout",
@@ -57,14 +61,16 @@ PIXEL = Claim(
     formula=r"K^{e_\alpha} = \sigma_w^2 K^L_{\alpha\alpha} + \sigma_b^2",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda lab: _readout(lab, nn.Pixel([0]), the_next_pixel=nn.Pixel([1])),
+    examine=lambda examiner: _readout(examiner, nn.Pixel([0]), the_next_pixel=nn.Pixel([1])),
 )
 
 
-def _dense_head(lab: Lab) -> Findings:
-    lab, body = lab.on(inputs(4, 1)), cnn(1, ERF, nn.GlobalAvgPool())
+def _dense_head(examiner: Examiner) -> Findings:
+    examiner, body = examiner.on(inputs(4, 1)), cnn(1, ERF, nn.GlobalAvgPool())
     network = Network(*body.layers, ERF, dense())
-    return lab.run(reaches_its_kernel(lab, "pooled CNN and a dense layer", network, no_head=body))
+    return examiner.run(
+        reaches_its_kernel(examiner, "pooled CNN and a dense layer", network, no_head=body)
+    )
 
 
 DENSE_HEAD = Claim(
@@ -80,7 +86,7 @@ DENSE_HEAD = Claim(
 )
 
 
-def _same_pixel(_: Lab) -> Findings:
+def _same_pixel(_: Examiner) -> Findings:
     def check(name: str, readout: nn.Readout) -> Check:
         kernel = symbolic_kernel(cnn(2, RELU, readout), (4, 1), symbolic_variances=True)
         pixel_of = {side[a, 0]: a for side in (kernel.x, kernel.y) for a in range(4)}
@@ -117,11 +123,13 @@ SAME_PIXEL = Claim(
 )
 
 
-def _centre_pixel(lab: Lab) -> Findings:
+def _centre_pixel(examiner: Examiner) -> Findings:
     x = np.pad(inputs(28, 28, 1), [(0, 0), (1, 2), (1, 2), (0, 0)], "edge")
 
     def kernel(padding: str, readout: nn.Readout) -> np.ndarray:
-        return lab.kernel(Network(nn.Repeat(15, conv(3, 3, padding=padding), RELU), readout), x)
+        return examiner.kernel(
+            Network(nn.Repeat(15, conv(3, 3, padding=padding), RELU), readout), x
+        )
 
     def check(name: str, index: int) -> Check:
         difference = decide.relative_difference(valid, kernel("same", nn.Pixel([index, index])))

@@ -13,7 +13,7 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Claim, Findings
 from widelimit.verify.engine.setups import fcn, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _PRIOR = sp.Matrix(3, 3, lambda i, j: sp.Symbol(f"k{min(i, j)}{max(i, j)}"))  # the test input last
 _Y = sp.Matrix(sp.symbols("y1 y2"))
@@ -56,12 +56,12 @@ def _proof(mean: sp.Expr, variance: sp.Expr) -> Findings:
     )
 
 
-def _posterior(lab: Lab) -> Findings:
+def _posterior(examiner: Examiner) -> Findings:
     network, x = fcn(1), inputs(4, count=5)
     y, other_y = np.array([1.5, -0.4]), np.array([-0.2, 0.7])
     mean, variance = _conditional()
 
-    kernel = lab.kernel(network, x)
+    kernel = examiner.kernel(network, x)
     formulas = sp.lambdify(
         [_PRIOR[0, :], _PRIOR[1, 1:], _PRIOR[2, 2], _Y, _NOISE], [mean, variance]
     )
@@ -72,7 +72,7 @@ def _posterior(lab: Lab) -> Findings:
 
     def predicted(targets: Array, noise_var: float = _NOISE_VAR) -> Prediction:
         fitted = posterior(
-            network, x[:2], targets, noise_var=noise_var, backend=lab.backend, progress=False
+            network, x[:2], targets, noise_var=noise_var, backend=examiner.backend, progress=False
         )
         return fitted.predict(x[2:])
 
@@ -114,7 +114,7 @@ POSTERIOR = Claim(
 )
 
 
-def _preprocessing(lab: Lab) -> Findings:
+def _preprocessing(examiner: Examiner) -> Findings:
     """Without noise a posterior passes through its targets, which shows what labels became."""
     raw = datasets.fashion_mnist()[: len(_LABELS)]
     x = datasets.standardise(raw).reshape(len(raw), -1)  # as --standardise does
@@ -125,7 +125,7 @@ def _preprocessing(lab: Lab) -> Findings:
         return decide.equal(name, np.abs(np.square(x).sum(axis=1) / size - 1).max(), detail)
 
     fitted = posterior(
-        fcn(2), x, _LABELS, noise_var=0, classify=True, backend=lab.backend, progress=False
+        fcn(2), x, _LABELS, noise_var=0, classify=True, backend=examiner.backend, progress=False
     )
     targets = fitted.predict(x, variance=False).mean
 

@@ -19,7 +19,7 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide, pixels
 from widelimit.verify.engine.claim import Check, Claim, Findings
 from widelimit.verify.engine.setups import ERF, RELU, WEIGHT_VAR, conv, inputs
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _PIXELS, _FILTER, _R = 4, 3, 2
 
@@ -62,7 +62,7 @@ def _rule_keeps_psd() -> Findings:
     )
 
 
-def _keeps_psd(_: Lab) -> Findings:
+def _keeps_psd(_: Examiner) -> Findings:
     """The rule is proved for any a and filter. A network takes those as numbers."""
     a, shares = [3, -1, 2, 5], [0.5, 0.375, 0.125]
     layer = conv(_FILTER, weight_var=rules.weight_var, bias_var=rules.bias_var, filter_var=shares)
@@ -89,18 +89,18 @@ KEEPS_PSD = Claim(
 )
 
 
-def _map_c(lab: Lab, activation: nn.Activation, points: Array) -> Array:
+def _map_c(examiner: Examiner, activation: nn.Activation, points: Array) -> Array:
     """`nngp` of one layer, on a pair of inputs for each row (k11, k12, k22) of `points`."""
     first_variance, covariance, second_variance = points.T
     cosine = np.clip(covariance / np.sqrt(first_variance * second_variance), -1, 1)
     first = np.sqrt(2 * first_variance)[:, None] * [1, 0]
     second = np.sqrt(2 * second_variance)[:, None] * np.stack([cosine, np.sqrt(1 - cosine**2)], 1)
     distinct, rows = np.unique(first, axis=0, return_inverse=True)
-    kernel = lab.kernel(Network(nn.Dense(), activation), distinct, second)
+    kernel = examiner.kernel(Network(nn.Dense(), activation), distinct, second)
     return kernel[rows.ravel(), np.arange(len(points))]
 
 
-def _closed_forms_of(lab: Lab, activation: nn.Activation) -> Findings:
+def _closed_forms_of(examiner: Examiner, activation: nn.Activation) -> Findings:
     pairs = (0.01, 0.3), (1, 1), (2, 30)
     points = [(p, c * (p * q) ** 0.5, q) for p, q in pairs for c in (-1, -0.6, 0.2, 0.99, 1)]
     derivation = derive(activation)
@@ -120,13 +120,13 @@ def _closed_forms_of(lab: Lab, activation: nn.Activation) -> Findings:
         return Findings([decide.holds(f"{activation.name}: derive finds a closed form", False)])
     evidence = [
         check("derived form - quadrature", values_of(form)),
-        check("kernel - quadrature", _map_c(lab, activation, np.array(points))),
+        check("kernel - quadrature", _map_c(examiner, activation, np.array(points))),
     ]
     return Findings(evidence, [check("sd for variance", values_of(form.subs(k22, sp.sqrt(k22))))])
 
 
-def _closed_forms(lab: Lab) -> Findings:
-    return _closed_forms_of(lab, RELU) + _closed_forms_of(lab, ERF)
+def _closed_forms(examiner: Examiner) -> Findings:
+    return _closed_forms_of(examiner, RELU) + _closed_forms_of(examiner, ERF)
 
 
 CLOSED_FORMS = Claim(
@@ -164,21 +164,23 @@ _SLOPES = {
 }
 
 
-def _slope_of_c(lab: Lab, name: str, activation: nn.Activation, like: nn.Activation) -> Check:
+def _slope_of_c(
+    examiner: Examiner, name: str, activation: nn.Activation, like: nn.Activation
+) -> Check:
     """The gradient's 1-norm bounds it, and the grid comes within 1% of the largest dC/dk12."""
     grid = psd_2(_R)
     in_covariance, in_variance = _SLOPES[like]
     margin = (0.99 * in_covariance, in_covariance + 2 * in_variance)
     detail = f"all pairs of {len(grid)} covariances in PSD_2({_R})"
-    return decide.between(name, steepest(grid, _map_c(lab, activation, grid)), margin, detail)
+    return decide.between(name, steepest(grid, _map_c(examiner, activation, grid)), margin, detail)
 
 
-def _slopes_of_layers(lab: Lab) -> Check:
+def _slopes_of_layers(examiner: Examiner) -> Check:
     x = inputs(_PIXELS, 2, count=6)
 
     def covariances(*layers: nn.Layer) -> Array:
         """Of the first three inputs, and of the others."""
-        whole = pixels.by_shifts(lab, x, *layers)
+        whole = pixels.by_shifts(examiner, x, *layers)
         return np.stack([whole[:3, :, :3], whole[3:, :, 3:]])
 
     before, affine, both = covariances(nn.Dense()), covariances(conv(3)), covariances(conv(3), RELU)
@@ -189,10 +191,10 @@ def _slopes_of_layers(lab: Lab) -> Check:
     return decide.bounded("A and C A: change / bound", changes / bounds, "two sets of 3 inputs")
 
 
-def _lipschitz(lab: Lab) -> Findings:
-    evidence = [_slope_of_c(lab, f"{phi.name}: steepest slope", phi, phi) for phi in _SLOPES]
-    control = _slope_of_c(lab, "a step, which has no such bound", nn.Activation("step"), ERF)
-    return Findings([*evidence, _slopes_of_layers(lab)], [control])
+def _lipschitz(examiner: Examiner) -> Findings:
+    evidence = [_slope_of_c(examiner, f"{phi.name}: steepest slope", phi, phi) for phi in _SLOPES]
+    control = _slope_of_c(examiner, "a step, which has no such bound", nn.Activation("step"), ERF)
+    return Findings([*evidence, _slopes_of_layers(examiner)], [control])
 
 
 LIPSCHITZ = Claim(

@@ -14,16 +14,16 @@ from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.engine.decide import FEWEST_DRAWS
 from widelimit.verify.engine.network_draws import Rung
 from widelimit.verify.engine.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 
-def _unequal_widths(lab: Lab) -> Findings:
-    lab, network = lab.on(inputs(3, 1)), cnn(2, ERF)
-    limit, tests = lab.limit(network), []
+def _unequal_widths(examiner: Examiner) -> Findings:
+    examiner, network = examiner.on(inputs(3, 1)), cnn(2, ERF)
+    limit, tests = examiner.limit(network), []
     for ratios in ((1, 3), (3, 1)):
-        ladder = lab.ladder(network, limit, ratios)
-        tests += experiments.reaches(lab, "widths {}:{}".format(*ratios), ladder, limit)
-    return lab.run(tests)
+        ladder = examiner.ladder(network, limit, ratios)
+        tests += experiments.reaches(examiner, "widths {}:{}".format(*ratios), ladder, limit)
+    return examiner.run(tests)
 
 
 UNEQUAL_WIDTHS = Claim(
@@ -40,11 +40,11 @@ UNEQUAL_WIDTHS = Claim(
 )
 
 
-def _sequential(lab: Lab) -> Findings:
+def _sequential(examiner: Examiner) -> Findings:
     """With the first layer infinite, the second is exactly unbiased at any width."""
-    together, network = lab.on(inputs(4), share=1 / 2), fcn(2)
+    together, network = examiner.on(inputs(4), share=1 / 2), fcn(2)
     limit, first = together.limit(network), together.limit(Network(dense(), RELU))
-    in_turn = lab.on(inputs_with(first), share=1 / 2)
+    in_turn = examiner.on(inputs_with(first), share=1 / 2)
     tests = experiments.reaches(in_turn, "one layer, then the next", [Rung.of(fcn(1), 32)], limit)
     return in_turn.run(tests) + together.run(
         experiments.reaches(together, "both at once", together.ladder(network, limit), limit)
@@ -65,36 +65,38 @@ SEQUENTIAL = Claim(
 )
 
 
-def _largest_weight(lab: Lab, name: str, law: str | None, bound: float) -> Check:
+def _largest_weight(examiner: Examiner, name: str, law: str | None, bound: float) -> Check:
     """Weights that stayed Gaussian would reach the kernel too, so this shows that they have not.
 
     After a linear layer of one unit, an output's square over K_n is its standard weight's square.
     """
     rung = dataclasses.replace(Rung.of(fcn(1, nn.Activation("identity"), bias_var=0), 1), law=law)
-    (draws,) = lab.draw({rung: FEWEST_DRAWS})
+    (draws,) = examiner.draw({rung: FEWEST_DRAWS})
     squares = np.square(draws.outputs[:, 0]) / draws.kernels[:, 0, :1]
     # The largest of 1,024 uniform weights' squares is 5% short of the bound with probability 4e-12.
     margin, detail = (0.95, 1 + decide.ROUNDING), f"{squares.size:,} weights of the last layer"
     return decide.between(name, squares.max() / bound, margin, detail)
 
 
-def _non_gaussian(lab: Lab) -> Findings:
+def _non_gaussian(examiner: Examiner) -> Findings:
     """There are no biases: one is not summed with others, so its law would stay in the limit."""
-    lab, network, tests = lab.on(inputs(4)), fcn(2, bias_var=0), []
+    examiner, network, tests = examiner.on(inputs(4)), fcn(2, bias_var=0), []
     evidence = [
-        _largest_weight(lab, f"{law}: largest squared weight / {bound}", law, bound)
+        _largest_weight(examiner, f"{law}: largest squared weight / {bound}", law, bound)
         for law, bound in (("Rademacher", 1), ("uniform", 3))
     ]
-    control = _largest_weight(lab, "Gaussian: largest squared weight / 3", None, 3)
+    control = _largest_weight(examiner, "Gaussian: largest squared weight / 3", None, 3)
     laws = Findings(evidence, [control])
     if decide.conclude(laws) is Verdict.REFUTED:
         return laws  # these are not the networks that the claim is about
 
-    limit = lab.limit(network)
+    limit = examiner.limit(network)
     for law in LAWS:
-        ladder = [dataclasses.replace(r, stream=law, law=law) for r in lab.ladder(network, limit)]
-        tests += experiments.reaches(lab, f"{law} weights", ladder, limit)
-    return laws + lab.run(tests)
+        ladder = [
+            dataclasses.replace(r, stream=law, law=law) for r in examiner.ladder(network, limit)
+        ]
+        tests += experiments.reaches(examiner, f"{law} weights", ladder, limit)
+    return laws + examiner.run(tests)
 
 
 NON_GAUSSIAN = Claim(
@@ -112,15 +114,17 @@ NON_GAUSSIAN = Claim(
 )
 
 
-def _fast_growth(lab: Lab) -> Findings:
-    lab, activation = lab.on(inputs(4)), nn.Activation("x + x**2/8")
+def _fast_growth(examiner: Examiner) -> Findings:
+    examiner, activation = examiner.on(inputs(4)), nn.Activation("x + x**2/8")
     derived = derive(activation)
     premise = decide.holds(
         "x + x^2/8 meets the condition, and has no linear envelope",
         derived.exponentially_bounded_derivative and not derived.linear_envelope,
     )
     network = fcn(2, activation, weight_var=0.5)
-    return Findings([premise]) + lab.run(experiments.reaches_its_kernel(lab, "x + x^2/8", network))
+    return Findings([premise]) + examiner.run(
+        experiments.reaches_its_kernel(examiner, "x + x^2/8", network)
+    )
 
 
 FAST_GROWTH = Claim(

@@ -19,7 +19,7 @@ from widelimit.limits.statistics import gaussianity, rates
 from widelimit.verify.claims.self_checks import rules
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _RATE = 0.2  # large, so that misses are many. rules.py holds the far tails
 _DRAWS = decide.FEWEST_DRAWS
@@ -121,9 +121,9 @@ def _judged(name: str, missed: Array, error_rate: float) -> Check:
     return decide.from_interval(name, found.statistic, ends, margin, detail)
 
 
-def _examine(lab: Lab) -> Findings:
-    generator = np.random.default_rng([lab.seed_for("coverage"), lab.widening])
-    error_rate = lab.error_rate / (len(_EXPERIMENTS) + 1)
+def _examine(examiner: Examiner) -> Findings:
+    generator = np.random.default_rng([examiner.seed_for("coverage"), examiner.widening])
+    error_rate = examiner.error_rate / (len(_EXPERIMENTS) + 1)
     # A fifth of the margin is left for the normal approximation at so few draws.
     sigmas = stats.norm.isf(error_rate / 2) + stats.norm.isf(decide.MISS_RATE)
     count = math.ceil((sigmas / (0.8 * _MARGIN)) ** 2 * (_RATE + _MARGIN) * (1 - _RATE - _MARGIN))

@@ -18,7 +18,7 @@ from widelimit.verify.checks.check_sampler import Sampler, check_sampler
 from widelimit.verify.engine import sequential
 from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.engine.preconditions import samples
-from widelimit.verify.engine.statistical_tests import Lab
+from widelimit.verify.engine.statistical_tests import Examiner
 
 _TOLERANCE, _SAMPLER_TOLERANCE = 0.05, 0.15
 _BUDGET = 20
@@ -62,16 +62,16 @@ def _dense_sampler(function: Callable[[Array], Array], depth: int, variance: flo
     return sampler
 
 
-def _easy_cases(lab: Lab) -> Iterator[_Case]:
+def _easy_cases(examiner: Examiner) -> Iterator[_Case]:
     net, x = _network("erf", 2), _pair(1)
-    kernel = lab.kernel(net, x)
+    kernel = examiner.kernel(net, x)
     yield _Case("a true kernel", _kernel(net, x, kernel), true=True)
     off = kernel + 1.6 * _TOLERANCE * kernel[0, 0] * (1 - np.eye(2))
     yield _Case("a kernel with one pair 8% off", _kernel(net, x, off), true=False)
 
     # A near pair, a copy, an opposite, a blank and an input of variance 1e-300
     net, x = _network("erf"), np.array([*_pair(1e-9), x[0], -x[0], 0 * x[0], 1e-150 * x[1]])
-    kernel = lab.kernel(net, x)
+    kernel = examiner.kernel(net, x)
     yield _Case("a true kernel on degenerate inputs", _kernel(net, x, kernel), true=True)
     for name, at in (("blank", 4), ("faint", 5)):
         claimed = kernel[np.ix_([0, at], [0, at])] + np.diag([0, 1e-6])
@@ -83,7 +83,7 @@ def _easy_cases(lab: Lab) -> Iterator[_Case]:
         yield _Case(name, check, true=variance == 1)
 
 
-def _hard_cases(lab: Lab) -> Iterator[_Case]:
+def _hard_cases(examiner: Examiner) -> Iterator[_Case]:
     """Each false kernel is what narrow networks show."""
     sign, ones, zeros = _network("sign", 4), np.ones((2, 2)), np.zeros((2, 2))
     steep, jump = _network("erf(100*x)", 6), _network("x + 300*Heaviside(x - 4.7)")
@@ -95,7 +95,7 @@ def _hard_cases(lab: Lab) -> Iterator[_Case]:
         "a rare jump": (jump, _pair(1)[:1], ones[:1, :1]),
     }
     for name, (net, x, false) in families.items():
-        true = lab.kernel(net, x)
+        true = examiner.kernel(net, x)
         yield _Case(f"{name}: the true kernel", _kernel(net, x, true), true=True, hard=True)
         yield _Case(f"{name}: a false kernel", _kernel(net, x, false), true=False, hard=True)
     check = _sampler(sign, _pair(1e-5), _dense_sampler(np.sign, 4))
@@ -147,13 +147,13 @@ def _misleading_samples() -> list[Check]:
     ]
 
 
-def _examine(lab: Lab) -> Findings:
+def _examine(examiner: Examiner) -> Findings:
     findings = Findings(_misleading_samples())
     # The exact kernel of a near pair warns that it is sensitive, by far less than the tolerance.
     with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-        cases = [*_easy_cases(lab), *_hard_cases(lab)]
+        cases = [*_easy_cases(examiner), *_hard_cases(examiner)]
         for case in cases:
-            seed, rate = lab.seed_for(case.name), lab.error_rate / len(cases)
+            seed, rate = examiner.seed_for(case.name), examiner.error_rate / len(cases)
             result = case.check(seed=seed, error_rate=rate, progress=False)
             findings.evidence.append(_judged(case, result))
             if not (case.true or case.hard):

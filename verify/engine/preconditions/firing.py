@@ -37,7 +37,7 @@ class Need(NamedTuple):
         return self._replace(width=self.width / divisor)
 
 
-class Layer:
+class GaugedActivation:
     """An activation, and the values that reach it: (inputs, pixels, units)."""
 
     def __init__(

@@ -15,7 +15,7 @@ from widelimit.verify.engine.preconditions.firing import (
     CAUTION,
     LOG_DISTANCES,
     ORDINARY_RARITY,
-    Layer,
+    GaugedActivation,
     Need,
     rms,
 )
@@ -27,14 +27,16 @@ _AMPLIFIED = 3  # times its square, by later layers, for a distance to need meas
 _MOST_ROWS = 1024  # whose pairs are listed
 
 
-class Chain:
+class DistanceGrowth:
     """How distances grow through the activations. Biases and skips only lessen that."""
 
-    def __init__(self, layers: Sequence[Layer], negligible: float) -> None:
+    def __init__(self, layers: Sequence[GaugedActivation], negligible: float) -> None:
         self._layers, self._negligible = layers, negligible
         # For each of LOG_DISTANCES before a layer, the log distance at the end of the network.
-        self._ends: dict[Layer, Array] = {}
-        self._amplifications: dict[Layer, Array] = {}  # of its square, by the later layers
+        self._ends: dict[GaugedActivation, Array] = {}
+        self._amplifications: dict[
+            GaugedActivation, Array
+        ] = {}  # of its square, by the later layers
         later = LOG_DISTANCES
         for layer in reversed(layers):
             after, _ = layer.response
@@ -43,11 +45,11 @@ class Chain:
             self._ends[layer] = end
             later = np.maximum(later, end)
 
-    def _matters(self, layer: Layer, distance: Array | float) -> Array:
+    def _matters(self, layer: GaugedActivation, distance: Array | float) -> Array:
         end = np.interp(np.log(distance), LOG_DISTANCES, self._ends[layer])
         return np.asarray(np.exp(2 * end) > self._negligible)
 
-    def is_steep_after(self, layer: Layer) -> bool:
+    def is_steep_after(self, layer: GaugedActivation) -> bool:
         return bool(self._amplifications[layer].max() > _AMPLIFIED)
 
     @property
@@ -97,7 +99,7 @@ class Chain:
         return False
 
 
-def _pairs(layer: Layer, across_pixels: bool) -> tuple[Array, Array]:
+def _pairs(layer: GaugedActivation, across_pixels: bool) -> tuple[Array, Array]:
     """Distances between the pixels that the kernel compares, and their inputs: (pairs, 2)."""
     values = layer.sketch.swapaxes(0, 1)
     owners = np.broadcast_to(layer.inputs, values.shape[:2])

@@ -11,8 +11,18 @@ from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.verify.engine.preconditions import responses
-from widelimit.verify.engine.preconditions.firing import CAUTION, ORDINARY_RARITY, Layer, Need, rms
-from widelimit.verify.engine.preconditions.parting import KERNEL_RESOLUTION, SPAN_RESOLUTION, Chain
+from widelimit.verify.engine.preconditions.firing import (
+    CAUTION,
+    ORDINARY_RARITY,
+    GaugedActivation,
+    Need,
+    rms,
+)
+from widelimit.verify.engine.preconditions.parting import (
+    KERNEL_RESOLUTION,
+    SPAN_RESOLUTION,
+    DistanceGrowth,
+)
 
 _FIRST_LOOK = 2048  # units in the widest networks of a first look, for each of the narrowest one
 _NEGLIGIBLE = 1 / 30  # of the tolerance
@@ -65,7 +75,7 @@ def needs(
                 cause = f"the pixels of input {number} cancel, and what is left is rounding"
                 return Needs(Need(math.inf, cause, "Leave it out, or add a bias."), explicit=True)
         layers = [layer for layer in layers if layer.sds.any()]
-        chain = Chain(layers, _NEGLIGIBLE * tolerance)
+        chain = DistanceGrowth(layers, _NEGLIGIBLE * tolerance)
         # A faint pixel counts for little, unless it is scaled up or is all that is read.
         singled_out = not output_sds.all() or any(isinstance(k, _SINGLING_OUT) for k in kinds)
         rarities = [_dropout(kind.rate, chain) for kind in kinds if isinstance(kind, nn.Dropout)]
@@ -92,12 +102,12 @@ class _Draw(NamedTuple):
     x: Array
     numbers: Array
 
-    def run(self, change: Array | float = 0) -> "tuple[list[Layer], Array]":
+    def run(self, change: Array | float = 0) -> "tuple[list[GaugedActivation], Array]":
         """The activations and the outputs' standard deviations, after a relative change of x."""
-        layers: list[Layer] = []
+        layers: list[GaugedActivation] = []
 
         def watch(function: responses.Function, values: Array) -> None:
-            layers.append(Layer(len(layers) + 1, function, values[0], self.numbers))
+            layers.append(GaugedActivation(len(layers) + 1, function, values[0], self.numbers))
 
         features = self.finite.forward(self.x * (1 + change), self.normals, watch=watch).features
         lengths = rms(features[0]) * math.sqrt(features.shape[-1])
@@ -112,7 +122,7 @@ class _Draw(NamedTuple):
         return np.asarray(self.numbers[(after > 2 * before).any(axis=0)])
 
 
-def _dropout(rate: float, chain: Chain) -> Need:
+def _dropout(rate: float, chain: DistanceGrowth) -> Need:
     """Few units may be kept. Or few are dropped, and they alone part equal inputs."""
     if chain.is_steep and 0 < rate < 0.5:
         rarity, fate = 1 / rate, "dropped, and later layers magnify that"

@@ -26,7 +26,7 @@ from widelimit.verify.report import terminal
 from widelimit.verify.reproductions import findings
 from widelimit.verify.reproductions import mmd as discrepancy
 from widelimit.verify.reproductions import posteriors as bayesian
-from widelimit.verify.reproductions.experiment import Outcome, Run
+from widelimit.verify.reproductions.experiment import Reproduced, Run
 
 FORMAT = 1
 
@@ -65,7 +65,7 @@ class _Command(NamedTuple):
 
     def carry_out(
         self,
-        reproduce: Callable[[Run], Outcome],
+        reproduce: Callable[[Run], Reproduced],
         size: Any,
         data: Iterable[Array],
         threads: int | None,

@@ -18,7 +18,7 @@ from widelimit.kernels.model.inputs import as_inputs
 from widelimit.kernels.support.errors import InputError, by
 from widelimit.verify import datasets
 from widelimit.verify.reproductions.classifiers import Task, network
-from widelimit.verify.reproductions.experiment import Labelled
+from widelimit.verify.reproductions.experiment import LabelledInputs
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _FEWEST = 10
@@ -86,7 +86,7 @@ def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, 
             print(f"Using {len(rows):,} {name} images, to keep them balanced", file=sys.stderr)
         net = network("CNN", 1, padding="same")
         x = as_inputs(reader.prepared(whole, rows, net, data).x, str(data), net)
-        sides.append(Labelled(x, labels[rows]))
+        sides.append(LabelledInputs(x, labels[rows]))
     train, test = sides
     if train.x.shape[1:] != test.x.shape[1:]:
         shapes = (by(side.x.shape[1:]) for side in sides)
@@ -98,7 +98,7 @@ def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, 
     return Task(train, test)
 
 
-def table(path: Path | None) -> Labelled | None:
+def table(path: Path | None) -> LabelledInputs | None:
     """Rows of inputs with one target: the column named y, or else the last."""
     if path is None:
         return None
@@ -106,9 +106,9 @@ def table(path: Path | None) -> Labelled | None:
     x = as_inputs(found.x, str(path)).astype(float)
     if found.y is not None:
         y = targets_of(found.y, len(x), classify=False, name=f"the target of {path}").values
-        return Labelled(x, y[:, -1])
+        return LabelledInputs(x, y[:, -1])
     if x.ndim != 2 or x.shape[1] < 2:
         raise InputError(f"{path} has no targets; give a table with them in its last column")
     named = found.columns.named("y") if found.columns else []
     target = named[0] if named else -1
-    return Labelled(np.delete(x, target, axis=1), x[:, target])
+    return LabelledInputs(np.delete(x, target, axis=1), x[:, target])

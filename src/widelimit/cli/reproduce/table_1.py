@@ -20,7 +20,7 @@ from widelimit.kernels.inference.tiles import Resources
 from widelimit.kernels.support.errors import InputError, one_of, whole_number
 from widelimit.verify.report.terminal import PlainConsole, table
 from widelimit.verify.reproductions import table_1
-from widelimit.verify.reproductions.experiment import Labelled
+from widelimit.verify.reproductions.experiment import LabelledInputs
 
 FORMAT = 1
 _SHORT_COUNT, _SHORT_SEARCH, _FULL_SEARCH = 5000, 2000, 5000
@@ -83,7 +83,9 @@ def table_one(
 
 
 @sets.without_options()
-def _sets(data: Path, count: int | None, test_count: int | None, searched: int) -> list[Labelled]:
+def _sets(
+    data: Path, count: int | None, test_count: int | None, searched: int
+) -> list[LabelledInputs]:
     """For training, for training in the search, for validation and for the test."""
     reader = DataOptions(standardise=True)
     whole, other = sets.both_sets(data, reader)
@@ -99,7 +101,7 @@ def _sets(data: Path, count: int | None, test_count: int | None, searched: int) 
     for source, rows in zip((whole, whole, whole, other), parts, strict=True):
         x, y, *_ = reader.prepared(source, rows, net, data)
         assert y is not None
-        found.append(Labelled(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
+        found.append(LabelledInputs(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
     if missing := set(found[2].y) - set(found[1].y):
         raise InputError(
             f"the class {names[min(missing)]} is among the last inputs of {data}, which validate, "
