@@ -19,11 +19,133 @@ _MOST_AXES = MAX_PIXEL_AXES + 2
 _SCALARS = (numbers.Number, np.generic, str, bytes)
 
 
-def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
-    """`x` as a finite, real array of shape (count, *pixels, channels) that suits the network.
+def as_inputs(
+    x: ArrayLike, name: str, network: Network | None = None, *, ragged: bool = False
+) -> Array:
+    """Finite, real inputs that suit the network.
 
-    A CuPy array stays where it is.
+    Args:
+        x: An array (count, *pixels, channels), or a list of inputs, each (*pixels, channels).
+        name: What errors call it.
+        network: If it is given, inputs with the wrong number of axes for it are refused.
+        ragged: Whether the inputs of a list may differ in their pixels.
+
+    Returns:
+        An array (count, *pixels, channels); a CuPy array stays where it is. If the inputs differ in
+        their pixels, an object array (count,) of host arrays: see `is_ragged` and `by_shape`.
     """
+    if is_ragged(x):
+        x = list(x)
+    other = _first_of_other_pixels(x)
+    if other is None:
+        return _as_one_array(x, name, network)
+    assert _is_nested(x)
+    if not ragged:
+        raise InputError(
+            f"{name}[0] has shape {_shape_of(x[0])} and {name}[{other}] has shape "
+            f"{_shape_of(x[other])}, but this function needs inputs of one shape"
+        )
+    return _as_ragged(x, name, network)
+
+
+def is_ragged(x: object) -> TypeGuard[Array]:
+    """Whether it is an object array with one input in each place, as `as_inputs` may give.
+
+    A part of such an array is ragged too, even if its own inputs have one shape.
+    """
+    return isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1 and _holds_arrays(x)
+
+
+def by_shape(x: Array) -> list[tuple[Array, Array]]:
+    """The inputs in groups of one shape, in the order in which the shapes first occur.
+
+    Args:
+        x: What `as_inputs` gave, or a part of it.
+
+    Returns:
+        For each group, its rising indices in `x`, and its inputs (count, *pixels, channels). An
+        ordinary array is one group, and is not copied.
+    """
+    if not is_ragged(x):
+        return [(np.arange(len(x)), x)]
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, one in enumerate(x):
+        groups.setdefault(one.shape, []).append(index)
+    return [(np.array(indices), np.stack(list(x[indices]))) for indices in groups.values()]
+
+
+def as_object_array(arrays: Sequence[Array]) -> Array:
+    """An array (count,) of arrays. `np.array` would merge the axes on which they agree."""
+    held = np.empty(len(arrays), object)
+    for index, array in enumerate(arrays):
+        held[index] = array
+    return held
+
+
+def _holds_arrays(x: Array) -> bool:
+    return len(x) > 0 and bool(_shape_of(x[0]))
+
+
+def _shape_of(values: object) -> tuple[int, ...]:
+    """The shape of an array, or that which nested lists have if they are rectangular."""
+    sizes: list[int] = []
+    while _is_nested(values) and len(sizes) <= _MOST_AXES:
+        sizes.append(len(values))
+        values = values[0] if len(values) else None
+    return (*sizes, *getattr(values, "shape", ()))
+
+
+def _first_of_other_pixels(x: object) -> int | None:
+    """In a list of inputs with pixels, the index of the first that is not shaped like x[0]."""
+    if not isinstance(x, list | tuple) or not x:
+        return None
+    first = _shape_of(x[0])
+    if len(first) < 2:
+        return None
+    for index, one in enumerate(x):
+        if _shape_of(one) != first:
+            return index
+    return None
+
+
+def _as_ragged(x: Sequence[Any], name: str, network: Network | None) -> Array:
+    checked: list[Array] = []
+    for index, one in enumerate(x):
+        label = f"{name}[{index}]"
+        array = _as_real_array(devices.on_host(one), label)
+        first = checked[0] if checked else array
+        if array.ndim != first.ndim or array.shape[-1:] != first.shape[-1:]:
+            raise InputError(
+                f"{name}[0] has shape {first.shape} and {label} has shape {array.shape}. The "
+                "inputs of a list are each (*pixels, channels): they may differ in their pixels, "
+                "but not in their channels or their number of axes"
+            )
+        if array.ndim > MAX_PIXEL_AXES + 1:
+            raise InputError(
+                f"{label} has shape {array.shape}, but an input is (*pixels, channels) with at "
+                f"most {MAX_PIXEL_AXES} pixel axes"
+            )
+        if network is not None and index == 0:  # the others have as many axes
+            check_input_shape(network, (1, *array.shape), f"{name}[:1]")
+        _check_values(array, label, pixels=array.shape[:-1])
+        checked.append(array)
+    return as_object_array(checked)
+
+
+def _as_one_array(x: ArrayLike, name: str, network: Network | None) -> Array:
+    array = _as_real_array(x, name)
+    if not 2 <= array.ndim <= _MOST_AXES:
+        raise InputError(
+            f"{name} has shape {array.shape}, but inputs are (count, *pixels, channels) with 0 to "
+            f"{MAX_PIXEL_AXES} pixel axes. One vector is {name}[None]; scalars are {name}[:, None]"
+        )
+    if network is not None:
+        check_input_shape(network, array.shape, name)
+    _check_values(array, name, pixels=array.shape[1:-1])
+    return array
+
+
+def _as_real_array(x: ArrayLike, name: str) -> Array:
     check_convertible(x, name)
     try:
         array: Array = devices.of(x).asarray(x)
@@ -33,15 +155,12 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
         raise InputError(f"{name} must hold real numbers; its dtype is {array.dtype}")
     if array.size == 0:
         raise InputError(f"{name} is empty: its shape is {array.shape}")
-    if not 2 <= array.ndim <= _MOST_AXES:
-        raise InputError(
-            f"{name} has shape {array.shape}, but inputs are (count, *pixels, channels) with 0 to "
-            f"{MAX_PIXEL_AXES} pixel axes. One vector is {name}[None]; scalars are {name}[:, None]"
-        )
-    if math.prod(array.shape[1:-1]) > MAX_PIXELS:
+    return array
+
+
+def _check_values(array: Array, name: str, pixels: tuple[int, ...]) -> None:
+    if math.prod(pixels) > MAX_PIXELS:
         raise InputError(f"{name} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels")
-    if network is not None:
-        check_input_shape(network, array.shape, name)
     if array.size > MAX_REPEATED_VALUES and _repeats_values(array):
         raise InputError(
             f"{name} is a view that repeats its values, {array.size:,} in all; the limit for such "
@@ -49,7 +168,6 @@ def as_inputs(x: ArrayLike, name: str, network: Network | None = None) -> Array:
         )
     if array.dtype.kind == "f":
         _check_finite(array, name)
-    return array
 
 
 def check_convertible(values: object, name: str) -> None:

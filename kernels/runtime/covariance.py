@@ -1,26 +1,42 @@
 """What tiles and posteriors ask of a kernel, whether it is exact or a Monte Carlo estimate."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.inputs import is_ragged
+from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Report
 
 
-class Rows(NamedTuple):
-    """Inputs, numbered from `first`. Under dropout, each number has a mask of its own."""
+class Batch(NamedTuple):
+    """Inputs, numbered from `first`. Under dropout, each number has a mask of its own.
+
+    `x` is on the host, and may be ragged (see `inputs.is_ragged`).
+    """
 
     x: Array
     first: int = 0
 
-    def part(self, rows: slice) -> "Rows":
-        return Rows(self.x[rows], self.first + rows.start)
+    def part(self, inputs: slice) -> "Batch":
+        """Some consecutive inputs, which keep their numbers."""
+        return Batch(self.x[inputs], self.first + inputs.start)
+
+
+Rows = Batch
 
 
 class Covariance(ABC):
+    """A kernel that can be computed a block at a time.
+
+    It has a row for each input or, if the network keeps its pixels, for each output pixel of each
+    input in C order. A `shape` is that of one input, (*pixels, channels).
+    """
+
     net: Network
     dtype: Any
 
@@ -30,12 +46,29 @@ class Covariance(ABC):
         return 1
 
     @abstractmethod
-    def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
-        """One part, on the host. The two sides are the same inputs, or have no number in common."""
+    def block(self, left: Batch, right: Batch, part: int, report: Report | None = None) -> Array:
+        """One part of K(left, right), on the host, with shape (rows of left, rows of right).
+
+        The two sides are the same inputs, or have no number in common. Their pixels may differ.
+        """
 
     @abstractmethod
-    def diagonal(self, rows: Rows, progress: bool) -> Array:
-        """Each input's variance."""
+    def diagonal(self, batch: Batch, progress: bool) -> Array:
+        """The variance of each row."""
+
+    def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The pixel axes that the output keeps, for an input of this shape."""
+        if keeps_pixels(self.net):
+            raise InputError(f"{type(self).__name__} cannot keep the pixels of the output")
+        return ()
+
+    def row_counts(self, x: Array) -> Array:
+        """How many rows each input has."""
+        if not is_ragged(x):
+            return np.full(len(x), math.prod(self.output_pixels(x.shape[1:])))
+        shapes = {one.shape for one in x}
+        counts = {shape: math.prod(self.output_pixels(shape)) for shape in shapes}
+        return np.array([counts[one.shape] for one in x])
 
     @abstractmethod
     def work(self, shape: tuple[int, ...]) -> float:
@@ -46,16 +79,17 @@ class Covariance(ABC):
         return 0
 
     @abstractmethod
-    def working_bytes(self, rows: Rows) -> int:
+    def working_bytes(self, batch: Batch) -> int:
         """The host's memory, beside the result, for a block of these inputs against as many."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What, beside the network, the inputs and the dtype, fixes the values."""
 
-    def warn_of_errors(self, sides: list[Rows]) -> None:  # noqa: B027
+    def warn_of_errors(self, sides: list[Batch]) -> None:  # noqa: B027
         """Give here the warnings that a worker would keep to itself."""
 
     @property
     def eps(self) -> float:
+        """The relative rounding error of an entry."""
         return float(np.finfo(self.dtype).eps)
