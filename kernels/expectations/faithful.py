@@ -31,6 +31,12 @@ def at_zero(function: sp.Expr) -> float:
     return float(precise.at(function, 1e-300)) if math.isnan(found) else found
 
 
+def against_blank(function: sp.Expr) -> float:
+    """What a unit of variance 0 adds to a table: phi(0), or 0 if that is not finite."""
+    found = at_zero(function)
+    return found if math.isfinite(found) else 0.0
+
+
 def values(function: sp.Expr, points: Array, sd: float) -> Array:
     """phi at points that are drawn from a normal distribution of about that standard deviation."""
     found = on_arrays(function)(points)
