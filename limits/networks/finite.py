@@ -9,27 +9,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias, assert_never
 
-import numpy as np
-
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import (
     Network,
-    every_layer,
     require_numbers,
     unrolled,
 )
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, shown, whole_number
+from widelimit.kernels.support.errors import InputError, whole_number
 from widelimit.limits.networks import operations
+from widelimit.limits.networks.channels import MAX_WIDTH, hidden_widths
+from widelimit.limits.networks.channels import Width as Width
+from widelimit.limits.networks.channels import hidden_layers as hidden_layers
 from widelimit.limits.networks.normals import uniforms
 from widelimit.limits.networks.weighted import Weighted, weighted
 
-MAX_WIDTH = 2**31
-
-Width: TypeAlias = int | Sequence[int]
 # Sees a hidden layer's scaled inputs, its bias's standard deviation, and its pre-activations.
 Observer: TypeAlias = Callable[[Array, float, Array], None]
 # Sees an activation's function, and the values that it is about to act on.
@@ -60,14 +57,6 @@ _Step: TypeAlias = Weighted | _Sum | _Dropout | _Activation | Callable[[Array], 
 _Shape: TypeAlias = tuple[tuple[int, ...], int]  # pixels and channels
 
 
-def hidden_layers(network: Network) -> int:
-    """How many layers take a width: all that have weights, except a dense layer at the very end."""
-    layers = every_layer(network)
-    return sum(isinstance(layer, nn.WithWeights) for layer in layers) - isinstance(
-        layers[-1], nn.Dense
-    )
-
-
 def checked_outputs(outputs: object, network: Network) -> int:
     count = whole_number("outputs", outputs, most=MAX_WIDTH)
     if count != 1 and not isinstance(unrolled(network)[-1].layer, nn.Dense):
@@ -92,7 +81,7 @@ class FiniteNetwork:
         span: int | None = None,
     ) -> None:
         require_numbers(network)
-        self.widths = _widths(width, hidden_layers(network))
+        self.widths = hidden_widths(network, width)
         self._widths = iter([*self.widths, outputs])
         self.span, self._final = span, unrolled(network)[-1]
         self._weighted: list[Weighted] = []
@@ -227,16 +216,3 @@ def _through(steps: list[_Step], y: Array, apply: Callable[[_Step, Array], Array
         else:
             y = apply(step, y)
     return y
-
-
-def _widths(width: object, count: int) -> list[int]:
-    if isinstance(width, np.ndarray):
-        width = width.tolist()
-    if not isinstance(width, list | tuple | range):
-        return [whole_number("width", width, most=MAX_WIDTH)] * count
-    if len(width) != count:
-        raise InputError(
-            f"width must be one number, or one for each of the {count} hidden layers (those with "
-            f"weights, except a final dense layer); got {shown(width)}"
-        )
-    return [whole_number("width", each, most=MAX_WIDTH) for each in width]
