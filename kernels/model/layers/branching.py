@@ -19,6 +19,7 @@ from widelimit.kernels.model.layers.declaration import (
     within_layer_limit,
     written_out,
 )
+from widelimit.kernels.model.layers.trials import Among, ManyBranches, OneBranch, PerBranch, Trials
 from widelimit.kernels.model.primitives import Blocks, Combination, Multiplied, Value
 from widelimit.kernels.support.errors import InputError, by, shown, whole_number
 
@@ -62,6 +63,7 @@ class Repeat(Container):
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1}
+    trials = Trials({"times": Among((1, 2), tried=2), "layers": OneBranch(repeated=True)})
 
     times: int
     layers: tuple[Layer, ...]
@@ -108,6 +110,7 @@ class Residual(Container):
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1, "shortcut": 1}
+    trials = Trials({"layers": OneBranch(), "shortcut": OneBranch()}, follows="wide")
 
     layers: tuple[Layer, ...]
     shortcut: tuple[Layer, ...] = ()
@@ -152,6 +155,7 @@ class Join(Container):
     """What `Sum`, `Product` and `Concat` share."""
 
     nested_keys: ClassVar[Mapping[str, int]] = {"branches": 2}
+    trials = Trials({"branches": ManyBranches()}, follows="wide")
 
     branches: tuple[tuple[Layer, ...], ...]
 
@@ -228,6 +232,8 @@ class Product(Join):
         *branches: Two or more lists of layers. `[]` passes z on.
     """
 
+    trials = Trials({"branches": ManyBranches(independent=True)}, keeps_gaussian=False)
+
     def build(self, site: Site) -> Value:
         return Multiplied(site.label, site.ends)
 
@@ -242,6 +248,8 @@ class Concat(Join):
         shares: A positive number for each branch, in proportion to its channels. By default a
             layer with weights makes one width of channels, and `[]` keeps as many as came in.
     """
+
+    trials = Join.trials.with_keys(shares=PerBranch())
 
     shares: tuple[float, ...] | None = None
 

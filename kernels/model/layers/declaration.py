@@ -1,7 +1,8 @@
 """What a layer must declare, and the register of those that have.
 
 A layer is a frozen dataclass whose fields are its keys in a model file. Its `build` gives its
-meaning at infinite width. Its meaning at finite width is stated apart, in `limits/`.
+meaning at infinite width. Its meaning at finite width is stated apart, in `limits/`. Its
+`trials` say how to test the one against the other.
 """
 
 import abc
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from widelimit.kernels.model.layers.arguments import MAX_LAYERS
 from widelimit.kernels.model.layers.latex_settings import shown_settings
+from widelimit.kernels.model.layers.trials import Trials
 from widelimit.kernels.model.primitives import Value
 from widelimit.kernels.support.errors import InputError, shown, whole_number
 
@@ -55,9 +57,11 @@ class Layer(abc.ABC):
 
     _type_name: ClassVar[str]
     has_weights: ClassVar[bool] = False
+    is_activation: ClassVar[bool] = False
     is_readout: ClassVar[bool] = False  # it leaves no pixel axes for the layers after it
     # Keys that hold layers: a list of them at depth 1, and a list of such lists at depth 2.
     nested_keys: ClassVar[Mapping[str, int]] = {}
+    trials: ClassVar[Trials] = Trials()  # for its Hypothesis strategy and its claim
 
     @abc.abstractmethod
     def build(self, site: Site) -> Value:

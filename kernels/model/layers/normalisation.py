@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
+from widelimit.kernels.model.layers.trials import Switch, Trials
 from widelimit.kernels.model.primitives import Normalised, Value
 from widelimit.kernels.support.errors import one_of
 
@@ -20,6 +21,10 @@ class LayerNorm(Layer):
         over: With "channels", q[a] is the variance at the pixel a. With "all", the statistics are
             over channels and pixels, and q is the mean of those variances.
     """
+
+    trials = Trials(
+        {"over": Switch("all")}, follows="gaussian", polynomial=False, couples_channels=True
+    )
 
     over: str = field(default="channels", metadata=OMITTED_AT_DEFAULT)
 

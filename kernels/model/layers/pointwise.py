@@ -10,6 +10,7 @@ from widelimit.kernels.model.functions.conditions import require_kernel
 from widelimit.kernels.model.functions.expressions import as_text, parse
 from widelimit.kernels.model.layers import arguments
 from widelimit.kernels.model.layers.declaration import Layer, Site, register
+from widelimit.kernels.model.layers.trials import Among, Trials
 from widelimit.kernels.model.primitives import Combination, Masked, Pointwise, Value
 from widelimit.kernels.support.errors import InputError, one_of
 
@@ -34,6 +35,14 @@ class Activation(Layer):
         >>> Activation("leaky_relu", slope=0.2), Activation("x*tanh(x)")
         (Activation('leaky_relu', slope=0.2), Activation('x*tanh(x)'))
     """
+
+    is_activation = True
+    trials = Trials(
+        {"slope": Among((0.3,), tried=0.3), "expr": Among(("x + cos(x)",), tried="x + cos(x)")},
+        follows="gaussian",
+        keeps_gaussian=False,
+        polynomial=False,
+    )
 
     name: str  # "activation" for an expression
     slope: float | None
@@ -106,6 +115,8 @@ class Scale(Layer):
             SymPy symbol.
     """
 
+    trials = Trials({"factor": Among((0.5, -1.0, 2.0), tried=-0.7)})
+
     factor: float
 
     def __post_init__(self) -> None:
@@ -130,6 +141,13 @@ class Dropout(Layer):
     Args:
         rate: The probability of dropping a unit.
     """
+
+    trials = Trials(
+        {"rate": Among((0.1, 0.5), tried=0.2)},
+        follows="wide",
+        keeps_gaussian=False,
+        polynomial=False,
+    )
 
     rate: float
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 
 from widelimit.kernels.model.layers import arguments
 from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
+from widelimit.kernels.model.layers.trials import EachOf, PerAxis, Switch, Trials
 from widelimit.kernels.model.primitives import Interpolation, Mix, Opaque, Pooling, Value
 from widelimit.kernels.support.errors import InputError, by, one_of, whole_number
 
@@ -17,6 +18,14 @@ __all__ = ["AvgPool", "MaxPool", "Resize", "SumPool"]
 @dataclass(frozen=True, repr=False)
 class Pool(Layer):
     """The arguments that `AvgPool`, `SumPool` and `MaxPool` share."""
+
+    trials = Trials(
+        {
+            "window": PerAxis(1, 4, tried=([3], [2, 3])),
+            "stride": PerAxis(1, 3, tried=([2], [3, 1])),
+            "padding": EachOf(arguments.PADDINGS),
+        }
+    )
 
     window: Sequence[int]
     _: KW_ONLY
@@ -74,6 +83,8 @@ class AvgPool(Pool):
             padding counts, as zeros.
     """
 
+    trials = Pool.trials.with_keys(normalize_edges=Switch(True))
+
     normalize_edges: bool = field(default=False, kw_only=True, metadata=OMITTED_AT_DEFAULT)
 
     def __post_init__(self) -> None:
@@ -104,6 +115,8 @@ class MaxPool(Pool):
     It has the `window`, `stride` and `padding` of `AvgPool`.
     """
 
+    trials = replace(Pool.trials, keeps_gaussian=False, polynomial=False, largest_of="avg_pool")
+
     def build(self, site: Site) -> Value:
         return Opaque(
             site.label,
@@ -125,6 +138,10 @@ class Resize(Layer):
         shape: The number of pixels along each axis of the result.
         method: "nearest", or "linear" along each axis.
     """
+
+    trials = Trials(
+        {"shape": PerAxis(1, 9, tried=([4], [4, 9])), "method": EachOf(("nearest", "linear"))}
+    )
 
     shape: Sequence[int]
     method: str = "nearest"

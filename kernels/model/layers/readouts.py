@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from widelimit.kernels.model.layers import arguments
 from widelimit.kernels.model.layers.declaration import Layer, Site, register
+from widelimit.kernels.model.layers.trials import PerAxis, PerPixel, Trials
 from widelimit.kernels.model.primitives import Flattened, Mix, Projection, Rows, Value
 from widelimit.kernels.support.errors import InputError, by
 
@@ -65,6 +66,8 @@ class Pixel(Readout):
         index: a, with a number for each pixel axis, counted from 0.
     """
 
+    trials = Trials({"index": PerAxis(0, 8, tried=([2], [1, 2]))})
+
     index: Sequence[int]
 
     def __post_init__(self) -> None:
@@ -93,6 +96,8 @@ class Project(Readout):
     Args:
         weights: h, with the shape of the pixels that reach the layer.
     """
+
+    trials = Trials({"weights": PerPixel()})
 
     weights: ArrayLike
 
@@ -123,6 +128,8 @@ class KeepPixels(Readout):
     With P pixels at this layer, the kernel of N1 and N2 inputs has shape (N1 P, N2 P). The layers
     after it act on each pixel.
     """
+
+    trials = Trials(pixels_are_rows=True)
 
     @property
     def needs_pixels(self) -> bool:

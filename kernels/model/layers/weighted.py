@@ -10,6 +10,15 @@ from numpy.typing import ArrayLike
 
 from widelimit.kernels.model.layers import arguments
 from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
+from widelimit.kernels.model.layers.trials import (
+    Among,
+    Between,
+    EachOf,
+    FractionsOf,
+    PerAxis,
+    Switch,
+    Trials,
+)
 from widelimit.kernels.model.layers.width_arguments import without_width
 from widelimit.kernels.model.primitives import Filter, Value, Weights
 from widelimit.kernels.support.errors import InputError, by, one_of, variance, whole_number
@@ -22,6 +31,13 @@ class WithWeights(Layer):
     """Weights of variance `weight_var` / fan-in and biases of variance `bias_var` (Eq. 1)."""
 
     has_weights: ClassVar[bool] = True
+    trials = Trials(
+        {
+            "weight_var": Between(0.5, 2.5, tried=1.7),
+            "bias_var": Among((0, 0.01, 0.5), tried=0.3),
+            "trainable": Switch(False),
+        }
+    )
 
     weight_var: float = 1.0
     bias_var: float = 0.0
@@ -66,6 +82,14 @@ class Dense(WithWeights):
 @dataclass(frozen=True, repr=False)
 class Filtered(WithWeights):
     """The arguments that `Conv`, `Local` and `ConvTranspose` share."""
+
+    trials = WithWeights.trials.with_keys(
+        filter=PerAxis(1, 4, tried=([3], [2, 3])),
+        stride=PerAxis(1, 3, tried=([2], [3, 1])),
+        padding=EachOf(arguments.PADDINGS),
+        filter_var=FractionsOf("filter"),
+        dilation=PerAxis(1, 3, tried=([2], [1, 2])),
+    )
 
     filter: Sequence[int]
     _: KW_ONLY
