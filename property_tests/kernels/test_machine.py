@@ -185,9 +185,9 @@ def test_a_blas_whose_setting_is_each_threads_own(monkeypatch):
 def test_omp_num_threads():
     code = """
 import threadpoolctl
-from widelimit.kernels import machine
-with machine.algebra(None):
-    print(machine.cores(), *(each["num_threads"] for each in threadpoolctl.threadpool_info()))
+from widelimit.kernels.support import hardware
+with hardware.algebra(None):
+    print(hardware.cores(), *(each["num_threads"] for each in threadpoolctl.threadpool_info()))
 """
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
