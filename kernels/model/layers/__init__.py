@@ -15,6 +15,7 @@ from widelimit.kernels.model.layers.branching import Join as Join
 from widelimit.kernels.model.layers.declaration import LAYER_TYPES as LAYER_TYPES
 from widelimit.kernels.model.layers.declaration import Labelled as Labelled
 from widelimit.kernels.model.layers.declaration import Layer as Layer
+from widelimit.kernels.model.layers.declaration import StandIn as StandIn
 from widelimit.kernels.model.layers.declaration import walk as walk
 from widelimit.kernels.model.layers.pooling import Pool as Pool
 from widelimit.kernels.model.layers.readouts import Readout as Readout

@@ -52,6 +52,13 @@ class Site(NamedTuple):
     ends: tuple[Value, ...] = ()
 
 
+class StandIn(NamedTuple):
+    """A layer to use in place of another, and a few `words` that report the swap."""
+
+    layer: "Layer"
+    words: str
+
+
 class Layer(abc.ABC):
     """The base of every layer."""
 
@@ -138,6 +145,33 @@ class Layer(abc.ABC):
         """Its keys, as a notebook's table shows them."""
         own = {key: value for key, value in self.settings().items() if key not in self.nested_keys}
         return list(shown_settings(own))
+
+    # Its relatives, which `verify` tries where a claim is about another kind of network. A layer
+    # that names none is left as it is, and the claim does not apply if the layer is in its way.
+
+    def with_padding(self, padding: str) -> "Layer":
+        """The layer with that padding, if it has any."""
+        return self
+
+    def with_weight_sharing(self, shared: bool) -> "Layer":
+        """The layer with one filter for all its pixels, or else with one for each pixel."""
+        return self
+
+    def as_filter(self, axes: int) -> "Layer":
+        """The same map as a filter over so many pixel axes, if it acts on each pixel alone."""
+        return self
+
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> "Layer":
+        """The layer for an image of `new` pixels, if its keys suit only one of `old` pixels."""
+        return self
+
+    def unpooled(self) -> StandIn | None:
+        """A layer that gives as many pixels, but never adds two pixels of one channel."""
+        return None
+
+    def equivariant(self) -> StandIn | None:
+        """A layer that commutes with circular shifts, if padding alone cannot make this one."""
+        return None
 
     def _omitted_keys(self) -> set[str]:
         return {

@@ -9,7 +9,7 @@ from widelimit.kernels.model.functions.activations import ACTIVATIONS
 from widelimit.kernels.model.functions.conditions import require_kernel
 from widelimit.kernels.model.functions.expressions import as_text, parse
 from widelimit.kernels.model.layers import arguments
-from widelimit.kernels.model.layers.declaration import Layer, Site, register
+from widelimit.kernels.model.layers.declaration import Layer, Site, StandIn, register
 from widelimit.kernels.model.layers.trials import Among, Trials
 from widelimit.kernels.model.primitives import Combination, Masked, Pointwise, Value
 from widelimit.kernels.support.errors import InputError, one_of
@@ -156,3 +156,6 @@ class Dropout(Layer):
 
     def build(self, site: Site) -> Value:
         return Masked(site.label, (site.source,), self.rate)
+
+    def equivariant(self) -> StandIn | None:
+        return StandIn(Dropout(0), "no dropout") if self.rate else None

@@ -7,8 +7,15 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 import numpy as np
 
 from widelimit.kernels.model.layers import arguments
-from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
+from widelimit.kernels.model.layers.declaration import (
+    OMITTED_AT_DEFAULT,
+    Layer,
+    Site,
+    StandIn,
+    register,
+)
 from widelimit.kernels.model.layers.trials import EachOf, PerAxis, Switch, Trials
+from widelimit.kernels.model.layers.weighted import Conv
 from widelimit.kernels.model.primitives import Interpolation, Mix, Opaque, Pooling, Value
 from widelimit.kernels.support.errors import InputError, by, one_of, whole_number
 
@@ -64,6 +71,13 @@ class Pool(Layer):
                 "valid padding adds nothing. Use a smaller window, same padding or larger inputs, "
                 "and check that channels come last"
             )
+
+    def with_padding(self, padding: str) -> Layer:
+        return replace(self, padding=padding)
+
+    def unpooled(self) -> StandIn:
+        conv = Conv(self.window, stride=self.strides, padding=self.padding)
+        return StandIn(conv, f"filters in place of {self.type_name}")
 
     def _pooled(self, site: Site, divisor: str) -> Value:
         pooling = Pooling(self.extent, self.strides, self.padding, divisor)
@@ -158,3 +172,16 @@ class Resize(Layer):
     def build(self, site: Site) -> Value:
         interpolation = Interpolation(tuple(self.shape), linear=self.method == "linear")
         return Mix(site.label, (site.source,), interpolation)
+
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> Layer:
+        axes = zip(self.shape, old, new, strict=True)
+        return replace(self, shape=[math.ceil(size * now / was) for size, was, now in axes])
+
+    def unpooled(self) -> StandIn | None:
+        if self.method == "nearest":
+            return None
+        return StandIn(Resize(self.shape), "nearest in place of linear resizing")
+
+    def equivariant(self) -> StandIn | None:
+        """Linear interpolation repeats the edges, and does not wrap around."""
+        return self.unpooled()

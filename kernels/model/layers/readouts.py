@@ -87,6 +87,9 @@ class Pixel(Readout):
     def build(self, site: Site) -> Value:
         return Mix(site.label, (site.source,), Projection(index=tuple(self.index)))
 
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> Layer:
+        return Pixel((np.multiply(self.index, new) // old).tolist())
+
 
 @register("project")
 @dataclass(frozen=True, repr=False)
@@ -118,6 +121,16 @@ class Project(Readout):
     def build(self, site: Site) -> Value:
         weights: Any = self.weights
         return Mix(site.label, (site.source,), Projection(weights=weights))
+
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> Layer:
+        """Each block's largest weight, scaled to the same total size. A mean could cancel to 0."""
+        fine = coarse = np.asarray(self.weights)
+        for axis, size in enumerate(new):
+            edges = np.arange(size) * old[axis] // size
+            high = np.maximum.reduceat(coarse, edges, axis)
+            low = np.minimum.reduceat(coarse, edges, axis)
+            coarse = np.where(high >= -low, high, low)
+        return Project(coarse * np.abs(fine).sum() / (np.abs(coarse).sum() or 1))
 
 
 @register("keep_pixels")

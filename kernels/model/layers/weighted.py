@@ -9,7 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.model.layers import arguments
-from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
+from widelimit.kernels.model.layers.declaration import (
+    OMITTED_AT_DEFAULT,
+    Layer,
+    Site,
+    StandIn,
+    register,
+)
 from widelimit.kernels.model.layers.trials import (
     Among,
     Between,
@@ -77,6 +83,9 @@ class Dense(WithWeights):
         bias_var: The biases' variance. It may be a symbol too.
         trainable: If false, the weights and biases add nothing of their own to the NTK.
     """
+
+    def as_filter(self, axes: int) -> Layer:
+        return Conv((1,) * axes, **self.settings())
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,6 +166,9 @@ class Filtered(WithWeights):
                 "and check that channels come last"
             )
 
+    def with_padding(self, padding: str) -> Layer:
+        return replace(self, padding=padding)
+
     def _filter(self) -> Filter:
         variances = None
         if self.filter_var is not None:
@@ -181,6 +193,9 @@ class Conv(Filtered):
         trainable: As for `Dense`.
     """
 
+    def with_weight_sharing(self, shared: bool) -> Layer:
+        return self if shared else Local(**self.settings())
+
 
 @register("local")
 @without_width("Local((3, 3), stride=1, weight_var=2)", positional=1)
@@ -191,6 +206,12 @@ class Local(Filtered):
     It has the arguments of `Conv`, but no weight sharing: each position has its own filter and its
     own bias.
     """
+
+    def with_weight_sharing(self, shared: bool) -> Layer:
+        return Conv(**self.settings()) if shared else self
+
+    def equivariant(self) -> StandIn:
+        return StandIn(self.with_weight_sharing(True), "conv in place of local")
 
     def _filter(self) -> Filter:
         return replace(super()._filter(), shared=False)
