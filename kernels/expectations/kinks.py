@@ -107,6 +107,14 @@ def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
     return tuple(found)
 
 
+def terms_of_both(first: Kink, second: Kink, variances: Array) -> Array:
+    """The rows that `formula` reads on either side."""
+    both: Array = devices.of(variances).concatenate(
+        [first.terms(variances), second.terms(variances)]
+    )
+    return both
+
+
 @functools.cache
 def formula(first: int, second: int, *, at_zero: bool) -> Formula:
     """k12 + E[S1(u) S2(v)] for two kinks with that many weights; `other` is the correlation.

@@ -24,6 +24,21 @@ class Integral(NamedTuple):
     error: float  # an estimate of its distance from the truth
 
 
+class Unit(NamedTuple):
+    """A function of a centred Gaussian with that standard deviation."""
+
+    function: sp.Expr
+    sd: float
+
+    @property
+    def mesh(self) -> mesh.Mesh:
+        return mesh.fitted(self.function, self.sd)
+
+    def at(self, z: Array) -> Array:
+        """Its values at so many standard deviations."""
+        return faithful.values(self.function, self.sd * z, self.sd)
+
+
 def diagonal(function: sp.Expr, k11: float, k22: float) -> float:
     """sqrt(E phi(u)^2 E phi(v)^2), which bounds the expectation and is the unit of its error."""
     return math.prod(mesh.fitted(function, math.sqrt(k)).norm for k in (k11, k22))
@@ -49,49 +64,46 @@ def checked(function: sp.Expr, k11: float, k12: float, k22: float) -> Integral:
 
 
 def expectation(function: sp.Expr, k11: float, k12: float, k22: float) -> Integral:
-    """E[phi(u) phi(v)], with u = first z and v = second (cosine z + sine w)."""
-    first, second = math.sqrt(max(k11, k22)), math.sqrt(min(k11, k22))
-    of_u, of_v = mesh.fitted(function, first), mesh.fitted(function, second)
-    scale = of_u.norm * of_v.norm
-    if not scale < math.inf:
-        return Integral(math.inf, math.inf)
-    unresolved = (of_u.error + of_v.error + _ROUNDING * max(of_u.spread, of_v.spread)) * scale
-    if scale == 0 or k11 == k12 == k22:
+    """E[phi(u) phi(v)], for centred Gaussians with covariance [[k11, k12], [k12, k22]]."""
+    larger = Unit(function, math.sqrt(max(k11, k22)))
+    smaller = Unit(function, math.sqrt(min(k11, k22)))
+    bound = _bound(larger, smaller)
+    if k11 == k12 == k22 or bound.value in (0, math.inf):
+        return bound
+    if smaller.sd == 0:
+        return of_product(larger, smaller, cosine=0, sine=1)
+    cosine = min(max(k12 / larger.sd / smaller.sd, -1), 1)
+    square = 1 - Fraction(k12) ** 2 / Fraction(k11) / Fraction(k22)  # floats would cancel
+    return of_product(larger, smaller, cosine, math.sqrt(max(float(square), 0)))
+
+
+def of_product(first: Unit, second: Unit, cosine: float, sine: float) -> Integral:
+    """E[phi(u) psi(v)], with u = first.sd z and v = second.sd (cosine z + sine w).
+
+    z and w are standard normal. `first.sd` is positive. If `second.sd` is 0, `sine` is 1.
+    """
+    of_u, of_v = first.mesh, second.mesh
+    scale, unresolved = _bound(first, second)
+    if scale in (0, math.inf):
         return Integral(scale, unresolved)
 
-    cosine, sine = 0.0, 1.0
-    if second:
-        cosine = min(max(k12 / first / second, -1), 1)
-        square = 1 - Fraction(k12) ** 2 / Fraction(k11) / Fraction(k22)  # floats would cancel
-        sine = math.sqrt(max(float(square), 0))
-    reach = max(of_u.reach, of_v.reach)
-    ends = _outer_ends(function, of_u.cuts / first, of_v, second, cosine, sine, reach)
-    inner_nodes = len(panels.NODES) * (len(of_v.cuts) + of_v.reach) if sine and second else 1
+    ends = _outer_ends(first, second, cosine, sine)
+    inner_nodes = 1.0
+    if sine and second.sd:
+        inner_nodes = len(panels.NODES) * (len(of_v.cuts) + of_v.reach)
     most = min(int(_MOST_VALUES / inner_nodes / 6 / len(panels.NODES)), 2**15)
     if len(ends) > 2 * most:
         return Integral(0, scale)
 
-    def given_z(z: Array) -> Array:
-        """The mean of phi(v) over w."""
-        if not second:
-            return np.full_like(z, faithful.at_zero(function))
-        if not sine:
-            return faithful.values(function, second * cosine * z, second)
-        cuts = (of_v.cuts / second - cosine * z[:, None]) / sine
-        w, weights = panels.normal_rule(cuts, of_v.reach, mesh.FINE.width)
-        v = cosine * z[:, None] + sine * w
-        weights[np.abs(v) > of_v.reach] = 0  # there it has no mass, and may overflow
-        values = faithful.values(function, second * v, second)
-        return np.asarray(panels.weighted(values, weights).sum(axis=1))
-
     def integrand(points: Array) -> Array:
         z = points.ravel()
         parts = np.array_split(z, 1 + int(len(z) * inner_nodes // _VALUES_AT_ONCE))
+        averaged = np.concatenate([_mean_given_z(second, cosine, sine, part) for part in parts])
         root = np.exp(-z * z / 4) / (2 * math.pi) ** 0.25
-        within_u = root * (np.abs(z) < of_u.reach)
-        left = panels.weighted(faithful.values(function, first * z, first), within_u)
-        within_v = root * (np.abs(cosine * z) < of_v.reach)
-        right = panels.weighted(np.concatenate([given_z(part) for part in parts]), within_v)
+        within_u = np.where(np.abs(z) < of_u.reach, root, 0)
+        within_v = np.where(np.abs(cosine * z) < of_v.reach, root, 0)
+        left = panels.weighted(first.at(z), within_u)
+        right = panels.weighted(averaged, within_v)
         return np.asarray(left / of_u.norm * (right / of_v.norm)).reshape(1, *points.shape)
 
     found = panels.refined(integrand, ends, mesh.FINE.tolerance, most, floor=1)
@@ -99,18 +111,35 @@ def expectation(function: sp.Expr, k11: float, k12: float, k22: float) -> Integr
     return Integral(value * scale, error * scale + unresolved)
 
 
-def _outer_ends(
-    function: sp.Expr,
-    own: Array,
-    of_v: mesh.Mesh,
-    second: float,
-    cosine: float,
-    sine: float,
-    reach: float,
-) -> Array:
-    """Of panels in z. Averaged over w, a kink of phi(v) is a bend of width `sine`."""
-    ends = [panels.evenly(reach, mesh.FINE.width), own]
+def _bound(first: Unit, second: Unit) -> Integral:
+    """sqrt(E phi^2 E psi^2), with the error that the meshes leave in any integral."""
+    of_u, of_v = first.mesh, second.mesh
+    scale = of_u.norm * of_v.norm
+    if not scale < math.inf:
+        return Integral(math.inf, math.inf)
+    relative = of_u.error + of_v.error + _ROUNDING * max(of_u.spread, of_v.spread)
+    return Integral(scale, relative * scale)
+
+
+def _mean_given_z(unit: Unit, cosine: float, sine: float, z: Array) -> Array:
+    """The mean of psi(v) over w."""
+    if not unit.sd:
+        return np.full_like(z, faithful.at_zero(unit.function))
+    if not sine:
+        return unit.at(cosine * z)
+    cuts = (unit.mesh.cuts / unit.sd - cosine * z[:, None]) / sine
+    w, weights = panels.normal_rule(cuts, unit.mesh.reach, mesh.FINE.width)
+    v = cosine * z[:, None] + sine * w
+    weights[np.abs(v) > unit.mesh.reach] = 0  # there it has no mass, and may overflow
+    return np.asarray(panels.weighted(unit.at(v), weights).sum(axis=1))
+
+
+def _outer_ends(first: Unit, second: Unit, cosine: float, sine: float) -> Array:
+    """Of panels in z. Averaged over w, a kink of psi(v) is a bend of width `sine`."""
+    reach = max(first.mesh.reach, second.mesh.reach)
+    ends = [panels.evenly(reach, mesh.FINE.width), first.mesh.cuts / first.sd]
     if sine < 0.25:
-        bends = np.array(pieces(function).edges, float)[:, None] / second + sine * _BENDS
-        ends.append(np.append(of_v.cuts / second, bends) / cosine)
+        edges = np.array(pieces(second.function).edges, float)
+        bends = edges[:, None] / second.sd + sine * _BENDS
+        ends.append(np.append(second.mesh.cuts / second.sd, bends) / cosine)
     return np.unique(np.clip(np.concatenate(ends), -reach, reach))
