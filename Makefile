@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: verify test test-quick test-deep lint notebooks bench seeds calibrate mutants
+.PHONY: verify test test-quick test-deep lint docs notebooks bench seeds calibrate mutants
 
 verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
@@ -21,6 +21,10 @@ lint: .venv/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Open site/index.html. A broken link, anchor or docstring fails the build.
+docs: .venv/.has-docs
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 # Reruns them in place, or into the folder INTO.
 notebooks: .venv/.has-notebooks
