@@ -5,61 +5,73 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layers import LAYER_TYPES, trials
+from widelimit.kernels.model.layers.arguments import PADDINGS
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
+from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
 
 try:
     from hypothesis import strategies as st
+
+    from widelimit.verify.checks.drawn_layers import COMPOSITION, LONGEST, Drawer, Palette
+    from widelimit.verify.checks.drawn_layers import generators as generators
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "the strategies need Hypothesis. In the widelimit checkout run: pip install '.[test]'"
     ) from error
 
+# The released defaults. Every other type is drawn as an extra.
 READOUTS = ("flatten", "global_avg_pool", "pixel", "project")
-EXTRAS = ("avg_pool", "residual", "layer_norm", "dropout")
-PADDINGS = ("same", "valid", "circular")
 KINDS = ("conv", "conv", "local", "dense")
-_Pixels = tuple[int, ...]
-_LONGEST = (0, 9, 5, 3)  # side, by the number of pixel axes
 
-generators = st.integers(0, 2**32).map(np.random.default_rng)
-
-
-@st.composite
-def scales(draw: st.DrawFn, biases: bool = True) -> dict[str, Any]:
-    bias_var = draw(st.sampled_from([0, 0.01, 0.5])) if biases else 0
-    return {"weight_var": draw(st.floats(0.5, 2.5)), "bias_var": bias_var}
+# Those that mean the same on inputs of any size.
+_RAGGED_DEFAULTS = {"kinds": ("conv", "conv", "dense"), "readouts": ("global_avg_pool", "pixel")}
 
 
-@st.composite
-def _windows(
-    draw: st.DrawFn,
-    pixels: _Pixels,
-    paddings: Sequence[str],
-    largest_stride: int,
-    dilate: bool = False,
-) -> tuple[list[int], dict[str, Any], _Pixels]:
-    """Sizes, the other arguments of a window that fits `pixels`, and the pixels that come out."""
-    padding = draw(st.sampled_from(paddings))
-    sizes, strides, holes, after = [], [], [], []
-    for n in pixels:
-        holes.append(draw(st.sampled_from([1, 1, 2, 3])) if dilate else 1)
-        sizes.append(
-            draw(st.integers(1, min((n - 1) // holes[-1] + 1, 3) if padding == "valid" else 4))
-        )
-        strides.append(draw(st.integers(1, largest_stride)))
-        starts = n - (sizes[-1] - 1) * holes[-1] if padding == "valid" else n
-        after.append(len(range(0, starts, strides[-1])))
-    keys = {"stride": strides, "padding": padding} | ({"dilation": holes} if dilate else {})
-    return sizes, keys, tuple(after)
+def _switches() -> list[str]:
+    """What `extras` may name besides types."""
+    keys = {
+        key: None
+        for kind in LAYER_TYPES.values()
+        for key, values in kind.trials.keys.items()
+        if isinstance(values, trials.Switch)
+    }
+    return [*keys, COMPOSITION]
+
+
+def _extra_types() -> list[str]:
+    return [
+        name
+        for name, kind in LAYER_TYPES.items()
+        if not kind.is_activation and name not in (*KINDS, *READOUTS)
+    ]
+
+
+def _all_extras() -> tuple[str, ...]:
+    """Those that leave a formula, and one row of the kernel for each input."""
+    declared = {name: LAYER_TYPES[name].trials for name in _extra_types()}
+    usual = [name for name, own in declared.items() if not (own.largest_of or own.pixels_are_rows)]
+    return (*usual, *_switches())
+
+
+EXTRAS = _all_extras()
 
 
 @st.composite
 def inputs(draw: st.DrawFn, pixels: Sequence[int] = (), channels: int | None = None) -> Array:
-    """Two to four inputs, (count, *pixels, channels). Some are equal, opposite, blank or sparse."""
-    generator, count = draw(generators), draw(st.integers(2, 4))
+    """Two to four inputs. Some are equal, opposite, blank or sparse.
+
+    Args:
+        pixels: The size of each pixel axis.
+        channels: How many there are. By default it is drawn, from 1 to 3.
+
+    Returns:
+        A strategy for arrays of shape (count, *pixels, channels).
+    """
+    generator = draw(generators)
+    count = draw(st.integers(2, 4))
     last = draw(st.integers(1, 3)) if channels is None else whole_number("channels", channels)
     x = generator.normal(size=(count, *_checked(pixels), last))
     match draw(st.sampled_from(["generic", "generic", "equal", "opposite", "blank", "sparse"])):
@@ -70,25 +82,8 @@ def inputs(draw: st.DrawFn, pixels: Sequence[int] = (), channels: int | None = N
         case "blank":
             x[1] = 0
         case "sparse":
-            x[1:] *= x[1:] > 0.5
+            x[1:] = np.where(x[1:] > 0.5, x[1:], 0)
     return x
-
-
-@st.composite
-def networks_with_inputs(
-    draw: st.DrawFn, /, *, axes: Sequence[int] = (0, 1, 1, 2, 2, 3), **options: Any
-) -> tuple[Network, Array]:
-    """A network and small inputs with one of these numbers of pixel `axes`. See `networks`."""
-    count = whole_number("axes", draw(st.sampled_from(axes)), least=0, most=len(_LONGEST) - 1)
-    pixels = tuple(draw(st.integers(1, _LONGEST[count])) for _ in range(count))
-    x = draw(inputs(pixels))
-    return draw(networks(pixels, **options)), x
-
-
-def _checked(pixels: Sequence[int]) -> _Pixels:
-    if not isinstance(pixels, Sequence):
-        raise InputError(f"pixels must be a size for each axis, as in (8, 8); got {shown(pixels)}")
-    return tuple(whole_number("pixels", size) for size in pixels)
 
 
 @st.composite
@@ -104,73 +99,105 @@ def networks(
     biases: bool = True,
     extras: Sequence[str] = (),
 ) -> Network:
-    """Up to four hidden layers that fit inputs with these `pixels`, and a final dense layer.
+    """Up to four hidden blocks, each of weights and mostly an activation, and a final dense layer.
 
-    `kinds` are of the layers with weights. `extras` may name "avg_pool", "residual", "layer_norm"
-    and "dropout".
+    Unless "max_pool" or "keep_pixels" is named, the kernel has a formula and a row for each input.
+
+    Args:
+        pixels: The size of each pixel axis of the inputs that the network must fit.
+        activations: Names or expressions.
+        readouts: Types of readout. With "keep_pixels", the kernel has a row for each pixel.
+        paddings: Those of filters and windows.
+        kinds: Types of layer with weights.
+        largest_stride: Of filters and windows.
+        biases: If false, every `bias_var` is 0.
+        extras: Other types to draw, such as "avg_pool" or "concat"; the keys "trainable",
+            "normalize_edges" and "over", which are otherwise left out; and "composition", for the
+            first of `activations` followed by the last. The word "all" stands for every one but
+            "max_pool" and "keep_pixels". Branches may be nested, correlated or shaped like a U.
+
+    Returns:
+        A strategy for networks.
     """
-    readouts = [one_of("readout", name, READOUTS) for name in readouts]
-    kinds = [one_of("kind", name, KINDS[1:]) for name in kinds]
-    extras = [one_of("extra", name, EXTRAS) for name in extras]
-    pixels = _checked(pixels)
-    layers: list[nn.Layer] = []
+    if isinstance(extras, str) and extras == "all":
+        extras = _all_extras()
+    extras = [one_of("extra", name, [*_extra_types(), *_switches()]) for name in extras]
+    with_weights = [name for name, kind in LAYER_TYPES.items() if kind.has_weights]
+    reading_out = [name for name, kind in LAYER_TYPES.items() if kind.is_readout]
+    kinds = [one_of("kind", name, with_weights) for name in kinds]
+    readouts = [one_of("readout", name, reading_out) for name in readouts]
 
-    def activation() -> nn.Activation:
-        return nn.Activation(draw(st.sampled_from(activations)))
+    most = whole_number("largest_stride", largest_stride)
+    narrowed: dict[str, trials.Values] = {
+        "padding": trials.EachOf(tuple(paddings)),
+        "stride": trials.PerAxis(1, most, tried=([most], [most, 1])),
+    }
+    if not biases:
+        narrowed["bias_var"] = trials.Among((0,), tried=0)
+    types = [name for name in extras if name in LAYER_TYPES]
+    palette = Palette(
+        activations=activations,
+        weighted=kinds + [name for name in types if name in with_weights],
+        readouts=readouts + [name for name in types if name in reading_out],
+        others=[name for name in types if name not in with_weights + reading_out],
+        switches=[name for name in extras if name not in types],
+        narrowed=narrowed,
+    )
+    return Drawer(draw, palette, _checked(pixels)).network()
 
-    def wanted(extra: str) -> bool:
-        return extra in extras and draw(st.integers(0, 3)) == 3
 
-    def affine(
-        pixels: _Pixels, paddings: Sequence[str], largest_stride: int
-    ) -> tuple[nn.Layer, _Pixels]:
-        kind, keys = draw(st.sampled_from(kinds)) if pixels else "dense", draw(scales(biases))
-        if kind == "dense":
-            return nn.Dense(**keys), pixels
-        sizes, window, pixels = draw(_windows(pixels, paddings, largest_stride, dilate=True))
-        if draw(st.booleans()):
-            shares = draw(generators).uniform(0.1, 1, sizes)
-            keys["filter_var"] = shares / shares.sum()
-        return (nn.Conv if kind == "conv" else nn.Local)(sizes, **window, **keys), pixels
+@st.composite
+def networks_with_inputs(
+    draw: st.DrawFn, /, *, axes: Sequence[int] = (0, 1, 1, 2, 2, 3), **options: Any
+) -> tuple[Network, Array]:
+    """A network, and small inputs that fit it.
 
-    def residual(pixels: _Pixels, depth: int = 0) -> nn.Residual:
-        keeping = [padding for padding in paddings if padding != "valid"] or ["same"]
-        branch = [activation(), affine(pixels, keeping, 1)[0]]
-        if depth == 0 and wanted("residual"):
-            branch.append(residual(pixels, 1))
-        shortcut = [affine(pixels, keeping, 1)[0]] if draw(st.booleans()) else []
-        if pixels and wanted("avg_pool"):
-            shortcut.append(nn.AvgPool([2] * len(pixels), stride=1, padding=keeping[0]))
-        return nn.Residual(*branch, shortcut=shortcut)
+    Args:
+        axes: The numbers of pixel axes to draw from, each from 0 to 3.
+        **options: Those of `networks`.
 
-    def block(pixels: _Pixels) -> _Pixels:
-        layer, pixels = affine(pixels, paddings, largest_stride)
-        layers.append(layer)
-        if wanted("residual"):
-            layers.append(residual(pixels))
-        if wanted("layer_norm"):
-            layers.append(nn.LayerNorm())
-        if draw(st.integers(0, 4)) < 4:
-            layers.append(activation())
-        if wanted("dropout"):
-            layers.append(nn.Dropout(draw(st.sampled_from([0.1, 0.5]))))
-        if pixels and wanted("avg_pool"):
-            sizes, window, pixels = draw(_windows(pixels, paddings, largest_stride))
-            layers.append(nn.AvgPool(sizes, **window))
-        return pixels
+    Returns:
+        A strategy for pairs of a network and an array of shape (count, *pixels, channels).
+    """
+    pixels = _small_pixels(draw, axes, least_axes=0)
+    x = draw(inputs(pixels))
+    return draw(networks(pixels, **options)), x
 
+
+@st.composite
+def networks_with_ragged_inputs(
+    draw: st.DrawFn, /, *, axes: Sequence[int] = (1, 1, 2), **options: Any
+) -> tuple[Network, list[Array]]:
+    """A network, and a list of two to four inputs that fit it and mostly differ in size.
+
+    Args:
+        axes: The numbers of pixel axes to draw from, each from 1 to 3.
+        **options: Those of `networks`. By default `kinds` are "conv" and "dense", and `readouts`
+            are "global_avg_pool" and "pixel", which mean the same at any size.
+
+    Returns:
+        A strategy for pairs of a network and a list of arrays, each of shape (*pixels, channels).
+    """
+    smallest = _small_pixels(draw, axes, least_axes=1)
+    network = draw(networks(smallest, **(_RAGGED_DEFAULTS | options)))
+    generator = draw(generators)
+    channels = draw(st.integers(1, 3))
+    shapes = [smallest]
     for _ in range(draw(st.integers(1, 3))):
-        pixels = block(pixels)
+        larger = tuple(side + draw(st.sampled_from([1, 2, 3, 0])) for side in smallest)
+        fits = pixels_after(network.layers, larger) is not None
+        shapes.append(larger if fits else smallest)
+    order = draw(st.permutations(shapes))
+    return network, [generator.normal(size=(*pixels, channels)) for pixels in order]
 
-    match draw(st.sampled_from(readouts)) if pixels else None:
-        case "flatten":
-            layers.append(nn.Flatten())
-        case "global_avg_pool":
-            layers.append(nn.GlobalAvgPool())
-        case "pixel":
-            layers.append(nn.Pixel([draw(st.integers(0, n - 1)) for n in pixels]))
-        case "project":
-            layers.append(nn.Project(draw(generators).uniform(-0.3, 1, pixels)))
-    if draw(st.booleans()):
-        block(())
-    return Network(*layers, nn.Dense(**draw(scales(biases))))
+
+def _small_pixels(draw: st.DrawFn, axes: Sequence[int], least_axes: int) -> Pixels:
+    drawn = draw(st.sampled_from(axes))
+    count = whole_number("axes", drawn, least=least_axes, most=len(LONGEST) - 1)
+    return tuple(draw(st.integers(1, LONGEST[count])) for _ in range(count))
+
+
+def _checked(pixels: Sequence[int]) -> Pixels:
+    if not isinstance(pixels, Sequence):
+        raise InputError(f"pixels must be a size for each axis, as in (8, 8); got {shown(pixels)}")
+    return tuple(whole_number("pixels", size) for size in pixels)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from widelimit.kernels.model.layers.arguments import MAX_LAYERS
 from widelimit.kernels.model.layers.latex_settings import shown_settings
-from widelimit.kernels.model.layers.trials import Trials
+from widelimit.kernels.model.layers.trials import Trials, Values
 from widelimit.kernels.model.primitives import Value
 from widelimit.kernels.support.errors import InputError, shown, whole_number
 
@@ -126,6 +126,15 @@ class Layer(abc.ABC):
         """The keys of its table in a model file, each with whether it is required."""
         fields = sorted(_fields(cls), key=lambda field: bool(field.kw_only))
         return {field.name: field.default is dataclasses.MISSING for field in fields}
+
+    @classmethod
+    def trials_of(cls, type_name: str) -> dict[str, Values]:
+        """The values to try for each of its keys. None may lack them, and so go unchecked."""
+        keys = cls.keys(type_name)
+        for key in keys:
+            if key not in cls.trials.keys:
+                raise LookupError(f"the key '{key}' has no trial value in {cls.__name__}.trials")
+        return {key: cls.trials.keys[key] for key in keys}
 
     @classmethod
     def from_keys(cls, type_name: str, values: dict[str, Any]) -> Self:

@@ -126,6 +126,11 @@ class Trials:
     pixels_are_rows: bool = False
     largest_of: str | None = None
 
+    @property
+    def have_pixels(self) -> bool:
+        """Whether some key has a number for each pixel, or for each pixel axis."""
+        return any(isinstance(values, PerAxis | PerPixel) for values in self.keys.values())
+
     def with_keys(self, **more: Values) -> Self:
         """The trials of a subclass that has more keys."""
         return replace(self, keys={**self.keys, **more})
