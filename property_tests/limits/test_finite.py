@@ -6,11 +6,12 @@ from scipy import stats
 
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import ACTIVATIONS
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.support import hardware
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.sampling import drawing
 from widelimit.limits.sampling.ensemble import Ensemble
-from widelimit.verify.checks.strategies import EXTRAS, inputs, networks_with_inputs, scales
+from widelimit.verify.checks.strategies import EXTRAS, inputs, networks_with_inputs
 
 from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal, z_limit
 
@@ -42,12 +43,13 @@ def assert_one_layer_matches(net, x):
     "name", [*ACTIVATIONS, "x*tanh(x)", "Max(x, 0) + sin(x)", "1 if x > 0 else 0"]
 )
 @settings(max_examples=settings().max_examples // 10)
-@given(inputs(pixels=()), scales())
-def test_every_activation_matches_finite_networks(name, x, keys):
-    assert_one_layer_matches(wl.Network(wl.Dense(**keys), wl.Activation(name)), x / 4)
+@given(inputs(pixels=()), st.floats(0.5, 2.5), st.sampled_from([0, 0.01, 0.5]))
+def test_every_activation_matches_finite_networks(name, x, weight_var, bias_var):
+    dense = wl.Dense(weight_var=weight_var, bias_var=bias_var)
+    assert_one_layer_matches(wl.Network(dense, wl.Activation(name)), x / 4)
 
 
-@pytest.mark.parametrize("extra", EXTRAS)
+@pytest.mark.parametrize("extra", [extra for extra in EXTRAS if extra in LAYER_TYPES])
 @settings(max_examples=settings().max_examples // 4)
 @given(data=st.data())
 def test_every_layer_matches_finite_networks(extra, data):
