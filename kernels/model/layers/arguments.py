@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.support.errors import InputError, shown, variance, whole_number
+from widelimit.kernels.support.errors import (
+    InputError,
+    shown,
+    shown_for_a_number,
+    variance,
+    whole_number,
+)
 
 MAX_LAYERS = 20_000  # with repeats written out
 MAX_NESTING = 16
@@ -44,7 +50,9 @@ def on_each_axis(name: str, value: object, sizes: tuple[int, ...]) -> tuple[int,
 def number(name: str, value: object, low: float, high: float) -> float:
     """A float with low <= value < high."""
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) and low <= value < high):  # type: ignore[operator]
-        raise InputError(f"{name} must be a number from {low:g} up to {high:g}; got {shown(value)}")
+        raise InputError(
+            f"{name} must be a number from {low:g} up to {high:g}; got {shown_for_a_number(value)}"
+        )
     return float(value)
 
 
