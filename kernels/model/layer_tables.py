@@ -12,9 +12,26 @@ from widelimit.kernels.model.layers.width_arguments import refuse_widths
 from widelimit.kernels.support.errors import InputError, blamed_on, one_of, shown, whole_number
 
 # The nearest spelling would be bad advice for these.
-_NO_KERNEL = {
+_UNSUPPORTED_TYPES = {
     "softmax": "softmax mixes channels, so its output has no Gaussian limit; remove it and use "
     "the kernel of the logits",
+    "batch_norm": "there is no batch_norm. layer_norm is the only normalisation, and it differs: "
+    "it takes each input alone",
+}
+_UNSUPPORTED_KEYS = {
+    "output_padding": "leave out 'output_padding': with same padding, conv_transpose multiplies "
+    "the pixels by the stride. Follow it with resize for another size",
+    "scale_factor": "leave out 'scale_factor': resize takes the 'shape' of its result, in pixels",
+    "parameterization": "leave out 'parameterization': it is an argument of ntk, and holds for "
+    "the whole network",
+}
+# What other libraries call a type, where its spelling does not lead to ours.
+_OUR_TYPE = {
+    "add": "sum",
+    "multiply": "product",
+    "upsample": "resize",
+    "deconv": "conv_transpose",
+    "linear": "dense",
 }
 
 
@@ -53,11 +70,7 @@ def known_keys(table: Mapping[Any, Any], allowed: Sequence[str]) -> dict[str, An
 
 def from_tables(tables: object, within: str = "", depth: int = 0) -> list[Layer]:
     """The layers that a list of tables describes. `within` numbers the `depth` layers around it."""
-    if not isinstance(tables, list | tuple):
-        where = f"layer {within[:-1]}: " if within else ""
-        raise InputError(
-            f"{where}'layers' must be a list of tables ([[layers]] in TOML); got {shown(tables)}"
-        )
+    tables = _list_of_tables("layers", tables)
     whole_number("the nesting of repeats and branches", depth, least=0, most=MAX_NESTING)
     whole_number("the number of layers", len(tables), least=0, most=MAX_LAYERS)
     layers = []
@@ -66,6 +79,15 @@ def from_tables(tables: object, within: str = "", depth: int = 0) -> list[Layer]
         layers.append(_from_table(table, f"{within}{number}", depth))
         count = within_layer_limit(count + layers[-1].count)  # before reading on
     return layers
+
+
+def _list_of_tables(key: str, value: object) -> Sequence[object]:
+    if not isinstance(value, list | tuple):
+        raise InputError(
+            f"'{key}' must be a list of tables, even for one layer: [[layers]] in TOML, or "
+            f'[{{type = "dense"}}]; got {shown(value)}'
+        )
+    return value
 
 
 def _from_table(table: Any, number: str, depth: int) -> Layer:
@@ -80,27 +102,52 @@ def _from_table(table: Any, number: str, depth: int) -> Layer:
 
     # Errors in the layers inside carry their own label.
     for key, levels in kind.nested_keys.items():
-        if key in values and levels == 1:
+        if key not in values:
+            continue
+        if levels == 1:
+            with blamed_on(label):
+                tables = _list_of_tables(key, values[key])
             prefix = "" if key == "layers" else f"{key}."
-            values[key] = from_tables(values[key], f"{number}.{prefix}", depth + 1)
-        elif key in values:
+            values[key] = from_tables(tables, f"{number}.{prefix}", depth + 1)
+        else:
             values[key] = _branches(values[key], label, number, depth + 1)
     with blamed_on(label):
         return kind.from_keys(name, values)
 
 
-def _branches(lists: object, label: str, number: str, depth: int) -> list[list[Layer]]:
-    if not isinstance(lists, list | tuple) or not all(isinstance(b, list | tuple) for b in lists):
+def _branches(given: object, label: str, number: str, depth: int) -> list[list[Layer]]:
+    if not isinstance(given, list | tuple):
         raise InputError(
             f"{label}: 'branches' must be a list of lists of layers, such as "
-            f'[[], [{{type = "dense"}}]]; got {shown(lists)}'
+            f'[[], [{{type = "dense"}}]]; got {shown(given)}'
         )
     branches = []
     count = 0
-    for place, tables in enumerate(lists, 1):
-        branches.append(from_tables(tables, f"{number}.branch{place}.", depth))
-        count = within_layer_limit(count + max(sum(layer.count for layer in branches[-1]), 1))
+    for place, branch in enumerate(given, 1):
+        with blamed_on(f"{label}, branch {place}"):
+            tables = _tables_of_branch(branch)
+        layers = from_tables(tables, f"{number}.branch{place}.", depth)
+        branches.append(layers)
+        size = sum(layer.count for layer in layers)
+        count = within_layer_limit(count + max(size, 1))  # an empty branch counts too
     return branches
+
+
+def _tables_of_branch(branch: object) -> Sequence[object]:
+    """A branch is a list, or a table that has it as 'layers': TOML's headers make only tables."""
+    if isinstance(branch, list | tuple):
+        return branch
+    if not isinstance(branch, Mapping):
+        raise InputError(
+            f"a branch must be a list of layers, or [] for the identity; got {shown(branch)}"
+        )
+    if "type" in map(_as_name, branch):
+        # Two such tables could as well be meant as two layers of one branch.
+        raise InputError(
+            "it is a layer, but a branch is a list of layers. Put it in brackets, or under "
+            "[[layers.branches]] start each layer with [[layers.branches.layers]]"
+        )
+    return _list_of_tables("layers", known_keys(branch, ["layers"]).get("layers", []))
 
 
 def _type_of(table: object) -> str:
@@ -110,8 +157,11 @@ def _type_of(table: object) -> str:
         raise InputError(
             f"a layer must be a table with a 'type', such as 'dense'; got {shown(table)}"
         )
-    if reason := _NO_KERNEL.get(_as_name(names[0])):
-        raise InputError(reason)
+    name = _as_name(names[0])
+    if name in _UNSUPPORTED_TYPES:
+        raise InputError(_UNSUPPORTED_TYPES[name])
+    if name in _OUR_TYPE:
+        raise InputError(f"unknown type {shown(names[0])}. Did you mean '{_OUR_TYPE[name]}'?")
     return one_of("type", names[0], LAYER_TYPES)
 
 
@@ -120,6 +170,9 @@ def _as_name(value: object) -> str:
 
 
 def _arguments(table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
+    for name in map(_as_name, table):
+        if name in _UNSUPPORTED_KEYS:
+            raise InputError(_UNSUPPORTED_KEYS[name])
     values = known_keys(table, ["type", *keys])
     del values["type"]
     for key, required in keys.items():

@@ -15,7 +15,19 @@ MAX_BYTES = 16 * 2**20
 
 
 def load_model(path: str | os.PathLike[str]) -> Network:
-    """The network in a `.toml` or `.json` model file."""
+    """The network that a model file describes.
+
+    Args:
+        path: A `.toml` file of `[[layers]]` tables, or a `.json` file of `{"layers": [...]}`, of
+            at most 16 MiB. Each layer has a `type`, and the arguments of its class as keys.
+
+    Returns:
+        The same network as `Network.from_dict` makes from the file's contents.
+
+    Raises:
+        InputError: If the file is unreadable or malformed, or its network has no limit. The
+            message names the file, and the line or the layer.
+    """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must name a model file; got {shown(path)}")
     try:
@@ -49,7 +61,8 @@ def _parse(path: Path) -> Any:
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON: {error}{_found(error.doc[error.pos :])}") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"not valid TOML: {error}{_found(_from_place(text, error))}") from None
+        rest = _from_place(text, error)
+        raise InputError(f"not valid TOML: {error}{_found(rest)}{_advice(error, rest)}") from None
     except ValueError as error:  # such as a null byte in the path
         raise InputError(f"cannot read the model file: {error}") from None
 
@@ -57,7 +70,20 @@ def _parse(path: Path) -> Any:
 def _from_place(text: str, error: tomllib.TOMLDecodeError) -> str:
     """The rest of the line from the error's place, which only its message gives."""
     place = re.search(r"\(at line (\d+), column (\d+)\)$", str(error))
-    return text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if not place:
+        return ""
+    line, column = map(int, place.groups())
+    return text.split("\n")[line - 1][column - 1 :].removesuffix("\r")
+
+
+def _advice(error: tomllib.TOMLDecodeError, rest: str) -> str:
+    """For the slips that the parser's own message leaves obscure."""
+    if rest.startswith(("True", "False")):
+        return ". Write true and false in lower case"
+    is_in_braces = str(error).startswith(("Unclosed inline table", "Invalid initial character"))
+    if is_in_braces and not rest:
+        return ". A table in braces must stay on one line, but for the lists inside it"
+    return ""
 
 
 def _found(rest: str) -> str:

@@ -6,9 +6,10 @@ table, and memory for each digit of a number. Every pattern here takes linear ti
 
 import re
 
+from widelimit.kernels.model.layers.arguments import MAX_NESTING
 from widelimit.kernels.support.errors import InputError
 
-MAX_KEY_PARTS = 32  # [[layers.layers]] has two, and nesting has a lower limit than this
+MAX_KEY_PARTS = 1 + 2 * MAX_NESTING  # [[layers.branches.layers]] takes two more for each level
 MAX_KEYS = 300_000  # each part of a dotted key counts
 MAX_WORD = 1000  # characters in a number, or in a key without quotes
 
@@ -31,6 +32,7 @@ _KEY_OR_HEADER = re.compile(
 
 
 def require_within_limits(text: str) -> None:
+    """Raise an InputError if the TOML has too many keys, or too long a key or number."""
     bare = _STRING_OR_COMMENT.sub(lambda found: "" if found["comment"] else "s", text)
     if _LONG_KEY.search(bare):
         raise InputError(f"a dotted key has over {MAX_KEY_PARTS} parts, the limit")

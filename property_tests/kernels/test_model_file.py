@@ -1,7 +1,9 @@
 import dataclasses
+import json
 import pickle
 import re
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,6 +49,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("m.toml", b"[layers]\ntype = 'dense'", "[[layers]]"),
         ("m.toml", b"format = 2\nnew = 1", "format is 2"),
         ("m.toml", "\r\nformat =\xa01".encode(), r"where it has '\xa01'"),
+        ("m.toml", b"layers = [{type = 'dense', trainable = False}]", "in lower case"),
+        ("m.toml", b"layers = [{type = 'dense',\r\nbias_var = 1}]", "stay on one line"),
         ("m.toml", b"format = '1'", "format is the text '1'"),
         ("m.json", b"// my model\n{}", "where it has '// my model"),
         ("m.json", b"[]", "must be a table"),
@@ -89,17 +93,13 @@ def repeat(times, *layers):
         ([CONV, CONV | {"filter": [3, 3]}, FLATTEN], "has 2 pixel axes"),
         ([CONV, FLATTEN, CONV], "has removed them"),
         ([RELU], "follows the input"),
-        ([DENSE, RELU, RELU], "layer 3 (relu) needs Gaussian input"),
-        ([DENSE, repeat(2, RELU)], "layer 2.1 (relu, pass 2)"),
+        ([{"type": "layer_norm"}], "needs units of mean 0"),
+        ([DENSE, repeat(2, {"type": "exp"})], "layer 2.1 (exp, pass 2), after layer 2.1"),
         ([DENSE, {"type": "softmax"}], "no Gaussian limit"),
-        ([DENSE, {"type": "residual", "layers": [{"type": "identity"}]}], "correlated"),  # z + z
-        ([DENSE, RELU, {"type": "residual", "layers": [DENSE, RELU]}], "correlated"),
         ([{"type": "residual", "layers": [DENSE]}], "adds the input itself"),
         ([DENSE, {"type": "residual", "layers": [FLATTEN, DENSE]}], "readout inside a branch"),
         ([DENSE, {"type": "residual", "layers": [DENSE], "shortcut": [{}]}], "layer 2.shortcut.1"),
-        ([DENSE, RELU, {"type": "layer_norm"}], "needs units of mean 0"),
         ([DENSE, {"type": "dropout", "rate": 1}], "probability of dropping"),
-        ([DENSE, {"type": "dropout", "rate": 0.1}, RELU], "needs Gaussian input"),
         ([{"type": "dropout", "rate": 0.1}], "acts on the input"),
         ([DENSE, RELU | {"slope": 0.1}], "unknown key 'slope'"),
         ([DENSE, {"type": "activation"}], "'expr' is missing"),
@@ -114,15 +114,15 @@ def test_impossible_layers(layers, message):
 
 PARTS = 10**5
 COSTLY_TOML = {
-    "dotted key": ("a" + ".a" * PARTS + "=1", "32 parts"),
-    "no value": ("a" + ".a" * PARTS, "32 parts"),
-    "quoted parts": ("a" + """ . "#=" .\t'"' """ * PARTS + "=1", "32 parts"),
-    "digits": ("1" + ".1" * PARTS + "=1", "32 parts"),
-    "header": ("[[a" + ".a" * PARTS + "]]", "32 parts"),
-    "inline table": ("b = {a" + ".a" * PARTS + "=1}", "32 parts"),
+    "dotted key": ("a" + ".a" * PARTS + "=1", "33 parts"),
+    "no value": ("a" + ".a" * PARTS, "33 parts"),
+    "quoted parts": ("a" + """ . "#=" .\t'"' """ * PARTS + "=1", "33 parts"),
+    "digits": ("1" + ".1" * PARTS + "=1", "33 parts"),
+    "header": ("[[a" + ".a" * PARTS + "]]", "33 parts"),
+    "inline table": ("b = {a" + ".a" * PARTS + "=1}", "33 parts"),
     "after strings": (
         'b = """\\""" # """""\n' + "c = '''\\'''\na" + ".a" * PARTS + "=1",
-        "32 parts",
+        "33 parts",
     ),
     "many keys": (("[[b]]\na" + ".a" * 30 + "=1\n") * 10_000, "300,000 keys"),
     "many tables": ("".join(f"[{n}.1.1]\r\n" for n in range(PARTS + 1)), "300,000 keys"),
@@ -245,29 +245,110 @@ def skip(*layers):
     return {"type": "residual", "layers": list(layers)}
 
 
+def join(kind, *branches, **keys):
+    return {"type": kind, "branches": list(branches), **keys}
+
+
+def network(*layers):
+    return wl.Network.from_dict({"layers": list(layers)})
+
+
+BRANCHING = wl.Network(
+    wl.Conv([3], trainable=False),
+    wl.Concat(
+        [],
+        [
+            wl.AvgPool([2], padding="same", normalize_edges=True),
+            wl.ConvTranspose([2], stride=2),
+        ],
+        shares=[1, 2],
+    ),
+    wl.Sum([wl.Scale(-0.5)], [wl.SumPool([2]), wl.Resize([4], method="linear")]),
+    wl.Product([wl.Dense()], [wl.Dense(), wl.LayerNorm(over="all")]),
+    wl.KeepPixels(),
+)
+
+
+def test_branches_read_from_lists_and_from_headers():
+    assert wl.load_model(Path(__file__).with_name("branching.toml")) == BRANCHING
+
+
+def test_branches_are_written_as_lists(tmp_path):
+    model = BRANCHING.to_dict()
+    assert model["layers"][1]["branches"][0] == []
+    (tmp_path / "m.json").write_text(json.dumps(model))
+    assert wl.load_model(tmp_path / "m.json") == BRANCHING
+
+
+def test_a_key_that_a_released_layer_gained_is_not_written_at_its_default():
+    """Stores are keyed by a hash of the model file."""
+    pool = {"type": "avg_pool", "window": [2], "normalize_edges": False}
+    norm = {"type": "layer_norm", "over": "channels"}
+    written = json.dumps(network(DENSE | {"trainable": True}, pool, norm, FLATTEN).to_dict())
+    assert not re.search("trainable|normalize_edges|over", written)
+
+
+RESIZE = {"type": "resize", "shape": [4]}
+TWO = [], [DENSE]
+WIDENED = [join("concat", *TWO)]
+HUGE = [repeat(15_000, DENSE)]
+
+
 @pytest.mark.parametrize(
-    ("layers", "residual", "origin"),
+    ("layer", "message"),
     [
-        ([DENSE, skip(DENSE, RELU), RELU], "2", "2.2"),
-        ([DENSE, RELU, skip(DENSE, RELU, DENSE), RELU], "3", "2"),
-        ([DENSE, RELU, skip(DENSE), skip(DENSE), RELU], "4", "2"),
-        ([DENSE, skip(DENSE, RELU), skip(RELU, DENSE)], "2", "2.2"),
-        ([DENSE, skip(DENSE, RELU), {"type": "layer_norm"}], "2", "2.2"),
+        ({"type": "sum"}, "layer 2 (sum): the key 'branches' is missing"),
+        (join("sum", [DENSE]), "two branches or more"),
+        ({"type": "sum", "branches": {"skip": []}}, "must be a list of lists"),
+        (join("sum", RELU, DENSE), "layer 2 (sum), branch 1: it is a layer"),
+        (join("sum", [DENSE], "identity"), "branch 2: a branch must be a list of layers, or []"),
+        (join("sum", [], {"layer": [DENSE]}), "branch 2: unknown key 'layer'"),
+        (join("sum", [], {"layers": DENSE}), "branch 2: 'layers' must be a list of tables"),
+        (join("sum", [], [DENSE, {"type": "rleu"}]), "layer 2.branch2.2: unknown type"),
+        (skip(DENSE) | {"shortcut": DENSE}, "layer 2 (residual): 'shortcut' must be a list"),
+        (join("sum", [], WIDENED), "branch 2 and branch 1 are as 2 to 1, and must be equal"),
+        (join("concat", [], [RELU], shares=[1, 2]), "must be as its shares ask"),
+        (join("product", [], [FLATTEN]), "layer 2.branch2.1 (flatten) is a readout inside"),
+        (join("concat", *TWO, shares=[1]), "a number for each of the 2 branches"),
+        (join("concat", *TWO, shares=[1, 0]), "each of shares must be a number from 1e-06"),
+        (join("concat", *TWO, shares=["1/3", "2/3"]), "got the text '1/3'"),
+        (join("sum", *TWO, shares=[1, 2]), "unknown key 'shares'"),
+        (DENSE | {"trainable": "true"}, "true or false, without quotes"),
+        (DENSE | {"trainable": 0}, "true or false"),
+        (RELU | {"trainable": False}, "unknown key 'trainable'"),
+        (DENSE | {"parameterization": "standard"}, "an argument of ntk"),
+        ({"type": "layer_norm", "over": "pixels"}, "Choose from: channels, all"),
+        ({"type": "scale", "factor": "0.5"}, "got the text '0.5'"),
+        ({"type": "avg_pool", "window": [2], "normalize_edges": "false"}, "without quotes"),
+        (RESIZE | {"method": "bilinear"}, "Did you mean 'linear'"),
+        (RESIZE | {"method": "bicubic"}, "Choose from: nearest, linear"),
+        (RESIZE | {"shape": [2**12, 2**13]}, "the limit is 16,777,216"),
+        ({"type": "resize", "scale_factor": 2}, "the 'shape' of its result"),
+        ({"type": "Upsample"}, "Did you mean 'resize'"),
+        ({"type": "deconv"}, "Did you mean 'conv_transpose'"),
+        ({"type": "batch_norm"}, "there is no batch_norm"),
+        (CONV | {"type": "conv_transpose", "output_padding": 1}, "leave out 'output_padding'"),
+        (CONV | {"type": "conv_transpose", "filters": 64}, "no width"),
+        (join("sum", HUGE, HUGE, "never read"), "the limit is 20,000"),
+        (join("sum", *[[]] * 20_001, "never read"), "the limit is 20,000"),
     ],
 )
-def test_a_skip_connection_that_carries_an_activation_is_named(layers, residual, origin):
-    with pytest.raises(wl.InputError, match="pre-activation") as refusal:
-        wl.Network.from_dict({"layers": layers})
-    assert f"layer {residual} (residual), a skip connection" in str(refusal.value)
-    assert f"output of layer {origin} (relu)" in str(refusal.value)
-    assert "in a row" not in str(refusal.value)
+def test_slips_in_branches_and_their_kin(layer, message):
+    with pytest.raises(wl.InputError, match=re.escape(message)):
+        network(DENSE, layer)
 
 
-@pytest.mark.parametrize(
-    ("before", "in_a_row"),
-    [([DENSE, RELU], True), ([], False), ([DENSE, {"type": "dropout", "rate": 0.1}], False)],
-)
-def test_only_two_activations_in_a_row_are_called_that(before, in_a_row):
-    with pytest.raises(wl.InputError, match="needs Gaussian input") as refusal:
-        wl.Network.from_dict({"layers": [*before, RELU]})
-    assert ("in a row" in str(refusal.value)) == in_a_row
+def nested_sums(depth):
+    """As TOML's headers, which grow by two parts for each level."""
+    text, header = '[[layers]]\ntype = "dense"\n', "layers"
+    for _ in range(depth):
+        text += f'[[{header}]]\ntype = "sum"\n' + f"[[{header}.branches]]\n" * 2
+        header += ".branches.layers"
+    return text + f'[[{header}]]\ntype = "dense"'
+
+
+def test_the_deepest_branches_read_from_toml(tmp_path):
+    (tmp_path / "m.toml").write_text(nested_sums(16))
+    assert repr(wl.load_model(tmp_path / "m.toml")).count("Sum") == 16
+    with pytest.raises(wl.InputError, match=r"nesting .* the limit is 16"):
+        wl.Network.from_dict(tomllib.loads(nested_sums(17)))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import tomllib
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -14,7 +15,9 @@ import widelimit as wl
 
 FILES = [HERE / name for name in ("every_layer.toml", "every_layer.json", "pixel.json")]
 FILES += [HERE / "max_pool.json", HERE.parents[1] / "examples/resnet.toml"]
+FILES += [Path(__file__).with_name("branching.toml")]
 MODELS = [wl.load_model(path).to_dict() for path in FILES]
+MODELS += [tomllib.loads(FILES[-1].read_text("utf-8"))]  # with a branch as a table
 
 
 def places(value):
@@ -115,7 +118,8 @@ def test_any_text(loaded, suffix, content):
 def test_a_file_with_slips(loaded, path, data):
     content = bytearray(path.read_bytes())
     for _ in range(data.draw(st.integers(1, 3))):
-        start, removed = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 8))
+        start = data.draw(st.integers(0, len(content)))
+        removed = data.draw(st.integers(0, 8))
         added = st.binary(max_size=2) | (fragments | words).map(str.encode)
         content[start : start + removed] = data.draw(added)
     net = loaded(path.suffix, bytes(content))
