@@ -1,75 +1,75 @@
 """The forward pass of finite networks with explicit weights (Eq. 1 and 4), batched over draws.
 
 Nothing here is shared with the kernels' arithmetic, since a bug on both sides would pass every
-check.
+check. What each layer does is in the file of its family: see `steps.py`.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, assert_never
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
 
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.functions.activations import on_arrays
-from widelimit.kernels.model.layers import Labelled
-from widelimit.kernels.model.network import (
-    Network,
-    require_numbers,
-    unrolled,
-)
+from widelimit.kernels.model.network import Network, require_numbers, unrolled
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, whole_number
-from widelimit.limits.networks import operations
-from widelimit.limits.networks.channels import MAX_WIDTH, hidden_widths
+from widelimit.kernels.support.errors import InputError, by, whole_number
+
+# Importing a family enters its layers in the table of meanings.
+from widelimit.limits.networks import joins, pointwise, pooling, readouts  # noqa: F401
+from widelimit.limits.networks.channels import (
+    MAX_WIDTH,
+    ends_in_dense,
+    hidden_widths,
+    width_multiples,
+)
 from widelimit.limits.networks.channels import Width as Width
 from widelimit.limits.networks.channels import hidden_layers as hidden_layers
-from widelimit.limits.networks.normals import uniforms
-from widelimit.limits.networks.weighted import Weighted, weighted
-
-# Sees a hidden layer's scaled inputs, its bias's standard deviation, and its pre-activations.
-Observer: TypeAlias = Callable[[Array, float, Array], None]
-# Sees an activation's function, and the values that it is about to act on.
-Watcher: TypeAlias = Callable[[Callable[[Array], Array], Array], None]
+from widelimit.limits.networks.steps import Assembly, Observer, Run, Shape, Watcher
+from widelimit.limits.networks.weighted import Weighted
 
 
 class Pass(NamedTuple):
-    """Given the last hidden layer, outputs have covariance K_n = bias_var + features features^T."""
+    """Given the last hidden layer, outputs have covariance K_n = bias_var + features features^T.
 
-    features: Array  # (draws, inputs, features)
-    outputs: Array  # (draws, inputs, outputs)
+    There is a row for each input or, after `keep_pixels`, for each pixel of each input in C order.
+    """
 
-
-class _Sum(NamedTuple):
-    layers: "list[_Step]"
-    shortcut: "list[_Step]"
-
-
-class _Dropout(NamedTuple):
-    rate: float
-
-
-class _Activation(NamedTuple):
-    function: Callable[[Array], Array]
-
-
-_Step: TypeAlias = Weighted | _Sum | _Dropout | _Activation | Callable[[Array], Array]
-_Shape: TypeAlias = tuple[tuple[int, ...], int]  # pixels and channels
+    features: Array  # (draws, rows, features)
+    outputs: Array  # (draws, rows, outputs)
 
 
 def checked_outputs(outputs: object, network: Network) -> int:
+    """The width of the final dense layer. A network without one can only be asked for 1."""
     count = whole_number("outputs", outputs, most=MAX_WIDTH)
-    if count != 1 and not isinstance(unrolled(network)[-1].layer, nn.Dense):
+    if count != 1 and not ends_in_dense(network):
         raise InputError(f"outputs is {count}, but the network has no final dense layer; add one")
     return count
 
 
 class FiniteNetwork:
-    """A network at given widths, as a function of its inputs and of a vector of standard normals.
+    """f(x; normals): a network at given widths, whose weights are scaled standard normals.
 
-    With `span`, the network is only ever run on that many inputs at once, and a hidden weight
-    matrix is drawn just within the span of what it multiplies. Gaussian weights look the same in
-    every orthonormal basis, so the law is exact, and the cost is linear in the width.
+    Args:
+        network: The layers.
+        input_shape: (*pixels, channels) of one input.
+        width: One number, or one for each hidden layer: see `hidden_widths`.
+        outputs: The width of the final dense layer.
+        span: If given, the network is only ever run on that many inputs at once, and a hidden
+            weight matrix is drawn just within the span of what it multiplies. Gaussian weights
+            look the same in every orthonormal basis, so the law is exact, and the cost is linear
+            in the width.
+        rescale: Gives each layer with weights other standard deviations.
+
+    Attributes:
+        widths: The channels of each hidden layer.
+        normals: How many standard normals make one network.
+        weighted: Each layer with weights, and where its normals lie.
+        mask_keys: Where each dropout's key lies among the normals.
+        readout: The final dense layer, if there is one.
+        output_pixels: The pixel axes that `keep_pixels` keeps, or ().
+        largest_array: The most values in any array, for one draw and one input.
+        largest_output: The most values that any layer gives, likewise.
+        most_held: The most values that joins keep while their branches run, likewise.
     """
 
     def __init__(
@@ -79,140 +79,95 @@ class FiniteNetwork:
         width: Width,
         outputs: int = 1,
         span: int | None = None,
+        *,
+        rescale: Callable[[Weighted], Weighted] | None = None,
     ) -> None:
         require_numbers(network)
         self.widths = hidden_widths(network, width)
-        self._widths = iter([*self.widths, outputs])
-        self.span, self._final = span, unrolled(network)[-1]
-        self._weighted: list[Weighted] = []
-        self.mask_keys: list[int] = []  # where each dropout's key lies among the normals
-        self.largest_array = math.prod(input_shape)  # for one draw and one input
-        self._steps, (_, channels) = self._build(
-            unrolled(network), (input_shape[:-1], input_shape[-1])
-        )
+        self.span = span
+        self._arguments = network, input_shape, self.widths, outputs, span
 
-        weighted, last = self._weighted, self._steps[-1]
-        self._readout = last if isinstance(last, Weighted) else None
-        self.outputs = channels
-        self.features = self._readout.fan_in if self._readout else channels
-        self.bias_var = self._readout.bias_std**2 if self._readout else 0.0
-        self.normals = self._normals_so_far()
-        self.explicit = all(step.rows == step.fan_in for step in weighted)
-        self.normals_by_layer = [step.normals for step in weighted]
-        self.first_normals = weighted[0].normals if weighted else 0
-        self.readout_normals = self._readout.normals if self._readout else 0
-        self.values = sum(step.positions * (step.fan_in + 8 * step.width) for step in weighted)
-        self.products = sum(
-            step.positions * step.rows * (step.width + step.fan_in * (step.rows < step.fan_in))
-            for step in weighted
-        )
+        layers = unrolled(network)
+        made = [*zip(self.widths, width_multiples(network), strict=True), (outputs, Fraction(0))]
+        assembly = Assembly(iter(made), span, layers[-1], rescale)
+        self._step, shape = assembly.chain(layers, Shape(input_shape[:-1], input_shape[-1]))
 
-    def _normals_so_far(self) -> int:
-        return sum(step.normals for step in self._weighted) + len(self.mask_keys)
+        self.normals = assembly.normals
+        self.weighted = assembly.weighted
+        self.mask_keys = assembly.mask_keys
+        self.readout = self.weighted[-1][0] if ends_in_dense(network) else None
+        self.outputs = shape.channels
+        self.output_pixels = shape.pixels
+        self.features = self.readout.fan_in if self.readout else shape.channels
+        self.bias_var = self.readout.bias_std**2 if self.readout else 0.0
+        self.largest_array = max(assembly.largest_array, math.prod(input_shape))
+        self.largest_output = assembly.largest_output
+        self.most_held = assembly.most_held
+        self._bound_to_pixels = assembly.bound_to_pixels
 
-    def _build(self, layers: Sequence[Labelled], shape: _Shape) -> tuple[list[_Step], _Shape]:
-        steps = []
-        for labelled in layers:
-            labelled.layer.check_fits(labelled.label, shape[0])
-            step, shape = self._step(labelled, *shape)
-            steps.append(step)
-        return steps, shape
+        # Whether every weight is drawn, so that the network does not depend on the inputs.
+        self.explicit = all(layer.rows == layer.fan_in for layer, _ in self.weighted)
+        self.normals_by_layer = [layer.normals for layer, _ in self.weighted]
+        self.first_normals = self.normals_by_layer[0] if self.weighted else 0
+        self.readout_normals = self.readout.normals if self.readout else 0
+        self.values = sum(layer.values for layer, _ in self.weighted)
+        self.products = sum(layer.products for layer, _ in self.weighted)
 
-    def _step(
-        self, labelled: Labelled, pixels: tuple[int, ...], channels: int
-    ) -> tuple[_Step, _Shape]:
-        label, layer, branches = labelled
-        match layer:
-            case nn.Dense() | nn.Conv() | nn.Local():
-                span = None if labelled is self._final else self.span
-                step, pixels = weighted(layer, pixels, channels, next(self._widths), span)
-                size = step.positions * max(step.fan_in, step.width)
-                self.largest_array = max(self.largest_array, size)
-                self._weighted.append(step)
-                return step, (pixels, step.width)
-            case nn.Activation():
-                return _Activation(on_arrays(layer.function)), (pixels, channels)
-            case nn.AvgPool() | nn.MaxPool():
-                patches, pixels = operations.patches(layer, pixels)
-                self.largest_array = max(self.largest_array, patches.size * channels)
-                pool = operations.mean if isinstance(layer, nn.AvgPool) else operations.maximum
-                return functools.partial(pool, patches), (pixels, channels)
-            case nn.LayerNorm():
-                return operations.normalise, (pixels, channels)
-            case nn.Dropout():
-                self.mask_keys.append(self._normals_so_far())
-                return _Dropout(layer.rate), (pixels, channels)
-            case nn.Residual():
-                (a, shape), (b, other) = (self._build(b, (pixels, channels)) for b in branches)
-                layer.check_branches(label, [shape[0], other[0]])
-                if shape[1] != other[1]:
-                    raise InputError(
-                        f"{label}: its layers end at width {shape[1]} and its shortcut at "
-                        f"{other[1]}; give the layers whose outputs are added the same width"
-                    )
-                return _Sum(a, b), shape
-            case nn.Flatten():
-                return operations.flatten, ((), math.prod(pixels) * channels)
-            case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
-                weights = operations.pixel_weights(layer, pixels)
-                return functools.partial(operations.project, weights), ((), channels)
-            case _:
-                assert_never(layer)
+    @property
+    def rows_per_input(self) -> int:
+        """P, the number of pixels that the output keeps, or 1."""
+        return math.prod(self.output_pixels)
+
+    def rescaled(self, rescale: Callable[[Weighted], Weighted]) -> "FiniteNetwork":
+        """The same network, with other standard deviations in its layers with weights."""
+        return FiniteNetwork(*self._arguments, rescale=rescale)
+
+    def require_same_weights(self, other: "FiniteNetwork") -> None:
+        """Refuse `other`, the same layers on other pixels, unless one set of weights suits both."""
+        pairs = zip(self._bound_to_pixels, other._bound_to_pixels, strict=True)
+        for (label, pixels), (_, other_pixels) in pairs:
+            if pixels != other_pixels:
+                raise InputError(
+                    f"{label} needs the same pixels from every input, but gets {by(pixels)} from "
+                    f"one and {by(other_pixels)} from another. Put resize before it, or use conv "
+                    "layers and a global pooling"
+                )
 
     def forward(
         self,
         x: Array,
         normals: Array,
         observe: Observer | None = None,
-        first: int = 0,
+        first: int | Array = 0,
         watch: Watcher | None = None,
     ) -> Pass:
-        """Run one network for each row of `normals` on `x`, whose inputs count from `first`.
+        """Run one network for each row of `normals`. The work is done where they are.
 
-        The work is done where `normals` are, in their dtype.
+        Args:
+            x: The inputs, (count, *input_shape).
+            normals: (draws, self.normals). Their dtype is that of the work.
+            observe: Is shown each hidden layer with weights.
+            first: The number of the first input, from which the rest count on. Each number has
+                dropout masks of its own. For inputs from a list whose shapes differ, it is an
+                array (count,) of all their numbers.
+            watch: Is shown each activation.
         """
-        xp, used, features = devices.of(normals), 0, x
-
-        def take(count: int) -> Array:
-            nonlocal used
-            used += count
-            return normals[:, used - count : used]
-
-        def apply(step: _Step, y: Array) -> Array:
-            nonlocal features
-            if isinstance(step, Weighted) and not observe and step.needs_no_patches(y):
-                return step.convolve(y, take(step.normals))
-            if isinstance(step, Weighted):
-                features = step.scaled_patches(y)
-                y = step.apply(features, take(step.normals))
-                if observe and step is not self._readout:
-                    observe(features, step.bias_std, y)
-                return y
-            if isinstance(step, _Dropout):
-                kept = uniforms(take(1), first * y[0, 0].size, y[0].size) >= step.rate
-                dropped: Array = y * kept.reshape(y.shape) / (1 - step.rate)
-                return dropped
-            if isinstance(step, _Activation):
-                if watch:
-                    watch(step.function, y)
-                return step.function(y)
-            assert not isinstance(step, _Sum)
-            return step(y)
-
-        # Throughout: (draws or 1, inputs, pixels, channels).
-        inputs = xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1])
-        y = _through(self._steps, inputs, apply)
-        if self._readout is None:
+        xp = devices.of(normals)
+        run = Run(normals, first, observe, watch)
+        y = self._step(xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1]), run)
+        features = run.features
+        if features is None:
             features = y / math.sqrt(self.outputs)  # Eq. 21
-        shape = (len(normals), len(x))
-        return Pass(*(xp.broadcast_to(a[:, :, 0], (*shape, a.shape[-1])) for a in (features, y)))
+
+        def by_row(values: Array) -> Array:
+            rows = values.reshape(len(values), -1, values.shape[-1])
+            for_every_draw: Array = xp.broadcast_to(rows, (len(normals), *rows.shape[1:]))
+            return for_every_draw
+
+        return Pass(by_row(features), by_row(y))
 
 
-def _through(steps: list[_Step], y: Array, apply: Callable[[_Step, Array], Array]) -> Array:
-    """A closure that called itself would be a cycle, and keep the weights until a collection."""
-    for step in steps:
-        if isinstance(step, _Sum):
-            y = _through(step.layers, y, apply) + _through(step.shortcut, y, apply)
-        else:
-            y = apply(step, y)
-    return y
+def conditional_kernels(network: FiniteNetwork, features: Array) -> Array:
+    """K_n = bias_var + features features^T (Eq. 15), as (draws, rows, rows)."""
+    kernels: Array = network.bias_var + features @ features.swapaxes(1, 2)
+    return kernels

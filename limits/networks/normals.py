@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.support import cache, devices
+from widelimit.kernels.support import cache
 from widelimit.kernels.support.arrays import Array
 
 _NORMALS_IN_A_BLOCK = 2**19
@@ -18,11 +18,14 @@ _LARGEST_BLOCK = 128
 
 
 class Block(NamedTuple):
+    """`draws` networks that share stream `number` of a seed."""
+
     seed: int
     number: int
     draws: int
 
     def generator(self) -> np.random.Generator:
+        """The block's stream, at its start."""
         stream = np.random.SeedSequence(self.seed, spawn_key=(self.number,))
         return np.random.Generator(np.random.SFC64(stream))  # NumPy's fastest
 
@@ -37,13 +40,20 @@ class Block(NamedTuple):
         return normals.reshape(-1)[:total].reshape(self.draws, count)
 
 
-def uniforms(keys: Array, start: int, count: int) -> Any:
-    """Numbers `start` onwards of an endless uniform stream for each normal in the column `keys`.
+def uniforms(keys: Array, places: Array) -> Any:
+    """The numbers at `places` in an endless uniform stream, for each normal in the column `keys`.
 
     Dropout needs a mask for every input, however the inputs are batched. This is SplitMix64
     (Steele, Lea and Flood 2014), whose nth number can be had without those before it.
+
+    Args:
+        keys: (draws, 1).
+        places: (count,) of uint64, from 0.
+
+    Returns:
+        An array (draws, count), between 0 and 1.
     """
-    counters = devices.of(keys).arange(start + 1, start + count + 1, dtype=np.uint64)
+    counters = places + np.uint64(1)
     bits = keys.astype(np.float64, order="C").view(np.uint64)
     bits = bits + counters * np.uint64(0x9E3779B97F4A7C15)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

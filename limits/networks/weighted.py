@@ -1,7 +1,8 @@
-"""A finite layer with weights (Eq. 1 and 4), batched over draws."""
+"""The finite layers with weights (Eq. 1 and 4), batched over draws."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import cache, devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks import operations
+from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
 
 _CONVOLUTION = Path(__file__).with_name("convolution.py")
 _MANY_ROWS = 128  # enough to repay a few calls for each draw
@@ -20,20 +22,45 @@ _JITTER = {8: 1e-10, 4: 1e-6}
 
 @dataclass(frozen=True)
 class Weighted:
-    """A layer whose weights are standard normals times `weight_std`."""
+    """z = (weight_std * patch) . normals + bias_std * normal, at each position and channel.
+
+    Its normals have the shape (copies, rows + 1, width). The last row is the bias's, and with
+    explicit weights the others run over the filter's positions and, within those, the channels.
+    """
 
     weight_std: Array  # for each filter position
     bias_std: float
-    patches: Array | None
-    positions: int
+    patches: Array | None  # see `operations.patches`; None if each pixel reads itself
+    positions: int  # the output's pixels
     fan_in: int
     copies: int  # of the filter: 1, or one for each position
     rows: int  # of each weight matrix; see FiniteNetwork's `span`
     width: int
+    trainable: bool
+    input_multiple: Fraction = Fraction(0)  # see `Shape.multiple`
+
+    @property
+    def channels(self) -> int:
+        """Those of its input."""
+        return self.fan_in // len(self.weight_std)
 
     @property
     def normals(self) -> int:
+        """How many standard normals it takes."""
         return self.copies * (self.rows + 1) * self.width
+
+    @property
+    def values(self) -> int:
+        """Roughly how many values it and its activation write, for one draw and one input."""
+        return self.positions * (self.fan_in + 8 * self.width)
+
+    @property
+    def products(self) -> int:
+        """Its multiplications, likewise."""
+        count = self.positions * self.rows * self.width
+        if self.rows < self.fan_in:  # for the patches' Gram matrix
+            count += self.positions * self.rows * self.fan_in
+        return count
 
     def scaled_patches(self, y: Array) -> Array:
         """What the standard normals multiply. Scaling this is cheaper than scaling the weights."""
@@ -47,15 +74,15 @@ class Weighted:
         return y.reshape(*y.shape[:3], -1)
 
     def apply(self, features: Array, normals: Array) -> Array:
+        """z, (draws, inputs, positions, width), from `scaled_patches` and its own normals."""
         draws, inputs = len(normals), features.shape[1]
         parameters = normals.reshape(draws, self.copies, self.rows + 1, self.width)
         weights, biases = parameters[:, :, :-1], parameters[:, :, -1:]
         shared = self.copies == 1
-        rows = (
-            features.reshape(len(features), 1, -1, self.fan_in)
-            if shared
-            else features.swapaxes(1, 2)
-        )
+        if shared:
+            rows = features.reshape(len(features), 1, -1, self.fan_in)
+        else:
+            rows = features.swapaxes(1, 2)
         if self.rows < self.fan_in:
             rows = _in_own_span(rows)
         z: Array = rows @ weights
@@ -66,6 +93,8 @@ class Weighted:
         """Whether `convolve` serves, and is the faster."""
         if self.patches is None or self.copies > 1 or devices.of(y) is not np:
             return False
+        if self.positions > y.shape[2]:  # the compiled loop reads no further than the input's end
+            return False
         fewer = y.shape[2] ** 2 < self.patches.size * self.positions
         return bool(fewer and _MANY_ROWS <= self.rows < self.fan_in)
 
@@ -74,7 +103,8 @@ class Weighted:
         convolved = cache.load_file(_CONVOLUTION, y.dtype.name).convolved
         assert self.patches is not None
         parameters = normals.reshape(len(normals), self.rows + 1, self.width)
-        y = np.broadcast_to(y, (len(normals), *y.shape[1:])) if len(y) < len(normals) else y
+        if len(y) < len(normals):
+            y = np.broadcast_to(y, (len(normals), *y.shape[1:]))
         z: Array = convolved(
             y, self.patches, self.weight_std**2, parameters[:, :-1], _JITTER[y.itemsize]
         )
@@ -82,20 +112,54 @@ class Weighted:
         return z.reshape(len(z), -1, self.positions, self.width)
 
 
+@meaning(nn.Dense, nn.Filtered)
+def with_weights(layer: nn.Dense | nn.Filtered, place: Place) -> tuple[Step, Shape]:
+    """z -> weights . (the patch of z at each position) + bias."""
+    assembly, before = place.assembly, place.shape
+    is_final = place.labelled is assembly.last
+    width, multiple = next(assembly.widths)
+    span = None if is_final else assembly.span
+    finite, pixels = weighted(layer, before.pixels, before.channels, width, span)
+    finite = replace(finite, input_multiple=before.multiple)
+    if assembly.rescale:
+        finite = assembly.rescale(finite)
+
+    own = assembly.take_normals(finite.normals)
+    assembly.weighted.append((finite, own))
+    assembly.needs_array(finite.positions * finite.fan_in)
+    if isinstance(layer, nn.Local):
+        assembly.bound_to_pixels.append((place.labelled.label, before.pixels))
+
+    def step(y: Array, run: Run) -> Array:
+        if not run.observe and finite.needs_no_patches(y):
+            return finite.convolve(y, run.normals[:, own])
+        features = finite.scaled_patches(y)
+        z = finite.apply(features, run.normals[:, own])
+        if is_final:
+            run.features = features
+        elif run.observe:
+            run.observe(features, finite.bias_std, z)
+        return z
+
+    return step, Shape(pixels, width, multiple, before.kept)
+
+
 def weighted(
-    layer: nn.Dense | nn.Conv | nn.Local,
+    layer: nn.Dense | nn.Filtered,
     pixels: tuple[int, ...],
     channels: int,
     width: int,
     span: int | None,
 ) -> tuple[Weighted, tuple[int, ...]]:
     """The layer on inputs of that shape, and the pixels of its output."""
-    patches, shares = None, np.ones(1)
+    patches = None
+    shares = np.ones(1)
     if not isinstance(layer, nn.Dense):
         patches, pixels = operations.patches(layer, pixels)
         size = patches.shape[1]
         shares = np.full(size, 1 / size) if layer.filter_var is None else np.ravel(layer.filter_var)
-    positions, fan_in = math.prod(pixels), len(shares) * channels
+    positions = math.prod(pixels)
+    fan_in = len(shares) * channels
     copies = positions if isinstance(layer, nn.Local) else 1
     step = Weighted(
         weight_std=np.sqrt(shares * layer.weight_var / channels),
@@ -106,6 +170,7 @@ def weighted(
         copies=copies,
         rows=fan_in if span is None else min(fan_in, span * positions // copies),
         width=width,
+        trainable=layer.trainable,
     )
     return step, pixels
 
@@ -115,9 +180,11 @@ def _in_own_span(rows: Array) -> Any:
 
     Times normals, they have the law of the layer's pre-activations (Eq. 8), with no weights.
     """
-    xp, wide = devices.of(rows), rows.astype(np.float64, copy=False)
+    xp = devices.of(rows)
+    wide = rows.astype(np.float64, copy=False)
     gram = wide @ wide.swapaxes(-1, -2)
     diagonal = gram.reshape(*gram.shape[:-2], -1)[..., :: gram.shape[-1] + 1]
     blank = diagonal == 0
-    diagonal += _JITTER[8] * diagonal + blank
-    return (xp.linalg.cholesky(gram) * ~blank[..., None]).astype(rows.dtype, copy=False)
+    diagonal += xp.where(blank, 1, _JITTER[8] * diagonal)
+    coordinates = xp.where(blank[..., None], 0, xp.linalg.cholesky(gram))
+    return coordinates.astype(rows.dtype, copy=False)

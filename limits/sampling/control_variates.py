@@ -18,7 +18,16 @@ _FEW_ROWS = 6
 
 
 def surprises(features: Array, bias_std: float, z: Array) -> tuple[Array, Array]:
-    """Means over pixels and channels of z z' - E[z z' | f], and of z |z'| + |z| z'."""
+    """Means over pixels and channels of z z' - E[z z' | f], and of z |z'| + |z| z'.
+
+    Args:
+        features: f, (draws or 1, inputs, pixels, fan-in).
+        bias_std: The standard deviation of the layer's bias.
+        z: (draws, inputs, pixels, channels).
+
+    Returns:
+        The two means, each (draws, inputs, inputs).
+    """
     pixels = z.shape[2]
     features, z = (array.reshape(*array.shape[:2], -1) for array in (features, z))
     expected = _products(features, features) / pixels + bias_std**2
@@ -34,10 +43,18 @@ def _products(a: Array, b: Array) -> Array:
 
 
 def denoised(kernels: Array, surprises: Array) -> Array:
-    """Each draw's K_n, less its regression on the surprises."""
+    """Each draw's K_n, less its regression on the surprises.
+
+    Args:
+        kernels: (draws, rows, rows). After `keep_pixels`, an input has several rows.
+        surprises: (draws, matrices, inputs, inputs).
+    """
     result = kernels.copy()
+    rows_per_input = kernels.shape[1] // surprises.shape[2]
     for i, j in itertools.combinations_with_replacement(range(kernels.shape[1]), 2):
-        regressors = np.hstack([surprises[:, :, a, b] for a, b in sorted({(i, j), (i, i), (j, j)})])
+        left, right = i // rows_per_input, j // rows_per_input
+        pairs = sorted({(left, right), (left, left), (right, right)})
+        regressors = np.hstack([surprises[:, :, a, b] for a, b in pairs])
         result[:, i, j] = result[:, j, i] = residuals(kernels[:, i, j], regressors)
     return result
 
@@ -47,7 +64,8 @@ def residuals(target: Array, regressors: Array) -> Array:
 
     Each half of the draws uses coefficients fitted on the other half, so no bias enters.
     """
-    result, halves = target.copy(), (slice(0, None, 2), slice(1, None, 2))
+    result = target.copy()
+    halves = slice(0, None, 2), slice(1, None, 2)
     regressors = regressors / (np.abs(regressors).max(axis=0) + np.finfo(float).tiny)
     for fitted, applied in (halves, halves[::-1]):
         centred = regressors[fitted] - regressors[fitted].mean(axis=0)

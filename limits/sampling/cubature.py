@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.networks.finite import FiniteNetwork
-from widelimit.limits.networks.tangent import hidden_response
-from widelimit.limits.sampling.monte_carlo import conditional_kernels
+from widelimit.limits.networks.finite import FiniteNetwork, conditional_kernels
+from widelimit.limits.networks.tangent import FiniteTangent
 
 _POINTS_IN_A_BATCH = 1024
 
@@ -26,6 +25,7 @@ class Rule(NamedTuple):
 
 
 def degree_3(dimension: int) -> Rule:
+    """The points with one coordinate of +-sqrt(dimension)."""
     axes = np.sqrt(dimension) * np.eye(dimension)
     return Rule(np.vstack([axes, -axes]), np.full(2 * dimension, 1 / (2 * dimension)))
 
@@ -40,11 +40,21 @@ def degree_5(dimension: int) -> Rule:
     return Rule(points, np.repeat(weights, [1, 2 * dimension, 2 * len(pairs)]))
 
 
-def mean_kernels(network: FiniteNetwork, x: Array, quartic_layers: int) -> tuple[Array, Array]:
-    """The means of K_n and of the finite NTK over all the weights, each (inputs, inputs).
+def mean_kernels(
+    network: FiniteNetwork, x: Array, quartic_layers: int, nominal_width: int | None = None
+) -> tuple[Array, Array]:
+    """E K_n and E Theta_n, the means of the finite NNGP kernel and NTK over all the weights.
 
-    The first `quartic_layers` layers with weights lie side by side before a quadratic activation,
-    so the kernels are quartic in their weights together. The later layers must be linear.
+    Args:
+        network: It ends in a dense layer, and has no dropout.
+        x: The inputs, (count, *pixels, channels).
+        quartic_layers: So many of the first layers with weights lie side by side before a
+            quadratic activation, so the kernels are quartic in their weights together. The later
+            layers must be linear.
+        nominal_width: For the standard parameterisation: see `FiniteTangent`.
+
+    Returns:
+        The two means, each (rows, rows).
     """
     *sizes, readout = network.normals_by_layer
     groups = [sum(sizes[:quartic_layers]), *sizes[quartic_layers:]]
@@ -53,8 +63,10 @@ def mean_kernels(network: FiniteNetwork, x: Array, quartic_layers: int) -> tuple
     counts = [len(rule.weights) for rule in rules]
     every_point = np.indices(counts).reshape(len(rules), -1)
 
-    kernel = np.zeros((len(x), len(x)))
-    response = np.zeros_like(kernel)
+    finite_tangent = FiniteTangent(network, nominal_width)
+    size = len(x) * network.rows_per_input
+    kernel = np.zeros((size, size))
+    tangent = np.zeros((size, size))
     for start in range(0, every_point.shape[1], _POINTS_IN_A_BATCH):
         rows = every_point[:, start : start + _POINTS_IN_A_BATCH]
         chosen = [Rule(r.points[at], r.weights[at]) for r, at in zip(rules, rows, strict=True)]
@@ -64,5 +76,6 @@ def mean_kernels(network: FiniteNetwork, x: Array, quartic_layers: int) -> tuple
         direction = np.hstack([*(rule.points[:, 1::2] for rule in chosen), unused])
         kernels = conditional_kernels(network, network.forward(x, normals).features)
         kernel += np.tensordot(weights, kernels, 1)
-        response += np.tensordot(weights, hidden_response(network, x, normals, direction), 1)
-    return kernel, kernel + response
+        tangents = finite_tangent.estimates(x, normals, direction, kernels)
+        tangent += np.tensordot(weights, tangents, 1)
+    return kernel, tangent

@@ -1,5 +1,6 @@
 """Many finite networks on a few inputs, with every draw kept for statistics."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -9,12 +10,11 @@ from scipy.special import erf, ndtri
 
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.networks.finite import FiniteNetwork, conditional_kernels
 from widelimit.limits.networks.normals import Block, block_size
-from widelimit.limits.networks.tangent import hidden_response
+from widelimit.limits.networks.tangent import FiniteTangent
 from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.drawing import batches, drawn_and_run
-from widelimit.limits.sampling.monte_carlo import conditional_kernels
 
 # From a hidden layer's scaled inputs, bias scale and pre-activations to matrices, each of one size.
 Statistics: TypeAlias = Callable[[Array, float, Array], Sequence[Array]]
@@ -27,35 +27,48 @@ LAWS: dict[str, Callable[[Array], Array]] = {
 
 
 class Draws(NamedTuple):
-    kernels: Array  # K_n: (draws, inputs, inputs)
-    outputs: Array  # (draws, inputs, outputs)
+    """What is kept of each network. A row is an input or, after `keep_pixels`, a pixel of one."""
+
+    kernels: Array  # K_n: (draws, rows, rows)
+    outputs: Array  # (draws, rows, outputs)
     surprises: Array  # (draws, matrices, size, size), from each hidden layer's statistics
-    tangents: Array  # unbiased for the finite NTK: (draws, inputs, inputs), or (draws, 0, 0)
+    tangents: Array  # unbiased for the finite NTK: (draws, rows, rows), or (draws, 0, 0)
 
 
 @dataclass
 class Ensemble:
     """An endless sequence of networks, drawn as far as it is read.
 
-    With `tail_index`, the final layer's weights follow Student's t with those degrees of freedom.
-    With `law`, all weights and biases after the first layer follow that one of LAWS.
-    With `tangent`, each draw also has a random direction in its weights, for `Draws.tangents`.
-
-    With `stratified`, the first layer's units are spread evenly over their law. Each is still
-    exactly Gaussian, so with one hidden layer K_n keeps its mean and loses most of its noise. The
-    width must be a power of 2.
+    Args:
+        network: What is drawn.
+        x: The inputs, (count, *pixels, channels).
+        seed: It fixes the sequence.
+        tail_index: The final layer's weights follow Student's t with these degrees of freedom.
+        xp: The array library that the networks run on. What is kept is on the host.
+        law: All weights and biases after the first layer follow this one of LAWS.
+        statistics: What `Draws.surprises` keeps of each hidden layer.
+        tangent: Each draw also has a random direction in its weights, for `Draws.tangents`.
+        stratified: The first layer's units are spread evenly over their law. Each is still exactly
+            Gaussian, so with one hidden layer K_n keeps its mean and loses most of its noise. The
+            width must be a power of 2.
+        nominal_width: The tangents are in the standard parameterisation: see `FiniteTangent`.
     """
 
     network: FiniteNetwork
     x: Array
     seed: int
     tail_index: float | None = None
-    xp: Any = np  # where they run; what is kept is on the host
+    xp: Any = np
     law: str | None = None
     statistics: Statistics | None = control_variates.surprises
     tangent: bool = False
     stratified: bool = False
+    nominal_width: int | None = None
     _drawn: Draws | None = None
+
+    @functools.cached_property
+    def _finite_tangent(self) -> FiniteTangent:
+        return FiniteTangent(self.network, self.nominal_width)
 
     @property
     def cost(self) -> float:
@@ -66,7 +79,9 @@ class Ensemble:
         return passes * (15e-9 * network.normals + len(self.x) * each_input)
 
     def missing(self, count: int) -> int:
-        return max(count - (len(self._drawn.kernels) if self._drawn else 0), 0)
+        """How many of the first `count` networks are still to be drawn."""
+        drawn = len(self._drawn.kernels) if self._drawn else 0
+        return max(count - drawn, 0)
 
     def grow(self, count: int) -> Iterator[int]:
         """Draw until there are `count` networks, and yield the size of each new block."""
@@ -87,17 +102,16 @@ class Ensemble:
         return Draws(*(field[:count] for field in self._drawn))
 
     def _normals(self, block: Block) -> Array:
-        network, generator = self.network, block.generator()
+        network = self.network
+        generator = block.generator()
         normals = generator.standard_normal((block.draws, network.normals))
         if self.law:
-            normals[:, network.first_normals :] = LAWS[self.law](
-                normals[:, network.first_normals :]
-            )
+            later = normals[:, network.first_normals :]
+            later[...] = LAWS[self.law](later)
         if self.tail_index:
             readout = normals[:, network.normals - network.readout_normals :]
-            readout /= np.sqrt(
-                generator.chisquare(self.tail_index, readout.shape) / self.tail_index
-            )
+            chi_squared = generator.chisquare(self.tail_index, readout.shape)
+            readout /= np.sqrt(chi_squared / self.tail_index)
         if not self.tangent:
             if self.stratified:
                 self._stratify([normals], generator)
@@ -112,14 +126,20 @@ class Ensemble:
         """Give the first layer's units Sobol's points, under one random shift for each network."""
         from scipy.stats import qmc  # slow to import
 
-        count, width = self.network.first_normals, self.network.widths[0]
+        count = self.network.first_normals
+        width = self.network.widths[0]
         points = qmc.Sobol(len(parts) * count // width, scramble=False).random(width).T
         for part, own in zip(parts, np.split(points, len(parts)), strict=True):
             shifted = (own + generator.random((len(part), len(own), 1))) % 1
             part[:, :count] = ndtri(shifted).reshape(len(part), count)
 
     def _run(self, normals: Array) -> list[Draws]:
-        return list(map(self._batch, batches(normals, len(self.x) * self.network.largest_array)))
+        network = self.network
+        rows = len(self.x) * network.rows_per_input
+        values = len(self.x) * network.largest_array
+        if network.output_pixels:  # K_n may then be the largest array
+            values = max(values, rows**2)
+        return [self._batch(some) for some in batches(normals, values)]
 
     def _batch(self, normals: Array) -> Draws:
         surprises: list[Array] = []
@@ -133,6 +153,6 @@ class Ensemble:
         kernels = conditional_kernels(self.network, features)
         tangents = kernels[:, :0, :0]
         if self.tangent:
-            tangents = kernels + hidden_response(self.network, self.x, normals, direction)
+            tangents = self._finite_tangent.estimates(self.x, normals, direction, kernels)
         stacked = self.xp.stack(surprises, axis=1) if surprises else kernels[:, None, :0, :0]
         return Draws(*map(devices.on_host, (kernels, outputs, stacked, tangents)))

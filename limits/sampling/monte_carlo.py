@@ -17,7 +17,7 @@ from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import one_of
 from widelimit.kernels.support.progress import Progress
-from widelimit.limits.networks.finite import FiniteNetwork, Width, checked_outputs
+from widelimit.limits.networks.finite import Width, checked_outputs, conditional_kernels
 from widelimit.limits.networks.normals import Block, block_size
 from widelimit.limits.sampling.drawing import Drawing, batches, drawn_and_run
 
@@ -189,9 +189,3 @@ def _estimate(job: Drawing, scheduler: Scheduler, progress: bool) -> MonteCarloK
         return MonteCarloKernel(mean, job.home.full_like(mean, np.inf), job.draws)
     stderr = xp.sqrt(total.squares / (job.draws * (job.draws - 1)))
     return MonteCarloKernel(mean, job.at_home(stderr), job.draws)
-
-
-def conditional_kernels(network: FiniteNetwork, features: Array) -> Array:
-    """K_n for each draw (Eq. 15)."""
-    kernels: Array = network.bias_var + features @ features.swapaxes(1, 2)
-    return kernels

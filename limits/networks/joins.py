@@ -1,0 +1,67 @@
+"""The finite layers that join branches. `channels.py` has made their widths fit."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+
+from widelimit.kernels.model import layers as nn
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+
+
+@meaning(nn.Sum, nn.Residual)
+def add(layer: nn.Layer, place: Place) -> tuple[Step, Shape]:
+    """z -> the sum of the branches."""
+    return _unit_by_unit(operator.add, place)
+
+
+@meaning(nn.Product)
+def multiply(layer: nn.Product, place: Place) -> tuple[Step, Shape]:
+    """z -> the product of the branches."""
+    return _unit_by_unit(operator.mul, place)
+
+
+@meaning(nn.Concat)
+def concat(layer: nn.Concat, place: Place) -> tuple[Step, Shape]:
+    """z -> the branches' channels, side by side."""
+    branches, shapes = _branches(place, keeps_all=True)
+
+    def step(y: Array, run: Run) -> Array:
+        joined: Array = devices.of(y).concatenate([branch(y, run) for branch in branches], axis=3)
+        return joined
+
+    channels = sum(shape.channels for shape in shapes)
+    multiple = sum((shape.multiple for shape in shapes), Fraction(0))
+    return step, replace(shapes[0], channels=channels, multiple=multiple)
+
+
+def _unit_by_unit(combine: Callable[[Array, Array], Array], place: Place) -> tuple[Step, Shape]:
+    branches, shapes = _branches(place, keeps_all=False)
+
+    def step(y: Array, run: Run) -> Array:
+        return functools.reduce(combine, (branch(y, run) for branch in branches))
+
+    return step, shapes[0]
+
+
+def _branches(place: Place, keeps_all: bool) -> tuple[list[Step], list[Shape]]:
+    """While a branch runs, the join holds its input, and the earlier results or their total."""
+    label, layer, inner = place.labelled
+    assembly = place.assembly
+    held_outside = assembly.held
+    assembly.held += place.shape.size
+    branches: list[Step] = []
+    shapes: list[Shape] = []
+    for layers in inner:
+        assembly.most_held = max(assembly.most_held, assembly.held)
+        branch, shape = assembly.chain(layers, place.shape)
+        if keeps_all or not branches:
+            assembly.held += shape.size
+        branches.append(branch)
+        shapes.append(shape)
+    assembly.held = held_outside
+    layer.check_branches(label, [shape.pixels for shape in shapes])
+    return branches, shapes

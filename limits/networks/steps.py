@@ -1,0 +1,136 @@
+"""What a layer's finite meaning is made of, and the table that holds one for each layer.
+
+A *meaning* takes a layer and its `Place` in a network. It returns a `Step`, which is the layer's
+forward pass, and the `Shape` of what that gives. Every step acts on arrays of shape
+(draws or 1, inputs, pixels, channels), with the pixels in C order.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+from widelimit.kernels.model.layers import Labelled, Layer
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
+
+if TYPE_CHECKING:
+    from widelimit.limits.networks.weighted import Weighted
+
+# Sees a hidden layer's scaled inputs, its bias's standard deviation, and its pre-activations.
+Observer: TypeAlias = Callable[[Array, float, Array], None]
+# Sees an activation's function, and the values that it is about to act on.
+Watcher: TypeAlias = Callable[[Callable[[Array], Array], Array], None]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The shape of one input's values, at some point of the network."""
+
+    pixels: tuple[int, ...]
+    channels: int
+    multiple: Fraction = Fraction(0)  # channels over the width, unrounded; 0 before any weights
+    kept: bool = False  # each pixel is a row of the kernel
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.pixels) * self.channels
+
+    def with_pixels(self, pixels: Sequence[int]) -> "Shape":
+        """The same channels, on other pixels."""
+        return replace(self, pixels=tuple(pixels))
+
+
+@dataclass
+class Run:
+    """The state of one forward pass."""
+
+    normals: Array  # (draws, count)
+    numbers: int | Array  # of the inputs: see `FiniteNetwork.forward`
+    observe: Observer | None = None
+    watch: Watcher | None = None
+    features: Array | None = None  # what the final dense layer's normals multiplied
+
+
+Step: TypeAlias = Callable[[Array, Run], Array]
+
+
+class Place(NamedTuple):
+    """Where a layer stands in a network that is being assembled."""
+
+    labelled: Labelled
+    shape: Shape  # that reaches it
+    assembly: "Assembly"
+
+
+Meaning: TypeAlias = Callable[[Any, Place], tuple[Step, Shape]]
+_Registered = TypeVar("_Registered", bound=Meaning)
+
+MEANINGS: dict[type[Layer], Meaning] = {}
+
+
+def meaning(*kinds: type[Layer]) -> Callable[[_Registered], _Registered]:
+    """Enter a function in the table, for these classes of layer and their subclasses."""
+
+    def registered(function: _Registered) -> _Registered:
+        MEANINGS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return registered
+
+
+def _meaning_of(labelled: Labelled) -> Meaning:
+    for kind in type(labelled.layer).__mro__:
+        if kind in MEANINGS:
+            return MEANINGS[kind]
+    raise InputError(f"{labelled.label} has no meaning at finite width")
+
+
+@dataclass
+class Assembly:
+    """What the layers take from a network, and tell it, as they are put together in order."""
+
+    widths: Iterator[tuple[int, Fraction]]  # for each layer with weights: channels and multiple
+    span: int | None  # see `FiniteNetwork`
+    last: Labelled
+    rescale: "Callable[[Weighted], Weighted] | None"
+
+    normals: int = 0
+    weighted: "list[tuple[Weighted, slice]]" = field(default_factory=list)  # with their normals
+    mask_keys: list[int] = field(default_factory=list)
+    # Layers whose weights or channels depend on the pixels that reach them, with those pixels.
+    bound_to_pixels: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+
+    # Numbers of values, for one draw and one input.
+    largest_array: int = 0
+    largest_output: int = 0
+    held: int = 0  # by the joins around the present layer
+    most_held: int = 0
+
+    def chain(self, layers: Sequence[Labelled], shape: Shape) -> tuple[Step, Shape]:
+        """The layers, one after another, on values of that shape."""
+        steps: list[Step] = []
+        for labelled in layers:
+            labelled.layer.check_fits(labelled.label, shape.pixels)
+            step, shape = _meaning_of(labelled)(labelled.layer, Place(labelled, shape, self))
+            steps.append(step)
+            self.largest_output = max(self.largest_output, shape.size)
+            self.needs_array(shape.size)
+
+        def in_turn(y: Array, run: Run) -> Array:
+            for step in steps:
+                y = step(y, run)
+            return y
+
+        return in_turn, shape
+
+    def take_normals(self, count: int) -> slice:
+        """Where the next `count` standard normals lie, among a network's."""
+        self.normals += count
+        return slice(self.normals - count, self.normals)
+
+    def needs_array(self, size: int) -> None:
+        """Note that a step makes an array of so many values."""
+        self.largest_array = max(self.largest_array, size)
