@@ -11,7 +11,7 @@ import pytest
 import widelimit as wl
 from widelimit.kernels.recursion import layer_rules
 from widelimit.kernels.support.formulas import rules
-from widelimit.limits.networks import finite
+from widelimit.limits.networks import weighted
 from widelimit.limits.sampling.drawing import Drawing
 from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.novak2019.convergence_in_distribution import sampled_distance
@@ -99,12 +99,12 @@ def test_the_sampled_distance_of_a_known_law(variances):
 
 
 def test_lcns_that_share_their_weights_slip_the_control(monkeypatch):
-    weighted = finite.weighted
+    original = weighted.weighted
 
     def shared(layer, *rest):
-        return weighted(wl.Conv(**vars(layer)) if isinstance(layer, wl.Local) else layer, *rest)
+        return original(wl.Conv(**vars(layer)) if isinstance(layer, wl.Local) else layer, *rest)
 
-    monkeypatch.setattr(finite, "weighted", shared)
+    monkeypatch.setattr(weighted, "weighted", shared)
     model = wl.Network(wl.Conv([2], stride=2, bias_var=0.1), RELU, wl.Flatten(), wl.Dense())
     outcome = result_of("cnn-equals-lcn", model, normal(3, 4, 2))
     slipped = [check.name for check in outcome.findings.controls if not decide.caught(check)]

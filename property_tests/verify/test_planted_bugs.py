@@ -17,7 +17,7 @@ from widelimit.kernels.recursion import geometry
 from widelimit.kernels.runtime import gram
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.rules import k12
-from widelimit.limits.networks import finite, operations, weighted
+from widelimit.limits.networks import operations, weighted
 from widelimit.limits.sampling import drawing, ensemble, monte_carlo
 from widelimit.limits.statistics import rates
 from widelimit.verify import datasets
@@ -52,7 +52,7 @@ def finite_layer(change):
     def changed(result, *_):
         return dataclasses.replace(result[0], **change(result[0])), result[1]
 
-    return changed_result(finite, "weighted", changed)
+    return changed_result(weighted, "weighted", changed)
 
 
 def padded_a_pixel_late(sources, window, outputs):
@@ -173,7 +173,7 @@ BUGS = {
         "figure-2-corrected",
     ),
     "finite: shared LCN weights": (
-        changed_layer(finite, "weighted", shared),
+        changed_layer(weighted, "weighted", shared),
         "pooled-lcn-corrected",
     ),
     "finite: max pooling takes the mean": (
