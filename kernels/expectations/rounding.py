@@ -12,6 +12,7 @@ from widelimit.kernels.expectations.uncertainty import SQUARINGS, Uncertainty, s
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code
 from widelimit.kernels.support.formulas.lowering import lower
+from widelimit.kernels.support.formulas.rules import k12
 from widelimit.kernels.support.formulas.steps import KERNEL, Step
 
 _MOST_OCTAVES = 12  # that are examined; cancellation changes slowly from one to the next
@@ -24,7 +25,7 @@ _ALMOST_BLANK = 1e-100
 
 def spellings(form: sp.Expr) -> Iterator[sp.Expr]:
     """The form, and then a slower one that is equal to it and cancels less, if there is one."""
-    yield form
+    yield _finite_against_blank(form)
     exponents: dict[sp.Expr, sp.Expr] = {}
     respelt = form
     for term in sp.Add.make_args(form):
@@ -35,7 +36,16 @@ def spellings(form: sp.Expr) -> Iterator[sp.Expr]:
         elif isinstance(growth, sp.exp):
             exponents[factor] = growth.args[0]
     if respelt != form:
-        yield respelt
+        yield _finite_against_blank(respelt)
+
+
+@functools.lru_cache(256)
+def _finite_against_blank(form: sp.Expr) -> sp.Expr:
+    """A form may be 0/0 at a variance of 0. The covariance is 0 there, and can be put in first."""
+    at_blank = _in_floats(form, [(0, 0, 0), (0, 0, 1)], np.dtype(float))
+    if not np.isnan(at_blank).any():
+        return form
+    return sp.Piecewise((form, sp.Abs(k12) > 0), (form.subs(k12, 0), True))
 
 
 def _difference(a: sp.Expr, b: sp.Expr) -> sp.Expr:
