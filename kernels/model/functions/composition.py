@@ -4,8 +4,10 @@ import functools
 
 import sympy as sp
 
+from widelimit.kernels.model.functions import precise
 from widelimit.kernels.model.functions.activations import x
 from widelimit.kernels.model.functions.conditions import SECONDS
+from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.support.time_limit import within
 
 MAX_OPERATIONS = 200  # an expression that uses x twice doubles with each composition
@@ -17,7 +19,18 @@ def composed(outer: sp.Expr, inner: sp.Expr) -> sp.Expr | None:
     if _size(outer) + outer.count(x) * _size(inner) > MAX_OPERATIONS:
         return None
     with within(SECONDS, "compose the activations"):
-        return outer.xreplace({x: inner})
+        return _simplified(outer.xreplace({x: inner}))
+
+
+def _simplified(function: sp.Expr) -> sp.Expr:
+    """A scale-free function by its two slopes, so that a run of leaky ReLUs does not grow."""
+    if not is_scale_free(function) or precise.at(function, 0) != 0:
+        return function
+    branches = pieces(function).branches
+    below, above = branches[0] / x, branches[-1] / x
+    if below == above:
+        return above * x
+    return below * sp.Min(x, 0) + above * sp.Max(x, 0)
 
 
 def _size(function: sp.Expr) -> int:
