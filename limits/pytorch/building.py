@@ -1,41 +1,56 @@
 """From a network to a PyTorch module."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, assert_never
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_input_shape
 from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, by, shown, whole_number
-from widelimit.limits.networks import operations
+from widelimit.kernels.support.errors import InputError, by, one_of, shown, whole_number
 from widelimit.limits.networks.finite import FiniteNetwork, Width, checked_outputs
 from widelimit.limits.networks.normals import Block
-from widelimit.limits.networks.weighted import weighted
-from widelimit.limits.pytorch import activations, layers
+from widelimit.limits.pytorch.layers.forms import Place, Supply, module_at, pixels_of
 
-_Shape = tuple[tuple[int, ...], int]  # pixels and channels
-TINY = 1e-30  # keeps a blank pixel blank under layer norm
+PARAMETERIZATIONS = ("ntk", "standard")
 
 
 class NetworkModule(torch.nn.Module):
-    """`net` at a finite width. `layers` is a `Sequential`, and takes channels last."""
+    """A network at a finite width, as `to_module` builds it.
+
+    Attributes:
+        net: The network.
+        input_shape: The (*pixels, channels) that it was built for.
+        layers: A `Sequential` with a module for each layer, repeats written out. It takes
+            channels last.
+        frozen: The names of the parameters of the layers with `trainable=False`.
+    """
 
     def __init__(self, net: Network, shape: tuple[int, ...], steps: torch.nn.Sequential) -> None:
         super().__init__()
-        self.net, self.input_shape, self.layers = net, shape, steps
+        self.net = net
+        self.input_shape = shape
+        self.layers = steps
+        self.frozen = {name for name, each in self.named_parameters() if not each.requires_grad}
 
     def forward(self, x: Any) -> Any:
-        if x.shape[1:] != self.input_shape:
+        """The network's outputs.
+
+        Args:
+            x: A batch of shape (count, *pixels, channels). The pixels may have any sizes that
+                the layers allow.
+
+        Returns:
+            (count, outputs), or after `keep_pixels` (count, *pixels, outputs).
+        """
+        has_the_axes = x.ndim == 1 + len(self.input_shape)
+        if not has_the_axes or x.shape[-1] != self.input_shape[-1] or 0 in pixels_of(x):
             raise InputError(
-                f"this module takes inputs of {by(self.input_shape)}, with channels last; got a "
-                f"batch of shape {tuple(x.shape)}. If channels come first, use x.movedim(1, -1)"
+                f"this module takes inputs such as {by(self.input_shape)}, with channels last; got "
+                f"a batch of shape {tuple(x.shape)}. If channels come first, use x.movedim(1, -1)"
             )
         return self.layers(x)
 
@@ -48,22 +63,47 @@ def to_module(
     outputs: int = 1,
     seed: int | None = None,
     dtype: Any = torch.float32,
+    parameterization: str | None = None,
 ) -> NetworkModule:
-    """One random finite network, to train. It takes tensors of shape (count, *input_shape).
+    """One random finite network, to train: the first that `sample` draws from `seed`.
 
-    It is the first network that `sample` draws from `seed`, which by default comes from PyTorch's
-    generator. The parameters carry their variances, as in the papers, and every layer has a bias.
+    A layer's weights are W = sqrt(weight_var / fan-in) w and its biases B = sqrt(bias_var) b, for
+    standard normals w and b. The parameterisation says which of these are the module's
+    parameters. It changes the gradients, and not the outputs.
 
-    >>> from widelimit import Activation, Dense
-    >>> module = to_module(Network(Dense(), Activation("relu"), Dense()), [3], width=8, outputs=2)
-    >>> tuple(module(torch.ones(5, 3)).shape)
-    (5, 2)
+    Args:
+        net: Any network, even one whose kernel has no formula. The parameters of a layer with
+            `trainable=False` do not require gradients.
+        input_shape: (*pixels, channels). The module also takes other sizes of pixels, unless a
+            layer is tied to their size, as `Flatten`, `Local` and `Project` are.
+        width: One number, or one for each hidden layer, as for `sample`.
+        outputs: The width of a final dense layer.
+        seed: By default it comes from PyTorch's generator.
+        dtype: That of the parameters.
+        parameterization: With "ntk" the parameters are w and b, and with "standard" W and B. The
+            sum of products of an output's gradients then tends to `ntk` under the same
+            parameterisation, and a layer whose `bias_var` is 0 has no bias. The default is
+            "standard", except that such a layer has a bias too, which starts at 0.
+
+    Returns:
+        A module from (count, *pixels, channels) to (count, outputs). If the readout is
+        `KeepPixels`, it gives (count, *pixels, outputs), with the pixels that reach that layer.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("relu"), Dense())
+        >>> module = to_module(net, [3], width=8, outputs=2, parameterization="ntk")
+        >>> tuple(module(torch.ones(5, 3)).shape)
+        (5, 2)
     """
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InputError(f"dtype must be one such as torch.float32; got {shown(dtype)}")
+    if parameterization is not None:
+        parameterization = one_of("parameterization", parameterization, PARAMETERIZATIONS)
     seed = int(torch.randint(2**62, ())) if seed is None else whole_number("seed", seed, least=0)
     draw = Block(seed, 0, 1).generator().standard_normal
-    return built(net, as_input_shape(input_shape, net), width, outputs, draw, dtype)
+    shape = as_input_shape(input_shape, net)
+    return built(net, shape, width, outputs, draw, dtype, parameterization)
 
 
 def built(
@@ -73,73 +113,43 @@ def built(
     outputs: int,
     draw: Callable[[tuple[int, ...]], Array],
     dtype: Any,
+    parameterization: str | None = None,
 ) -> NetworkModule:
-    """The parameters are what `draw` gives, times their standard deviations."""
+    """As `to_module`, with what `draw` gives for a shape in place of standard normals."""
+    # This refuses the shapes and widths that do not fit, before any weights are drawn.
     finite = FiniteNetwork(net, shape, width, checked_outputs(outputs, net))
     hardware.require_memory(
         (8 + 2 * dtype.itemsize) * finite.normals,
         f"a module of {finite.normals:,} weights",
         "Use a smaller width",
     )
-    builder = _Builder([*finite.widths, outputs], draw, dtype)
-    return NetworkModule(net, shape, builder.chain(unrolled(net), (shape[:-1], shape[-1]))[0])
+    supply = Supply(iter([*finite.widths, outputs]), draw, dtype, parameterization)
+    steps, _ = _chain(unrolled(net), _Reaching(torch.empty(0, *shape, dtype=dtype)), supply)
+    return NetworkModule(net, shape, steps)
 
 
-class _Builder:
-    def __init__(
-        self, widths: list[int], draw: Callable[[tuple[int, ...]], Array], dtype: Any
-    ) -> None:
-        self._widths, self._draw, self._dtype = iter(widths), draw, dtype
+class _Reaching(NamedTuple):
+    """What reaches a layer. A batch of no inputs has its shape, and costs nothing to run."""
 
-    def chain(self, labelled: Sequence[Labelled], shape: _Shape) -> tuple[Any, _Shape]:
-        steps = torch.nn.Sequential()
-        for each in labelled:
-            step, shape = self._step(each, *shape)
-            steps.append(step)
-        return steps, shape
+    batch: Any
+    after_readout: bool = False
 
-    def _step(
-        self, labelled: Labelled, pixels: tuple[int, ...], channels: int
-    ) -> tuple[torch.nn.Module, _Shape]:
-        layer, same = labelled.layer, (pixels, channels)
-        match layer:
-            case nn.Dense() | nn.Conv() | nn.Local():
-                return self._weighted(layer, pixels, channels)
-            case nn.Activation():
-                return activations.module_of(layer), same
-            case nn.AvgPool() | nn.MaxPool():
-                return layers.Pool(layer, pixels), (operations.patches(layer, pixels)[1], channels)
-            case nn.LayerNorm():
-                return torch.nn.LayerNorm(channels, TINY, elementwise_affine=False), same
-            case nn.Dropout():
-                self._draw((1,))  # the normal from which `sample` makes its masks
-                return torch.nn.Dropout(layer.rate), same
-            case nn.Residual():
-                (a, shape), (b, _) = (self.chain(branch, same) for branch in labelled.branches)
-                return layers.Sum(a, b), shape
-            case nn.Flatten():
-                return torch.nn.Flatten(), ((), math.prod(pixels) * channels)
-            case nn.GlobalAvgPool() | nn.Pixel() | nn.Project():
-                weights = torch.tensor(operations.pixel_weights(layer, pixels), dtype=self._dtype)
-                return layers.Projection(weights), ((), channels)
-            case _:
-                assert_never(layer)
 
-    def _weighted(
-        self, layer: nn.Dense | nn.Conv | nn.Local, pixels: tuple[int, ...], channels: int
-    ) -> tuple[torch.nn.Module, _Shape]:
-        step, after = weighted(layer, pixels, channels, next(self._widths), None)
-        drawn = self._draw((step.copies, step.fan_in + 1, step.width))
-        drawn *= np.append(step.weight_std.repeat(channels), step.bias_std)[:, None]
-        weights, biases = (
-            torch.tensor(part, dtype=self._dtype) for part in (drawn[:, :-1], drawn[:, -1])
-        )
-        if isinstance(layer, nn.Dense):
-            module = torch.nn.Linear(channels, step.width, device="meta")  # draws nothing itself
-            module.weight = torch.nn.Parameter(weights[0].T.contiguous())
-            module.bias = torch.nn.Parameter(biases[0])
-        elif isinstance(layer, nn.Conv) and len(pixels) <= layers.NATIVE_AXES:
-            module = layers.Convolution(layer, pixels, weights[0], biases[0])
-        else:
-            module = layers.Filters(layer, pixels, weights, biases)
-        return module, (after, step.width)
+def _chain(
+    layers: Sequence[Labelled], reaching: _Reaching, supply: Supply
+) -> tuple[torch.nn.Sequential, _Reaching]:
+    """The layers' modules, and what leaves the last."""
+    steps = torch.nn.Sequential()
+    for label, layer, branches in layers:
+        chains = [_chain(branch, reaching, supply) for branch in branches]
+        batch, after_readout = reaching
+        pixels = () if after_readout else pixels_of(batch)
+        modules = tuple(module for module, _ in chains)
+        step = module_at(Place(label, layer, pixels, batch.shape[-1], modules, supply))
+        steps.append(step)
+
+        reads_out = layer.is_readout or any(end.after_readout for _, end in chains)
+        with torch.no_grad():
+            # Not through __call__, which would show the empty batch to hooks on every module.
+            reaching = _Reaching(step.forward(batch), after_readout or reads_out)
+    return steps, reaching

@@ -7,17 +7,19 @@ import numpy as np
 import torch
 
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, shown
-from widelimit.limits.pytorch import reading
 from widelimit.limits.pytorch.building import NetworkModule
-from widelimit.limits.pytorch.parameters import on_host, scales_of
+from widelimit.limits.pytorch.reading import sequential
+from widelimit.limits.pytorch.reading.parameters import on_host, scales_of
 
 Factory = Callable[[int], Any]
 
 
 class Drawn(NamedTuple):
+    """What is kept of one model."""
+
     products: Array  # the mean over units of h h', for the last hidden layer h: (inputs, inputs)
     readout: Array  # the weight_var and bias_var that the last layer's parameters have
     mean: Array  # of the outputs: (inputs,)
@@ -26,10 +28,20 @@ class Drawn(NamedTuple):
 
 
 class Models:
-    """The models of one width. Their `net` is read from them, unless it is given."""
+    """The models of one width. Their `net` is read from them, unless it is given.
+
+    Args:
+        factory: From a width to a new model.
+        width: That of all these models.
+        x: The inputs, (count, *pixels, channels).
+        net: The limit that they are held to, or None.
+    """
 
     def __init__(self, factory: Factory, width: int, x: Array, net: Network | None) -> None:
-        self._factory, self._width, self._x, self._net = factory, width, x, net
+        self._factory = factory
+        self._width = width
+        self._x = x
+        self._net = net
         self._layers: list[nn.Layer] = []
         self._drawn: list[Drawn] = []
 
@@ -43,9 +55,13 @@ class Models:
 
     @property
     def net(self) -> Network:
-        return self._net or reading.scaled(self._layers, self.drawn.variances.mean(axis=0))
+        """The network that was given, or the one read, with the draws' mean variances."""
+        if self._net:
+            return self._net
+        return sequential.with_variances(self._layers, self.drawn.variances.mean(axis=0))
 
     def draw(self, seed: int) -> None:
+        """Build one more model, with PyTorch's generator at `seed`, and run it."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             model = self._factory(self._width)
@@ -54,9 +70,14 @@ class Models:
             if isinstance(model, NetworkModule):
                 self._net = self._net or model.net
             elif not (self._net or self._layers):
-                self._layers = reading.layers_of(model, self._x.shape[1:])
+                self._layers = sequential.layers_of(model, self._x.shape[1:])
+            if self._net and keeps_pixels(self._net):
+                raise InputError(
+                    "the model must give one vector for each input, and keep_pixels gives one for "
+                    "each pixel. Use another readout, such as pixel"
+                )
             last, hidden, outputs = self._run(model)
-        variances = np.empty(0) if self._net else reading.variances(model)
+        variances = np.empty(0) if self._net else sequential.variances(model)
         moments = outputs.mean(axis=1), np.square(outputs).mean(axis=1)
         products = hidden @ hidden.T / hidden.shape[1]
         drawn = Drawn(products, np.array(scales_of(last)), *moments, variances)
@@ -75,12 +96,14 @@ class Models:
         linears = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
         if not linears:
             raise InputError("the model must end in an nn.Linear, and it has none")
-        hooks = [
-            each.register_forward_hook(lambda m, y, z: calls.append((m, y[0], z.clone())))
-            for each in linears
-        ]
+
+        def record(linear: Any, arguments: Any, output: Any) -> None:
+            calls.append((linear, arguments[0], output.clone()))  # what follows may act in place
+
+        hooks = [each.register_forward_hook(record) for each in linears]
         x = torch.tensor(self._x).to(linears[0].weight)
-        x = x if isinstance(model, NetworkModule) else x.movedim(-1, 1).contiguous()
+        if not isinstance(model, NetworkModule):
+            x = x.movedim(-1, 1).contiguous()
         try:
             with torch.no_grad():
                 outputs = model(x)
@@ -92,11 +115,18 @@ class Models:
         finally:
             for hook in hooks:
                 hook.remove()
-        for last, hidden, wanted in calls[-1:]:
-            alike = torch.is_tensor(outputs) and outputs.numel() == wanted.numel()
-            if alike and hidden.ndim == 2 and outputs.ravel().allclose(wanted.ravel(), 0, 0, True):
-                return last, on_host(hidden), on_host(wanted)
+        if calls:
+            last, hidden, of_last = calls[-1]
+            if hidden.ndim == 2 and _holds_the_values(outputs, of_last):
+                return last, on_host(hidden), on_host(of_last)
         raise InputError(
             "the model must end in an nn.Linear that acts on one vector for each input. Take off "
             "what follows it, such as a softmax"
         )
+
+
+def _holds_the_values(outputs: Any, wanted: Any) -> bool:
+    """Whether `outputs` is the tensor `wanted`, in any shape."""
+    if not torch.is_tensor(outputs) or outputs.numel() != wanted.numel():
+        return False
+    return bool(outputs.ravel().allclose(wanted.ravel(), rtol=0, atol=0, equal_nan=True))

@@ -2,6 +2,8 @@
 
 The last layer is integrated out, which makes the posterior far less stiff. The others are sampled
 as standard normals, so the prior is round and no mass matrix has to be learned.
+
+Every layer is sampled, trainable or not: that concerns gradient descent, and not Bayes' rule.
 """
 
 import math
@@ -25,19 +27,35 @@ _WATCHED = 64  # values of the network whose mixing is examined
 
 
 class Chains:
-    """`draws` networks from each of `chains` runs, which start from the prior."""
+    """`draws` networks from each of `chains` runs, which start from the prior.
+
+    Args:
+        problem: The network, its width and the training data.
+        chains: How many runs.
+        draws: How many networks each keeps.
+        warmup: How many steps each takes first, while its step size is tuned.
+        seed: For all the runs.
+        progress: Whether to show a bar.
+
+    Attributes:
+        divergences: How many of the kept steps diverged, in all the runs.
+    """
 
     def __init__(
         self, problem: Problem, chains: int, draws: int, warmup: int, seed: int, progress: bool
     ) -> None:
-        self._pyro, self._problem = extras.imported("pyro", "torch", "NUTS"), problem
+        self._pyro = extras.imported("pyro", "torch", "NUTS")
+        self._problem = problem
         shape = problem.x.shape[1:]
         # With ones for normals, the parameters are their own standard deviations.
         steps = built(problem.net, shape, problem.width, 1, np.ones, torch.float64).layers
-        self._hidden, self._readout = steps[:-1], steps.requires_grad_(False)[-1]
+        steps.requires_grad_(False)
+        self._hidden = steps[:-1]
+        self._readout = steps[-1]
         self._shapes = {name: each.shape for name, each in self._hidden.named_parameters()}
         self._sds = torch.nn.utils.parameters_to_vector(self._hidden.parameters())
-        self._x, self._y = torch.tensor(problem.x), torch.tensor(problem.y)
+        self._x = torch.tensor(problem.x)
+        self._y = torch.tensor(problem.y)
         hardware.require_memory(
             8 * chains * draws * len(self._sds),
             f"keeping {chains * draws:,} networks of {len(self._sds):,} weights",
@@ -56,9 +74,13 @@ class Chains:
     def _features(self, normals: Any, x: Any) -> Any:
         """What the last layer's standard normals multiply, its bias's too."""
         parts = (normals * self._sds).split([shape.numel() for shape in self._shapes.values()])
-        named = {n: part.view(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)}
+        named = {
+            name: part.view(shape)
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
         hidden = torch.func.functional_call(self._hidden, named, x, tie_weights=False)
-        return torch.cat([hidden * self._readout.weight, self._readout.bias.expand(len(x), 1)], 1)
+        rows = hidden.flatten(0, -2)  # after keep_pixels, one for each pixel of each input
+        return torch.cat([rows * self._readout.weight, self._readout.bias.expand(len(rows), 1)], 1)
 
     def _misfit(self, features: Any) -> Any:
         """-log N(y; 0, features features^T + noise), up to a constant, by the smaller matrix."""
@@ -68,7 +90,8 @@ class Chains:
         factor, failed = torch.linalg.cholesky_ex(gram + noise_var * torch.eye(len(gram)).double())
         right = y if wide else features.T @ y
         square = torch.linalg.solve_triangular(factor, right, upper=False).square().sum()
-        square = square if wide else (y.square().sum() - square) / noise_var  # Woodbury
+        if not wide:
+            square = (y.square().sum() - square) / noise_var  # Woodbury
         misfit = square / 2 + y.shape[1] * factor.diagonal().log().sum()
         return misfit + math.inf if failed else misfit
 
@@ -79,7 +102,8 @@ class Chains:
     def _run(self, kept: Any, warmup: int, bar: Progress) -> int:
         """Fills `kept`, and counts its divergences."""
         kernel = self._pyro.infer.NUTS(potential_fn=self._potential, adapt_mass_matrix=False)
-        kernel.initial_params = state = {"normals": torch.randn_like(self._sds)}
+        state = {"normals": torch.randn_like(self._sds)}
+        kernel.initial_params = state
         if not self._potential(state).isfinite():
             raise InputError(
                 "the likelihood is not finite for a network from the prior. Bring the inputs, "
@@ -88,7 +112,8 @@ class Chains:
         kernel.setup(warmup)
         for step in range(-warmup, len(kept)):
             state = kernel.sample(state)
-            kept[max(step, 0)] = state["normals"]
+            if step >= 0:
+                kept[step] = state["normals"]
             bar.advance(1)
         return len(kernel.diagnostics()["divergences"])
 
@@ -98,7 +123,7 @@ class Chains:
         Units can swap places, so weights say nothing. These are of the likelihood, and of the
         entries of K_n between some training inputs and their neighbours in the list.
         """
-        rows = np.unique(np.linspace(0, len(self._x) - 1, _WATCHED // 2).astype(int))
+        rows = np.unique(np.linspace(0, len(self._y) - 1, _WATCHED // 2).astype(int))
 
         def watched(normals: Any) -> Any:
             features = self._features(normals, self._x)
@@ -108,7 +133,8 @@ class Chains:
 
         values = torch.stack([torch.stack([*map(watched, chain)]) for chain in self._normals])
         values = values[..., values.amax((0, 1)) > values.amin((0, 1))]  # a blank input's are fixed
-        stats, total = self._pyro.ops.stats, float(self._normals[..., 0].numel())
+        stats = self._pyro.ops.stats
+        total = float(self._normals[..., 0].numel())
         if not values.numel():
             return 1.0, total
         r_hat = stats.split_gelman_rubin(values).nan_to_num(math.inf).max()
@@ -119,7 +145,9 @@ class Chains:
     def each(
         self, x: Array, summarise: Callable[[Array], Summary], progress: bool
     ) -> Iterator[Summary]:
-        inputs, networks = torch.tensor(x), self._normals.flatten(0, 1)
+        """A summary of each network's features on `x`, which are (1, rows, features)."""
+        inputs = torch.tensor(x)
+        networks = self._normals.flatten(0, 1)
         with Progress("finite networks", len(networks), show=progress) as bar:
             for normals in networks:
                 yield summarise(self._features(normals, inputs).numpy()[None])

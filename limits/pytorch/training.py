@@ -9,12 +9,15 @@ import numpy as np
 import torch
 
 from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 
 _LEAST_PROGRESS = 1e-4  # of the training loss
 _BATCH = 256
 
 
 class Recipe(NamedTuple):
+    """The settings of one run of Adam."""
+
     rate: float
     weight_decay: float
     batch: int
@@ -25,6 +28,7 @@ class Recipe(NamedTuple):
 
 @contextlib.contextmanager
 def using_threads(count: int) -> Iterator[None]:
+    """Let PyTorch use so many threads, within the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -34,28 +38,46 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def train(module: Any, x: Array, targets: Array, recipe: Recipe, seed: int) -> None:
-    """In place, and in float32. It stops early if the loss stalls or is not finite."""
-    inputs, wanted = (torch.tensor(a, dtype=torch.float32) for a in (x, targets))
-    adam = torch.optim.Adam(
-        module.parameters(), recipe.rate, weight_decay=recipe.weight_decay, fused=True
-    )
+    """Train in place, in float32. It stops early if the loss stalls or is not finite.
+
+    Args:
+        module: Only its parameters that require gradients change.
+        x: The inputs, (count, *pixels, channels).
+        targets: With the shape of the module's outputs.
+        recipe: The optimiser's settings.
+        seed: For the order of the inputs in each epoch.
+    """
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not trained:
+        raise InputError("there is nothing to train: no layer with weights is trainable")
+    inputs = torch.tensor(x, dtype=torch.float32)
+    wanted = torch.tensor(targets, dtype=torch.float32)
+    adam = torch.optim.Adam(trained, recipe.rate, weight_decay=recipe.weight_decay, fused=True)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
         adam, patience=recipe.slow_after - 1, threshold=_LEAST_PROGRESS, threshold_mode="abs"
     )
-    generator, left, best, stalled = np.random.default_rng(seed), recipe.steps, math.inf, 0
-    while left and stalled < recipe.stop_after:
-        batches = torch.tensor(generator.permutation(len(x))).split(recipe.batch)[:left]
-        total, left = 0.0, left - len(batches)
+    generator = np.random.default_rng(seed)
+    steps_left = recipe.steps
+    best_loss = math.inf
+    stalled_epochs = 0
+    while steps_left and stalled_epochs < recipe.stop_after:
+        batches = torch.tensor(generator.permutation(len(x))).split(recipe.batch)[:steps_left]
+        steps_left -= len(batches)
+        epoch_loss = 0.0
         for rows in batches:
             adam.zero_grad()
             loss = torch.nn.functional.mse_loss(module(inputs[rows]), wanted[rows])
             loss.backward()
             adam.step()
-            total += loss.item() * len(rows) / len(x)
-        if not math.isfinite(total):
+            epoch_loss += loss.item() * len(rows) / len(x)
+        if not math.isfinite(epoch_loss):
             return
-        plateau.step(total)
-        best, stalled = min(best, total), 0 if total < best else stalled + 1
+        plateau.step(epoch_loss)
+        if epoch_loss < best_loss:
+            best_loss = epoch_loss
+            stalled_epochs = 0
+        else:
+            stalled_epochs += 1
 
 
 def applied(module: Any, x: Array) -> Array:

@@ -9,7 +9,7 @@ from torch import nn
 
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import ACTIVATIONS, on_arrays
-from widelimit.limits.pytorch import activations, layers
+from widelimit.limits.pytorch.reading import activations
 from widelimit.torch import from_module, to_module
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
@@ -100,6 +100,7 @@ def test_a_module_trains_and_its_state_can_be_saved():
         ({"width": 10**7}, "smaller width"),
         ({"width": 4, "dtype": "float32"}, "torch.float32"),
         ({"width": 4, "seed": -1}, "seed"),
+        ({"width": 4, "parameterization": "mup"}, "ntk, standard"),
     ],
 )
 def test_bad_settings_are_named(keys, message):
@@ -172,14 +173,23 @@ def test_a_convolution_that_is_read_sees_the_pixels_that_pytorch_does(
         nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d((2, 3), 1),
         nn.AdaptiveAvgPool2d((3, None)),
+        nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        nn.AvgPool2d(2, divisor_override=1),
+        nn.AvgPool2d(3, 1, 1, count_include_pad=False, divisor_override=-5),
+        nn.Upsample(scale_factor=(2, 3)),
+        nn.Upsample((4, 11), mode="nearest-exact"),
+        nn.Upsample((20, 3), mode="bilinear"),
+        nn.UpsamplingNearest2d(scale_factor=2),
     ],
     ids=str,
 )
 def test_a_pooling_layer_that_is_read_gives_the_same_values(pool):
     x = normal(2, 9, 7, 1)
     model = nn.Sequential(nn.Conv2d(1, 1, 1), pool, nn.Flatten(), nn.Identity())
-    ours = layers.Pool(from_module(model, x.shape[1:]).layers[1], x.shape[1:-1])
-    assert_close(outputs_of(ours, x)[..., 0], outputs_of(pool, x[..., 0]), 1e-12)
+    *pooling, readout = from_module(model, x.shape[1:]).layers[1:]
+    assert readout == wl.Flatten()
+    ours = to_module(wl.Network(*pooling, wl.KeepPixels()), x.shape[1:], width=1)
+    assert_close(outputs_of(ours, x), outputs_of(pool, x[:, None, ..., 0])[:, 0, ..., None], 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -225,6 +235,15 @@ SHARED = nn.Conv1d(2, 2, 1)
         (nn.MaxPool1d(4, ceil_mode=True), "ceil_mode"),
         (nn.AdaptiveAvgPool1d(4), "does not divide"),
         (nn.LazyConv1d(2, 1), "LazyConv1d"),
+        (nn.ConvTranspose1d(2, 2, 3, 2, padding=1), "output_padding of 0.*neither valid nor same"),
+        (nn.ConvTranspose1d(3, 2, 2), "takes 3 channels, and 2 reach it"),
+        (nn.Upsample(4), "from 6 pixels to 4, it does not sample at the centres"),
+        (nn.Upsample(scale_factor=1.3, mode="linear"), "does not sample at the centres"),
+        (nn.Upsample(12, mode="linear", align_corners=True), "without align_corners"),
+        (nn.Upsample(12, mode="area"), "its mode is area"),
+        (nn.Upsample(12, mode="bilinear"), "fails on inputs with 1 pixel axes"),
+        (nn.GroupNorm(2, 2), "num_groups is 2"),
+        (nn.LayerNorm(6), "takes 6 units, and 2x6 reach it"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*forward hook")  # as a lazy module has

@@ -7,13 +7,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from scipy import integrate, stats
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import on_arrays
-from widelimit.limits.pytorch import factory, reading
+from widelimit.limits.pytorch import factory
+from widelimit.limits.pytorch.reading.modules import READERS
 from widelimit.torch import from_module, to_module
 
 from helpers import assert_close, fcn, normal
@@ -44,12 +47,14 @@ def test_every_setting_of_a_readable_module_is_known():
     read = {"kernel_size", "stride", "padding", "dilation", "padding_mode", "output_size", "p"}
     read |= {"negative_slope", "approximate", "alpha", "beta", "threshold", "min_val", "max_val"}
     read |= {"min_value", "max_value"}  # older names of the last two
+    read |= {"output_padding", "count_include_pad", "divisor_override"}
+    read |= {"size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"}
     in_parameters = {"in_features", "out_features", "in_channels", "out_channels", "bias"}
-    in_parameters |= {"elementwise_affine", "device", "dtype"}
-    checked = {"groups", "ceil_mode", "count_include_pad", "divisor_override", "return_indices"}
+    in_parameters |= {"elementwise_affine", "affine", "num_channels", "device", "dtype"}
+    checked = {"groups", "ceil_mode", "num_groups", "return_indices"}
     checked |= {"start_dim", "end_dim", "normalized_shape", "eps"}
     idle = {"inplace", "args", "kwargs"}
-    found = {name for kind in reading._KNOWN for name in inspect.signature(kind).parameters}
+    found = {name for kind in READERS for name in inspect.signature(kind).parameters}
     assert found - read - in_parameters - checked - idle == set()
 
 
@@ -216,6 +221,81 @@ def test_sizes_are_those_that_pytorch_uses():
     assert model(torch.ones(1, 1, 8, 8)).shape == (1, 1)
     first, pool, *_ = from_module(model, [8, 8, 1]).layers
     assert (first.filter, first.stride, pool.window) == ((2, 1), (2, 2), (2, 2))
+
+
+@given(
+    size=st.integers(1, 5),
+    window=st.integers(1, 4),
+    stride=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    doubles=st.booleans(),
+)
+@pytest.mark.filterwarnings("ignore:.*centred Gaussians")
+def test_a_transposed_convolution_that_is_read_has_pytorchs_kernel(
+    size, window, stride, dilation, padding, doubles
+):
+    """One linear layer's kernel is a sum over the filter's positions, which PyTorch can do."""
+    extent = (window - 1) * dilation + 1
+    extra = stride - extent + 2 * padding if doubles else 0  # to give size * stride pixels
+    assume(0 <= extra < max(stride, dilation))
+    assume((size - 1) * stride + extent + extra > 2 * padding)
+    conv = nn.ConvTranspose1d(1, window, window, stride, padding, extra, 1, False, dilation)
+    conv.weight.data = torch.eye(window, dtype=torch.float64)[None]
+    try:
+        net = from_module(nn.Sequential(conv), (size, 1))
+    except wl.InputError:
+        assert not doubles or (dilation > 1 and extra > 0)
+        return
+    assert net.layers[-1] == wl.KeepPixels()
+    x = normal(3, size, 1)
+    rows = conv(torch.tensor(x).mT).mT.detach().numpy().reshape(-1, window)
+    assert_close(wl.nngp(net, x, backend="numpy"), rows @ rows.T / window, 1e-12)
+
+
+def test_a_transposed_convolutions_fan_in_is_of_its_input_channels():
+    conv = nn.ConvTranspose2d(2, 300, 4, stride=2, padding=1, bias=False)
+    nn.init.normal_(conv.weight)
+    layer = from_module(nn.Sequential(conv), (3, 3, 2)).layers[0]
+    assert layer.weight_var == pytest.approx(2 * 16 * conv.weight.square().mean().item())
+    nn.init.uniform_(conv.weight, -1, 1)
+    with pytest.warns(wl.AccuracyWarning, match="fan-in of 8 is too small"):
+        from_module(nn.Sequential(conv, nn.ReLU()), (3, 3, 2))
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 4, 0), nn.LayerNorm([4, 5], 0)], ids=str)
+def test_a_norm_over_channels_and_pixels_is_read(norm):
+    net = from_module(nn.Sequential(gaussian(nn.Conv1d(2, 4, 1)), norm), (5, 2))
+    assert net.layers[1] == wl.LayerNorm(over="all")
+    y = torch.randn(3, 4, 5)
+    ours = to_module(net, (5, 2), width=4).layers[1]
+    torch.testing.assert_close(ours(y.mT).mT, norm(y))
+
+
+def test_a_sum_over_all_pixels_is_read_as_the_readout():
+    model = nn.Sequential(nn.AvgPool2d(3, divisor_override=1), nn.Flatten())
+    assert from_module(model, (3, 3, 2)) == wl.Network(wl.GlobalSumPool())
+
+
+def test_a_layer_is_trainable_if_its_weights_require_gradients():
+    model = model_of()
+    model[0].requires_grad_(False)
+    assert [layer.trainable for layer in from_module(model, [2]).layers[::2]] == [False, True]
+    model[0].bias.requires_grad_()
+    with pytest.warns(wl.AccuracyWarning, match="module 0 .*only one of its weight and bias"):
+        from_module(model, [2])
+
+
+def test_our_own_module_is_warned_of_once_it_is_frozen():
+    module = to_module(fcn(), [2], width=4)
+    module.layers[2].requires_grad_(False)
+    with pytest.warns(wl.AccuracyWarning, match="requires_grad has been changed.*layers.2.weight"):
+        from_module(module, [2])
+
+
+def test_a_part_of_our_own_module_is_refused():
+    with pytest.raises(wl.InputError, match="Pass that whole module"):
+        from_module(to_module(fcn(), [2], width=4, parameterization="ntk").layers, [2])
 
 
 class WithoutFloat64(torch.Tensor):

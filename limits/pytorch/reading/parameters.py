@@ -1,5 +1,6 @@
 """A layer's weights and biases: their variances, and how far they are from a Gaussian draw."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,24 +8,46 @@ import numpy as np
 import scipy
 
 from widelimit.kernels.support.arrays import Array
+from widelimit.limits.pytorch.layers.weighted import weight_and_bias
 
 _FALSE_ALARM = 1e-4  # of each test of a distribution's shape
 _FALSE_ALARM_OF_A_MEAN = 1e-6
-_FEWEST, _MOST = 20, 2**17  # values whose shape is tested
+_FEWEST = 20  # values whose shape is tested
+_MOST = 2**17
 _NEGLIGIBLE = 0.02  # a unit's skewness or excess kurtosis. That moves a kernel by about 0.3%
-_SMALLEST_GROUP, _STANDARD_ERRORS = 64, 8  # for a group of weights to have another variance
+_SMALLEST_GROUP = 64  # of weights, for it to be found to have another variance
+_STANDARD_ERRORS = 8  # by which it must then differ
 
 
 def on_host(tensor: Any) -> Array:
-    """In float64, which Apple's MPS lacks, so it is moved first."""
+    """The tensor as a float64 array. Apple's MPS lacks that dtype, so it is moved first."""
     return np.asarray(tensor.detach().cpu().double().numpy())
 
 
 def scales_of(module: Any) -> tuple[float, float]:
     """weight_var, which is the weights' mean square times the fan-in, and bias_var."""
-    weights = on_host(module.weight)
-    bias_var = 0.0 if module.bias is None else float(np.square(on_host(module.bias)).mean())
-    return float(np.square(weights).mean()) * weights[0].size, bias_var
+    weight, bias = weight_and_bias(module)
+    weight_var = float(np.square(on_host(weight)).mean()) * _fan_in(module)
+    bias_var = 0.0 if bias is None else float(np.square(on_host(bias)).mean())
+    return weight_var, bias_var
+
+
+def _is_transposed(module: Any) -> bool:
+    return bool(getattr(module, "transposed", False))
+
+
+def _fan_in(module: Any) -> int:
+    """The channels that come in, times the filter's positions."""
+    channels = module.weight.shape[0 if _is_transposed(module) else 1]
+    return int(channels * math.prod(module.weight.shape[2:]))
+
+
+def _terms_of_a_unit(module: Any) -> int:
+    """How many weights a unit sums. Most positions of a transposed filter meet only zeros."""
+    if not _is_transposed(module):
+        return _fan_in(module)
+    channels, _, *sizes = module.weight.shape
+    return int(channels * np.maximum(np.floor_divide(sizes, module.stride), 1).prod())
 
 
 def departures(module: Any, *, feeds_nonlinearity: bool) -> Iterator[str]:
@@ -33,8 +56,9 @@ def departures(module: Any, *, feeds_nonlinearity: bool) -> Iterator[str]:
     Through a linear map only means and variances reach the kernel. The shape of the distribution
     matters where a nonlinearity acts on the layer's units.
     """
-    weights, (weight_var, bias_var) = on_host(module.weight), scales_of(module)
-    fan_in = weights[0].size
+    weights = on_host(module.weight)
+    weight_var, bias_var = scales_of(module)
+    fan_in = _terms_of_a_unit(module)
     parts = [("weights", weights, weight_var, fan_in)]
     if bias_var:
         parts.append(("biases", on_host(module.bias), bias_var, 1))
@@ -70,9 +94,10 @@ def _cumulant_of_a_unit(values: Array, share: float, terms: int) -> float:
     some = values.ravel()
     if some.size > _MOST:
         some = np.random.default_rng(0).choice(some, _MOST, replace=False)
-    some, stats = some / np.sqrt(np.square(values).mean()), scipy.stats
+    some = some / np.sqrt(np.square(values).mean())
     if not some.any():  # hardly any of them is not 0
         return np.inf
+    stats = scipy.stats
     cumulants: dict[int, tuple[Any, Any]] = {
         3: (stats.skew(some), stats.skewtest(some)),
         4: (stats.kurtosis(some), stats.kurtosistest(some)),

@@ -1,41 +1,19 @@
-"""Activations as PyTorch modules, and back."""
+"""PyTorch's activations, as layers."""
 
 import math
 
 import torch
 
 from widelimit.kernels.model import layers as nn
+from widelimit.limits.pytorch.layers.pointwise import NATIVE_ACTIVATIONS
 
-# Modules pickled by earlier versions look for `Formula` here.
-from widelimit.limits.pytorch.formula import Formula
-
-# PyTorch's own keep their gradients finite where the formula as written would overflow.
-_NATIVE = {
-    "relu": torch.nn.ReLU,
-    "leaky_relu": torch.nn.LeakyReLU,
-    "gelu": torch.nn.GELU,
-    "tanh": torch.nn.Tanh,
-    "sigmoid": torch.nn.Sigmoid,
-    "softplus": torch.nn.Softplus,
-    "silu": torch.nn.SiLU,
-    "elu": torch.nn.ELU,
-    "selu": torch.nn.SELU,
-    "hard_tanh": torch.nn.Hardtanh,
-    "mish": torch.nn.Mish,
-}
-_NAMES = {module: name for name, module in _NATIVE.items()}
+_NAMES = {module: name for name, module in NATIVE_ACTIVATIONS.items()}
 _USUAL_THRESHOLD = 20  # from there on, a softplus is within 1e-10 of its argument, relatively
 READABLE = (*_NAMES, torch.nn.ReLU6)
 
 
-def module_of(layer: nn.Activation) -> torch.nn.Module:
-    if layer.name not in _NATIVE:
-        return Formula(layer)
-    return _NATIVE[layer.name](*[layer.slope] * (layer.slope is not None))
-
-
 def layer_of(module: torch.nn.Module) -> nn.Activation:
-    """For a module of one of the READABLE types."""
+    """The activation that a module of one of the `READABLE` types computes, with its settings."""
     match module:
         case torch.nn.LeakyReLU():
             return nn.Activation("leaky_relu", slope=module.negative_slope)

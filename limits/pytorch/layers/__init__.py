@@ -1,0 +1,15 @@
+"""The PyTorch form of each layer, in a file for each family. Channels come last throughout.
+
+Importing a family registers its forms.
+"""
+
+from widelimit.limits.pytorch.layers import (
+    branching,
+    normalisation,
+    pointwise,
+    pooling,
+    readouts,
+    weighted,
+)
+
+__all__ = ["branching", "normalisation", "pointwise", "pooling", "readouts", "weighted"]

@@ -1,0 +1,1 @@
+"""From a PyTorch `Sequential` to a network. The model takes channels first."""
