@@ -6,16 +6,16 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import widelimit as wl
-from widelimit import strategies
 from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import every_layer, with_layers_changed
 from widelimit.limits.pytorch import factory, training
 from widelimit.torch import from_module, to_module
+from widelimit.verify.checks import strategies
 
 from helpers import FALSE_ALARM, assert_close, fcn, normal
 
@@ -99,10 +99,13 @@ def test_a_module_is_the_sampled_network_and_is_read_back(case):
         assert np.array_equal(outputs_of(twin, x), outputs_of(module, x))
 
 
-@given(st.data(), st.sampled_from(PARAMETERIZATIONS))
-def test_the_module_of_any_network_is_the_sampled_one(data, parameterization):
-    net, x = data.draw(strategies.problems())
-    assume(not any(isinstance(layer, wl.Dropout) for layer in every_layer(net)))
+# Dropout's masks come from PyTorch's generator, so they are not those of `sample`.
+EXTRAS = [*(name for name in strategies.EXTRAS if name != "dropout"), "max_pool", "keep_pixels"]
+
+
+@given(strategies.networks_with_inputs(extras=EXTRAS), st.sampled_from(PARAMETERIZATIONS))
+def test_the_module_of_any_network_is_the_sampled_one(problem, parameterization):
+    net, x = problem
     assert_is_sampled(module_of(net, x.shape[1:], parameterization=parameterization), x)
 
 
