@@ -13,7 +13,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by, one_of, shown, whole_number
 from widelimit.limits.networks.finite import FiniteNetwork, Width, checked_outputs
 from widelimit.limits.networks.normals import Block
-from widelimit.limits.pytorch.layers.forms import Place, Supply, module_at, pixels_of
+from widelimit.limits.pytorch.layers.forms import Slot, Supply, module_at, pixels_of
 
 PARAMETERIZATIONS = ("ntk", "standard")
 
@@ -145,7 +145,7 @@ def _chain(
         batch, after_readout = reaching
         pixels = () if after_readout else pixels_of(batch)
         modules = tuple(module for module, _ in chains)
-        step = module_at(Place(label, layer, pixels, batch.shape[-1], modules, supply))
+        step = module_at(Slot(label, layer, pixels, batch.shape[-1], modules, supply))
         steps.append(step)
 
         reads_out = layer.is_readout or any(end.after_readout for _, end in chains)

@@ -221,7 +221,7 @@ SHARED = nn.Conv1d(2, 2, 1)
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.BatchNorm1d(2), r"module 1 \(BatchNorm1d\): it is not supported.*Conv, Dropout"),
+        (nn.BatchNorm1d(2), r"module 1 \(BatchNorm1d\): it is not supported.*Conv, ConvTranspose"),
         (nn.Sequential(nn.ReLU(), nn.Softmax(1)), r"module 1.1 \(Softmax\)"),
         (Doubled(), "Doubled"),
         (SHARED, "shares its weights"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from widelimit.kernels.model import layers as nn
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, form_of, pixels_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, form_of, pixels_of
 
 
 def _ends(join: LayerModule, branches: Iterable[torch.nn.Module], y: Any) -> list[Any]:
@@ -22,9 +22,9 @@ def _ends(join: LayerModule, branches: Iterable[torch.nn.Module], y: Any) -> lis
 class ResidualModule(LayerModule):
     """y -> layers(y) + shortcut(y)."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self.layers, self.shortcut = place.branches
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
+        self.layers, self.shortcut = slot.branches
 
     def forward(self, y: Any) -> Any:
         of_layers, of_shortcut = _ends(self, (self.layers, self.shortcut), y)
@@ -34,9 +34,9 @@ class ResidualModule(LayerModule):
 class JoinModule(LayerModule):
     """What the sum, the product and the concatenation share: a list of `branches`."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self.branches = torch.nn.ModuleList(place.branches)
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
+        self.branches = torch.nn.ModuleList(slot.branches)
 
 
 @form_of(nn.Sum)

@@ -1,6 +1,6 @@
 """What a layer's PyTorch form is given, and the register of those forms.
 
-A form is a function or a class that takes a `Place` and gives a module. It need not state the
+A form is a function or a class that takes a `Slot` and gives a module. It need not state the
 shape of its output, which is found by running it on an empty batch.
 """
 
@@ -23,7 +23,7 @@ class Supply(NamedTuple):
     parameterization: str | None
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     """A layer, and what reaches it from inputs of the shape that the module is built for."""
 
     label: str
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     supply: Supply
 
 
-Form: TypeAlias = Callable[[Place], torch.nn.Module]
+Form: TypeAlias = Callable[[Slot], torch.nn.Module]
 _Registered = TypeVar("_Registered", bound=Form)
 
 _FORMS: dict[type[Layer], Form] = {}
@@ -50,22 +50,22 @@ def form_of(*kinds: type[Layer]) -> Callable[[_Registered], _Registered]:
     return registered
 
 
-def module_at(place: Place) -> torch.nn.Module:
-    """The module of the layer at `place`, with its parameters drawn."""
-    for kind in type(place.layer).__mro__:
+def module_at(slot: Slot) -> torch.nn.Module:
+    """The module of the layer at `slot`, with its parameters drawn."""
+    for kind in type(slot.layer).__mro__:
         if kind in _FORMS:
-            return _FORMS[kind](place)
-    raise InputError(f"{place.label} has no PyTorch form")
+            return _FORMS[kind](slot)
+    raise InputError(f"{slot.label} has no PyTorch form")
 
 
 class LayerModule(torch.nn.Module):
     """A module that knows its layer, so as to name it when it refuses pixels of another size."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, slot: Slot) -> None:
         super().__init__()
-        self.label = place.label
-        self.layer = place.layer
-        self.pixels = place.pixels
+        self.label = slot.label
+        self.layer = slot.layer
+        self.pixels = slot.pixels
 
     def check_fits(self, y: Any) -> None:
         """Refuse a batch `y` whose pixels the layer cannot act on."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from widelimit.kernels.model import layers as nn
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, form_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, form_of
 
 TINY = 1e-30  # as the eps of a layer norm, it keeps a blank pixel blank
 
@@ -18,7 +18,7 @@ class WholeNormModule(LayerModule):
 
 
 @form_of(nn.LayerNorm)
-def _layer_norm(place: Place) -> torch.nn.Module:
-    if place.layer.over == "all" and place.pixels:
-        return WholeNormModule(place)
-    return torch.nn.LayerNorm(place.channels, TINY, elementwise_affine=False)
+def _layer_norm(slot: Slot) -> torch.nn.Module:
+    if slot.layer.over == "all" and slot.pixels:
+        return WholeNormModule(slot)
+    return torch.nn.LayerNorm(slot.channels, TINY, elementwise_affine=False)

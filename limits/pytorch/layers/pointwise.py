@@ -7,7 +7,7 @@ import torch
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.expressions import parse
 from widelimit.kernels.model.functions.overflow import Evaluator
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, form_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, form_of
 
 # PyTorch's own keep their gradients finite where the formula as written would overflow.
 NATIVE_ACTIVATIONS = {
@@ -42,8 +42,8 @@ class ExpressionModule(torch.nn.Module):
 
 
 @form_of(nn.Activation)
-def _activation(place: Place) -> torch.nn.Module:
-    layer = place.layer
+def _activation(slot: Slot) -> torch.nn.Module:
+    layer = slot.layer
     if layer.name not in NATIVE_ACTIVATIONS:
         return ExpressionModule(layer)
     if layer.slope is not None:
@@ -60,6 +60,6 @@ class ScaleModule(LayerModule):
 
 
 @form_of(nn.Dropout)
-def _dropout(place: Place) -> torch.nn.Module:
-    place.supply.draw((1,))  # the normal from which `sample` makes its masks
-    return torch.nn.Dropout(place.layer.rate)
+def _dropout(slot: Slot) -> torch.nn.Module:
+    slot.supply.draw((1,))  # the normal from which `sample` makes its masks
+    return torch.nn.Dropout(slot.layer.rate)

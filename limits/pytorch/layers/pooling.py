@@ -9,14 +9,14 @@ import torch
 
 from widelimit.kernels.model import layers as nn
 from widelimit.limits.pytorch.layers import windows
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, along, form_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, along, form_of
 
 
 class PoolModule(LayerModule):
     """What the pooling layers share: their windows."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
         self.strides = self.layer.strides
 
     def axes(self, y: Any) -> Iterator[int]:
@@ -83,7 +83,8 @@ def resized(y: Any, layer: nn.Resize) -> Any:
     positions are whole numbers, in units of 1 / 2n.
     """
     for axis, wanted in enumerate(layer.shape, 1):
-        size, unit = y.shape[axis], 2 * wanted
+        size = int(y.shape[axis])  # while PyTorch traces, it is a tensor
+        unit = 2 * wanted
         from_edge = (2 * np.arange(wanted) + 1) * size
         if layer.method == "nearest":
             y = _taken(y, axis, from_edge // unit)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from widelimit.kernels.model import layers as nn
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, form_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, form_of
 
 
 @form_of(nn.Flatten)
@@ -46,9 +46,9 @@ class PixelModule(LayerModule):
 class ProjectModule(LayerModule):
     """The sum over pixels a of h[a] y[a], for fixed weights h."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        weights = torch.tensor(self.layer.weights, dtype=place.supply.dtype)
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
+        weights = torch.tensor(self.layer.weights, dtype=slot.supply.dtype)
         self.register_buffer("weights", weights.reshape(-1, 1), persistent=False)
 
     def forward(self, y: Any) -> Any:

@@ -10,26 +10,26 @@ import torch
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.pytorch.layers import windows
-from widelimit.limits.pytorch.layers.forms import LayerModule, Place, form_of
+from widelimit.limits.pytorch.layers.forms import LayerModule, Slot, form_of
 
 _NATIVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}  # by the number of pixel axes
 
 
 def _give_parameters(
-    module: Any, place: Place, arranged: Callable[[Array], Array], bias_shape: tuple[int, ...]
+    module: Any, slot: Slot, arranged: Callable[[Array], Array], bias_shape: tuple[int, ...]
 ) -> None:
     """Draw `module.weight` and `module.bias`, and under "ntk" set the scales that multiply them.
 
     Args:
         module: It gains the parameters.
-        place: Its layer, and the supply of normals.
+        slot: Its layer, and the supply of normals.
         arranged: From (copies, fan-in, width) to the weight's own layout. The fan-in runs over
             the filter's positions, and within each over the channels.
         bias_shape: (width,), or (copies, width).
     """
-    layer, supply = place.layer, place.supply
-    weight_std = np.sqrt(_shares(layer) * layer.weight_var / place.channels)
-    weight_std = weight_std.repeat(place.channels)[None, :, None]
+    layer, supply = slot.layer, slot.supply
+    weight_std = np.sqrt(_shares(layer) * layer.weight_var / slot.channels)
+    weight_std = weight_std.repeat(slot.channels)[None, :, None]
     bias_std = math.sqrt(layer.bias_var)
 
     # The normals lie as they do in a network from `sample`, where the bias is a last row.
@@ -81,19 +81,19 @@ class NtkLinear(torch.nn.Linear):
 
 
 @form_of(nn.Dense)
-def _dense(place: Place) -> torch.nn.Module:
-    width = next(place.supply.widths)
-    kind = NtkLinear if place.supply.parameterization == "ntk" else torch.nn.Linear
-    module = kind(place.channels, width, device="meta")  # there, it draws nothing itself
-    _give_parameters(module, place, lambda weights: weights[0].T, (width,))
+def _dense(slot: Slot) -> torch.nn.Module:
+    width = next(slot.supply.widths)
+    kind = NtkLinear if slot.supply.parameterization == "ntk" else torch.nn.Linear
+    module = kind(slot.channels, width, device="meta")  # there, it draws nothing itself
+    _give_parameters(module, slot, lambda weights: weights[0].T, (width,))
     return module
 
 
 class FilterModule(LayerModule):
     """What the layers with a filter share: padding, and the filter's strides after it."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
         self.transposed = isinstance(self.layer, nn.ConvTranspose)
         self.extent = self.layer.extent
         self.dilations = self.layer.dilations
@@ -117,14 +117,14 @@ class FilterModule(LayerModule):
 class NativeFilterModule(FilterModule):
     """A shared filter, by PyTorch's own convolution. `weight` is (width, channels, *filter)."""
 
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
 
         def arranged(weights: Array) -> Array:
-            by_position = weights.reshape(*self.layer.filter, place.channels, -1)
+            by_position = weights.reshape(*self.layer.filter, slot.channels, -1)
             return np.moveaxis(by_position, (-1, -2), (0, 1))
 
-        _give_parameters(self, place, arranged, (next(place.supply.widths),))
+        _give_parameters(self, slot, arranged, (next(slot.supply.widths),))
 
     def forward(self, y: Any) -> Any:
         convolve = _NATIVE[len(self.extent)]
@@ -139,14 +139,14 @@ class PatchFilterModule(FilterModule):
     There is one copy if the filter is shared, and else one for each position of the output.
     """
 
-    def __init__(self, place: Place, *, shared: bool) -> None:
-        super().__init__(place)
+    def __init__(self, slot: Slot, *, shared: bool) -> None:
+        super().__init__(slot)
         self.shared = shared
         copies = 1
         if not shared:
-            no_inputs = torch.empty(0, *place.pixels, 1)
+            no_inputs = torch.empty(0, *slot.pixels, 1)
             copies = math.prod(self.patches(no_inputs).shape[1:-1])
-        _give_parameters(self, place, lambda weights: weights, (copies, next(place.supply.widths)))
+        _give_parameters(self, slot, lambda weights: weights, (copies, next(slot.supply.widths)))
 
     def patches(self, y: Any) -> Any:
         """The values under the filter: (count, *output pixels, fan-in)."""
@@ -170,12 +170,12 @@ class PatchFilterModule(FilterModule):
 
 
 @form_of(nn.Conv, nn.ConvTranspose)
-def _convolution(place: Place) -> torch.nn.Module:
-    if len(place.pixels) in _NATIVE:
-        return NativeFilterModule(place)
-    return PatchFilterModule(place, shared=True)
+def _convolution(slot: Slot) -> torch.nn.Module:
+    if len(slot.pixels) in _NATIVE:
+        return NativeFilterModule(slot)
+    return PatchFilterModule(slot, shared=True)
 
 
 @form_of(nn.Local)
-def _local(place: Place) -> torch.nn.Module:
-    return PatchFilterModule(place, shared=False)
+def _local(slot: Slot) -> torch.nn.Module:
+    return PatchFilterModule(slot, shared=False)

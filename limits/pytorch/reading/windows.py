@@ -119,7 +119,6 @@ def convolution(module: Any, pixels: Pixels) -> Read:
 
 def transposed_convolution(module: Any, pixels: Pixels) -> Read:
     """A `ConvTranspose1d` to `ConvTranspose3d`."""
-    require(module, padding_mode="zeros")
     axes = _axes(module, module.weight.shape[2:], pixels)
     pairs = list(zip(axes, on_axes(module.output_padding, len(pixels)), strict=True))
     after = tuple(axis.transposed_outputs(extra) for axis, extra in pairs)
