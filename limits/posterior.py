@@ -1,5 +1,6 @@
 """`finite_posterior`: what a Bayesian network of finite width predicts."""
 
+import functools
 import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -8,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_inputs, like_training
-from widelimit.kernels.model.network import Network, every_layer, unrolled
+from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import (
@@ -22,23 +22,28 @@ from widelimit.kernels.support.errors import (
 )
 from widelimit.limits.bayesian.importance import PriorDraws
 from widelimit.limits.bayesian.problem import Problem
-from widelimit.limits.networks.finite import Width, hidden_layers
+from widelimit.limits.networks.channels import Width, ends_in_dense, hidden_layers
+from widelimit.limits.networks.finite import FiniteNetwork
 
 if TYPE_CHECKING:
     from widelimit.limits.pytorch.nuts import Chains
 
 DRAWS = {"importance": 100_000, "nuts": 500}
 GROUPS = 16  # of consecutive draws, whose spread gives a prediction's standard error
-LEAST_EFFECTIVE_SIZE, LARGEST_R_HAT = 200, 1.05
+LEAST_EFFECTIVE_SIZE = 200
+LARGEST_R_HAT = 1.05
 _INPUTS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class FinitePrediction:
-    """The posterior of a finite network's output, without the noise.
+    """E f(x) and Var f(x) under a finite network's posterior, without the noise.
 
-    `mean`, its Monte Carlo error `stderr`, and `variance` are each (count,) or (count, outputs), as
-    the targets were. In classification, `labels` are the classes of the largest means.
+    Attributes:
+        mean: (count,) or (count, outputs), as the targets were.
+        variance: Of the same shape.
+        stderr: The Monte Carlo error of `mean`.
+        labels: In classification, the classes of the largest means.
     """
 
     mean: Array
@@ -54,7 +59,16 @@ class FinitePrediction:
 
 @dataclass(frozen=True, eq=False)
 class FinitePosterior:
-    """A finite Bayesian network, given training data. What its method cannot give is None."""
+    """p(weights | x, y) of a finite network, as draws. What its method cannot give is None.
+
+    Attributes:
+        method: "importance" or "nuts".
+        effective_size: How many independent draws they are worth.
+        log_evidence: log p(y | x).
+        log_evidence_stderr: Its Monte Carlo error.
+        r_hat: How far the chains disagree; 1 if they do not.
+        divergences: How many of the chains' trajectories diverged.
+    """
 
     method: str
     effective_size: float
@@ -83,7 +97,14 @@ class FinitePosterior:
         return found
 
     def predict(self, x: ArrayLike) -> FinitePrediction:
-        """Every network is run on `x`, so the time grows as draws times inputs."""
+        """The posterior of f(x). Every network is run, so the time grows as draws times inputs.
+
+        Args:
+            x: New inputs, (count, *pixels, channels), shaped like the training inputs.
+
+        Returns:
+            The mean and variance at each.
+        """
         inputs = like_training(x, "x", self._problem.x)
         groups = np.split(inputs, range(_INPUTS_AT_ONCE, len(inputs), _INPUTS_AT_ONCE))
         with hardware.using(self._threads):
@@ -91,20 +112,25 @@ class FinitePosterior:
         mean, spread, stderr = map(np.concatenate, zip(*parts, strict=True))
         if not np.isfinite(spread).all():
             raise InputError("the prediction overflows; bring the inputs and targets nearer to 1")
-        classes, shape = self._targets.classes, len(mean) if self._targets.flat else mean.shape
+        classes = self._targets.classes
+        shape = len(mean) if self._targets.flat else mean.shape
         labels = None if classes is None else classes[mean.argmax(axis=1)]
         mean, spread, stderr = (each.reshape(shape) for each in (mean, spread, stderr))
         return FinitePrediction(mean, spread, stderr, labels)
 
     def _moments(self, x: Array) -> tuple[Array, Array, Array]:
         """Of a mixture of Gaussians, with one for each network."""
-        problem, weights, done = self._problem, self._weights, 0
+        problem = self._problem
+        weights = self._weights
         groups = np.arange(len(weights)) * GROUPS // len(weights)
         sums = np.zeros((GROUPS, len(x), problem.y.shape[1]))
-        squares, both = np.zeros(sums.shape[1:]), np.concatenate([problem.x, x])
+        squares = np.zeros(sums.shape[1:])
+        both = np.concatenate([problem.x, x])
+        done = 0
         for means, variances in self._networks.each(both, problem.conditional, self._progress):
-            draws, done = slice(done, done + len(means)), done + len(means)
-            shares = weights[draws] * (groups[draws] == np.arange(GROUPS)[:, None])
+            draws = slice(done, done + len(means))
+            done = draws.stop
+            shares = np.where(groups[draws] == np.arange(GROUPS)[:, None], weights[draws], 0)
             sums += np.tensordot(shares, means, 1)
             squares += np.tensordot(weights[draws], means**2 + variances[..., None], 1)
         mean = sums.sum(axis=0)
@@ -113,11 +139,10 @@ class FinitePosterior:
         return mean, np.maximum(squares - mean**2, 0), stderr
 
     def __repr__(self) -> str:
-        found = (
-            f"log evidence {self.log_evidence:.4f} +- {self.log_evidence_stderr:.4f}"
-            if self.r_hat is None
-            else f"R-hat {self.r_hat:.3f}, {self.divergences:,} divergences"
-        )
+        if self.r_hat is None:
+            found = f"log evidence {self.log_evidence:.4f} +- {self.log_evidence_stderr:.4f}"
+        else:
+            found = f"R-hat {self.r_hat:.3f}, {self.divergences:,} divergences"
         return (
             f"Finite network's posterior on {len(self._problem.x):,} inputs, by {self.method}: "
             f"{len(self._weights):,} draws, effective size {self.effective_size:,.0f}, {found}"
@@ -141,36 +166,75 @@ def finite_posterior(
     threads: int | None = None,
     progress: bool = True,
 ) -> FinitePosterior:
-    """The network at `width`, given targets `y` at inputs `x`, as `posterior` is for the limit.
+    """p(weights | x, y), for y = f(x) + noise and a network f of finite width.
 
-    "importance" weights `draws` (100,000) networks from the prior by their likelihood. It suits a
-    handful of inputs, and gives the log evidence. "nuts" keeps `draws` (500) from each of `chains`
-    after `warmup`, and needs the extra `torch`. An `AccuracyWarning` says when not to trust either.
+    It is to a finite network what `posterior` is to the limit. An `AccuracyWarning` says when not
+    to trust it. `trainable` plays no part: every weight has its prior and its posterior.
+
+    Args:
+        net: It has a hidden layer and ends in a dense one, without dropout or `keep_pixels`.
+        x: The training inputs, (N, *pixels, channels).
+        y: Their targets, (N,) or (N, outputs).
+        width: n, as for `sample`.
+        noise_var: The noise's variance. It must be above 0.
+        seed: It fixes the draws.
+        method: "importance" weights networks from the prior by their likelihood. It suits a handful
+            of inputs, and gives the log evidence. "nuts" runs Markov chains, and needs the extra
+            `torch`.
+        draws: How many networks (100,000), or with "nuts", how many from each chain (500).
+        chains: For "nuts".
+        warmup: For "nuts", the steps that each chain takes before any is kept.
+        classify: Whether `y` holds labels.
+        threads: How many to use. By default, one for each core.
+        progress: Whether a long job shows its progress.
+
+    Returns:
+        The posterior, whose `predict` takes new inputs.
     """
-    method, seed = one_of("method", method, DRAWS), whole_number("seed", seed, least=0)
+    method = one_of("method", method, DRAWS)
+    seed = whole_number("seed", seed, least=0)
     draws = whole_number("draws", DRAWS[method] if draws is None else draws, least=GROUPS)
-    _require_bayesian(net)
-    if not (noise_var := variance("noise_var", noise_var)):
+    _require_hidden_and_final_layers(net)
+    noise_var = variance("noise_var", noise_var)
+    if not noise_var:
         raise InputError("noise_var is 0, but a finite network's likelihood needs some noise")
     inputs = as_inputs(devices.on_host(x), "x", net).astype(float)
+    _require_one_function(FiniteNetwork(net, inputs.shape[1:], width))
     targets = targets_of(y, len(inputs), classify=classify)
     problem = Problem(net, np.asarray(width, object).tolist(), inputs, targets.values, noise_var)
-    networks: PriorDraws | Chains
+    posterior = functools.partial(
+        FinitePosterior,
+        method,
+        _problem=problem,
+        _targets=targets,
+        _threads=threads,
+        _progress=progress,
+    )
+
     with hardware.using(threads):
         if method == "importance":
-            networks = PriorDraws(problem, draws, seed, progress)
-            weights, size = networks.weights, networks.effective_size
-            found = networks.log_evidence, networks.log_evidence_stderr, None, None
+            prior = PriorDraws(problem, draws, seed, progress)
+            result = posterior(
+                prior.effective_size,
+                _networks=prior,
+                _weights=prior.weights,
+                log_evidence=prior.log_evidence,
+                log_evidence_stderr=prior.log_evidence_stderr,
+            )
         else:
             from widelimit.limits.pytorch import nuts  # PyTorch is an extra
 
-            chains, warmup = whole_number("chains", chains, least=2), whole_number("warmup", warmup)
-            networks = nuts.Chains(problem, chains, draws, warmup, seed, progress)
-            weights, (r_hat, size) = np.full(chains * draws, 1 / chains / draws), networks.mixing()
-            found = None, None, r_hat, networks.divergences  # type: ignore[assignment]
-    result = FinitePosterior(
-        method, size, problem, targets, networks, weights, threads, progress, *found
-    )
+            chains = whole_number("chains", chains, least=2)
+            warmup = whole_number("warmup", warmup)
+            run = nuts.Chains(problem, chains, draws, warmup, seed, progress)
+            r_hat, effective_size = run.mixing()
+            result = posterior(
+                effective_size,
+                _networks=run,
+                _weights=np.full(chains * draws, 1 / chains / draws),
+                r_hat=r_hat,
+                divergences=run.divergences,
+            )
     if result.doubts:
         advice = "method='nuts'" if method == "importance" else "a longer warmup"
         warnings.warn(
@@ -182,10 +246,19 @@ def finite_posterior(
     return result
 
 
-def _require_bayesian(net: Network) -> None:
-    if not isinstance(unrolled(net)[-1].layer, nn.Dense):
+def _require_hidden_and_final_layers(net: Network) -> None:
+    if not ends_in_dense(net):
         raise InputError("a finite posterior needs a network that ends in a dense layer; add one")
     if not hidden_layers(net):
         raise InputError("the network has no hidden layer, so it is its GP; use posterior")
-    if any(isinstance(layer, nn.Dropout) for layer in every_layer(net)):
+
+
+def _require_one_function(network: FiniteNetwork) -> None:
+    """The weights alone must fix one vector of outputs for each input."""
+    if network.output_pixels:
+        raise InputError(
+            "a finite posterior has one row for each input, so it cannot take keep_pixels. Use "
+            "another readout, or posterior"
+        )
+    if network.mask_keys:
         raise InputError("a finite posterior is over weights, so it cannot take dropout; remove it")

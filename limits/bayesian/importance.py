@@ -17,7 +17,16 @@ MAX_INPUTS = 256
 
 
 class PriorDraws:
-    """The networks are not kept: the seed gives them again for each prediction."""
+    """Networks from the prior, each with a weight in proportion to p(y | x, its hidden layers).
+
+    The networks are not kept: the seed gives them again for each prediction.
+
+    Attributes:
+        weights: (draws,), which sum to 1.
+        effective_size: 1 / the sum of their squares.
+        log_evidence: The logarithm of the mean likelihood.
+        log_evidence_stderr: Its standard error.
+    """
 
     def __init__(self, problem: Problem, draws: int, seed: int, progress: bool) -> None:
         if len(problem.x) > MAX_INPUTS:
@@ -25,7 +34,9 @@ class PriorDraws:
                 f"x has {len(problem.x):,} inputs, and the limit for reweighted prior draws is "
                 f"{MAX_INPUTS}. Use method='nuts'"
             )
-        self._problem, self._draws, self._seed = problem, draws, seed
+        self._problem = problem
+        self._draws = draws
+        self._seed = seed
         logs = np.concatenate([*self.each(problem.x, problem.log_likelihood, progress)])
         if not np.isfinite(logs.max()):
             raise InputError(
@@ -41,6 +52,7 @@ class PriorDraws:
     def each(
         self, x: Array, summarise: Callable[[Array], Summary], progress: bool
     ) -> Iterator[Summary]:
+        """`summarise` of the networks' features on `x`, a few networks at a time, in order."""
         net, width = self._problem.net, self._problem.width
         job = Drawing(net, x, width, 1, self._draws, self._seed, False, "numpy", "float64")
         values = len(x) * (job.network.features + len(self._problem.x) + self._problem.y.shape[1])

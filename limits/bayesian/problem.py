@@ -16,6 +16,8 @@ from widelimit.limits.networks.finite import Width
 
 
 class Problem(NamedTuple):
+    """y = f(x) + noise, where f is `net` at `width`."""
+
     net: Network
     width: Width
     x: Array
@@ -24,14 +26,23 @@ class Problem(NamedTuple):
 
     def log_likelihood(self, features: Array) -> Array:
         """log N(y; 0, K_n + noise) for each draw."""
-        factor, (count, outputs) = self._factor(features), self.y.shape
+        factor = self._factor(features)
+        count, outputs = self.y.shape
         determinant = 2 * np.log(factor.diagonal(axis1=1, axis2=2)).sum(axis=1)
         square = np.square(np.linalg.solve(factor, self.y)).sum(axis=(1, 2))
         return np.asarray(-(square + outputs * (determinant + count * math.log(2 * math.pi))) / 2)
 
     def conditional(self, features: Array) -> tuple[Array, Array]:
-        """Eq. 23 and 24 with each K_n, at the inputs that follow the training inputs."""
-        old, new, y = features[:, : len(self.y)], features[:, len(self.y) :], self.y
+        """The posterior mean and variance under each K_n (Eq. 23 and 24).
+
+        Args:
+            features: Those of the training inputs, and then those of the new ones.
+
+        Returns:
+            The means (draws, new inputs, outputs), and the variances (draws, new inputs).
+        """
+        y = self.y
+        old, new = features[:, : len(y)], features[:, len(y) :]
         if old.shape[1] > old.shape[2]:  # the part of y outside the features' span says nothing
             basis, old = np.linalg.qr(old)
             y = basis.swapaxes(1, 2) @ y

@@ -65,6 +65,7 @@ class FiniteNetwork:
         normals: How many standard normals make one network.
         weighted: Each layer with weights, and where its normals lie.
         mask_keys: Where each dropout's key lies among the normals.
+        masked_units: How many units of one input each dropout acts on.
         readout: The final dense layer, if there is one.
         output_pixels: The pixel axes that `keep_pixels` keeps, or ().
         largest_array: The most values in any array, for one draw and one input.
@@ -95,6 +96,7 @@ class FiniteNetwork:
         self.normals = assembly.normals
         self.weighted = assembly.weighted
         self.mask_keys = assembly.mask_keys
+        self.masked_units = assembly.masked_units
         self.readout = self.weighted[-1][0] if ends_in_dense(network) else None
         self.outputs = shape.channels
         self.output_pixels = shape.pixels

@@ -38,6 +38,7 @@ def dropout(layer: nn.Dropout, place: Place) -> tuple[Step, Shape]:
     """z -> z / (1 - rate) or else 0, by a mask that one of the network's normals is the key to."""
     key = place.assembly.take_normals(1)
     place.assembly.mask_keys.append(key.start)
+    place.assembly.masked_units.append(place.shape.size)
 
     def step(y: Array, run: Run) -> Array:
         kept = uniforms(run.normals[:, key], _unit_numbers(y, run.numbers)) >= layer.rate

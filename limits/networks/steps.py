@@ -100,6 +100,7 @@ class Assembly:
     normals: int = 0
     weighted: "list[tuple[Weighted, slice]]" = field(default_factory=list)  # with their normals
     mask_keys: list[int] = field(default_factory=list)
+    masked_units: list[int] = field(default_factory=list)
     # Layers whose weights or channels depend on the pixels that reach them, with those pixels.
     bound_to_pixels: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
 

@@ -1,15 +1,13 @@
 """Draw finite networks in blocks and run them in batches, within the memory that is free."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels.model.inputs import as_inputs, real_type
-from widelimit.kernels.model.layers import Dropout
-from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.model.inputs import as_inputs, by_shape, is_ragged, real_type
+from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
@@ -20,7 +18,8 @@ from widelimit.limits.networks.normals import Block, block_size
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
-_ARRAYS_IN_A_PRODUCT, _ARRAYS_IN_AN_ACTIVATION = 4, 6  # that are alive at once
+_ARRAYS_IN_A_PRODUCT = 4  # that are alive at once
+_ARRAYS_IN_AN_ACTIVATION = 6
 
 
 def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
@@ -33,7 +32,9 @@ def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]
 def runs_on(backend: str, x: object = None) -> Any:
     """Small networks are bound by drawing normals, so "auto" leaves them where the inputs are."""
     named = one_of("backend", backend, devices.BACKENDS)
-    return devices.of(x) if named == "auto" else devices.for_backend(devices.resolve(named, x))
+    if named == "auto":
+        return devices.of(x)
+    return devices.for_backend(devices.resolve(named, x))
 
 
 def drawn_and_run(
@@ -54,8 +55,39 @@ def drawn_and_run(
     return map(quietly, hardware.in_parallel(draw, blocks, threads))
 
 
+class _SameShape(NamedTuple):
+    """The inputs of one shape, and the network on that shape."""
+
+    indices: Array  # among all the inputs
+    x: Array
+    network: FiniteNetwork
+
+    def bytes_in_a_batch(self, draws: int, itemsize: int) -> int:
+        """The arrays of the forward pass that are alive at once."""
+        network = self.network
+        count = len(self.x)
+        largest = network.largest_array
+        inputs = min(max(network.normals // largest, 1), count) if network.explicit else count
+        batch = max(inputs * largest, min(VALUES_IN_A_BATCH, draws * count * largest))
+        # An activation or a mask has more arrays alive than a product, but no patches.
+        pointwise = _ARRAYS_IN_AN_ACTIVATION * batch * network.largest_output // largest
+        held = batch * network.most_held // largest
+        masks = 4 * pointwise if network.mask_keys else 0  # they are made of 64-bit integers
+        return itemsize * (held + max(_ARRAYS_IN_A_PRODUCT * batch, pointwise)) + masks
+
+
 class Drawing:
-    """The checked arguments of `sample`, `monte_carlo` or `RandomNetworks`."""
+    """The checked arguments of `sample`, `monte_carlo` or `RandomNetworks`.
+
+    The arguments are those of `sample`. With `from_ragged`, the inputs are part of a list whose
+    shapes differ, even if their own do not, and they take the dropout masks of such a list.
+
+    Attributes:
+        network: The network on the first input's shape. Those on the others have the same weights.
+        rows: The number of inputs or, after `keep_pixels`, of all their pixels.
+        xp: The array library that the networks run on.
+        home: That of the inputs as they were given, and of the results.
+    """
 
     @full_gpu.explained()
     def __init__(
@@ -69,24 +101,42 @@ class Drawing:
         weight_free: bool,
         backend: str,
         dtype: DTypeLike,
+        *,
+        from_ragged: bool = False,
     ) -> None:
-        self.home, self.xp, self.dtype = devices.of(x), runs_on(backend, x), real_type(dtype)
-        self.x: Array = self.xp.asarray(as_inputs(x, "x", net))
-        self.draws, self.seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
+        self.home = devices.of(x)
+        self.xp = runs_on(backend, x)
+        self.dtype = real_type(dtype)
+        inputs = as_inputs(x, "x", net, ragged=True)
+        self.x: Array = inputs if is_ragged(inputs) else self.xp.asarray(inputs)
+        self.ragged = from_ragged or is_ragged(inputs)
+        self.draws = whole_number("draws", draws)
+        self.seed = whole_number("seed", seed, least=0)
+        if weight_free and self.ragged:
+            raise InputError(
+                "weight_free needs inputs of one shape, and those of x differ; leave it out"
+            )
+
         span = len(self.x) if weight_free else None
-        self.network = FiniteNetwork(net, self.x.shape[1:], width, outputs, span)
+        self._groups: list[_SameShape] = []
+        for indices, group in by_shape(self.x):
+            network = FiniteNetwork(net, group.shape[1:], width, outputs, span)
+            self._groups.append(_SameShape(indices, self.xp.asarray(group), network))
+            self._groups[0].network.require_same_weights(network)
+        self.network = self._groups[0].network
+        self.rows = sum(len(group.x) * group.network.rows_per_input for group in self._groups)
         self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
-        self._has_dropout = any(isinstance(layer, Dropout) for layer in every_layer(net))
         self._require_end()
 
     def _require_end(self) -> None:
-        network = self.network
-        each = network.normals + len(self.x) * (network.largest_array + network.products // 16)
+        each = self.network.normals
+        for _, x, network in self._groups:
+            each += len(x) * (network.largest_array + network.products // 16)
         if self.draws * each > hardware.MAX_WORK:
             raise InputError(
-                f"running {shown(self.draws)} networks of {network.normals:,} weights on these "
-                f"inputs takes more than the limit of {hardware.MAX_WORK:.1e} operations. Use a "
-                "smaller width, or fewer inputs or draws"
+                f"running {shown(self.draws)} networks of {self.network.normals:,} weights on "
+                f"these inputs takes more than the limit of {hardware.MAX_WORK:.1e} operations. "
+                "Use a smaller width, or fewer inputs or draws"
             )
 
     @property
@@ -95,18 +145,48 @@ class Drawing:
         return self._settings[0], devices.on_host(self.x), *self._settings[1:]
 
     def forward(self, normals: Array, field: str, first: int = 0) -> Any:
-        """One field of the forward pass, in batches. The inputs are numbered from `first`."""
-        network, x, first_draw = self.network, self.x, 0
-        result = self.xp.empty((len(normals), len(x), getattr(network, field)), self.dtype)
+        """One field of the forward pass, in batches.
+
+        Args:
+            normals: The networks, (draws, normals).
+            field: "features" or "outputs".
+            first: The number of the first input.
+
+        Returns:
+            An array (draws, rows, features or outputs).
+        """
+        if len(self._groups) == 1:
+            return self._forward(self._groups[0], normals, field, first)
+        row_counts = np.empty(len(self.x), int)
+        for group in self._groups:
+            row_counts[group.indices] = group.network.rows_per_input
+        first_rows = np.cumsum(row_counts) - row_counts
+        result = self.xp.empty((len(normals), self.rows, getattr(self.network, field)), self.dtype)
+        for group in self._groups:
+            rows = first_rows[group.indices, None] + np.arange(group.network.rows_per_input)
+            result[:, self.xp.asarray(rows.ravel())] = self._forward(group, normals, field, first)
+        return result
+
+    def _forward(self, group: _SameShape, normals: Array, field: str, first: int) -> Any:
+        indices, x, network = group
+        per_input = network.rows_per_input
+        shape = len(normals), len(x) * per_input, getattr(network, field)
+        result = self.xp.empty(shape, self.dtype)
+        parts = [x]
+        if network.explicit:  # a batch as large as the weights repays reading them
+            parts = list(batches(x, network.largest_array, network.normals))
+
+        first_draw = 0
         for some in batches(normals, len(x) * network.largest_array):
-            rows, first_input = result[first_draw : first_draw + len(some)], 0
-            # A batch as large as the weights repays reading them.
-            parts = batches(x, network.largest_array, network.normals) if network.explicit else [x]
+            draws = slice(first_draw, first_draw + len(some))
+            start = 0
             for inputs in parts:
-                values = getattr(network.forward(inputs, some, first=first + first_input), field)
-                rows[:, first_input : first_input + len(inputs)] = values
-                first_input += len(inputs)
-            first_draw += len(some)
+                stop = start + len(inputs)
+                numbers = first + indices[start:stop] if self.ragged else first + start
+                values = getattr(network.forward(inputs, some, first=numbers), field)
+                result[draws, start * per_input : stop * per_input] = values
+                start = stop
+            first_draw = draws.stop
         return result
 
     def blocks(
@@ -117,10 +197,8 @@ class Drawing:
         progress: bool,
     ) -> Iterator[Summary]:
         """`run` on each block of networks, in order. Refuses at once what cannot fit."""
-        threads, size = (
-            self.threads(values_per_thread, values_kept),
-            block_size(self.network.normals),
-        )
+        threads = self.threads(values_per_thread, values_kept)
+        size = block_size(self.network.normals)
 
         def results() -> Iterator[Summary]:
             with Progress("finite networks", self.draws, show=progress) as bar:
@@ -132,14 +210,15 @@ class Drawing:
 
     def threads(self, values_per_thread: int, values_kept: int) -> int:
         """As many as memory allows. The values are the caller's own, in float64."""
-        kept, per_thread = 8 * values_kept, 8 * values_per_thread + self.bytes_in_a_block()
+        kept = 8 * values_kept
+        per_thread = 8 * values_per_thread + self.bytes_in_a_block()
         threads = min(hardware.cores(), self.block_count)
         if self.xp is np and kept + threads * per_thread <= hardware.FEW_BYTES:
             return threads
         for xp in dict.fromkeys((np, self.xp)):
             devices.require_memory(
                 xp,
-                kept * (xp is self.home) + per_thread,
+                kept + per_thread if xp is self.home else per_thread,
                 f"drawing networks of {self.network.normals:,} weights on these inputs",
                 "Use a smaller width, or fewer inputs or draws",
             )
@@ -148,30 +227,28 @@ class Drawing:
 
     def bytes_in_a_block(self) -> int:
         """Its normals, and the arrays of one batch of the forward pass."""
-        network, count = self.network, len(self.x)
-        draws, largest = min(block_size(network.normals), self.draws), network.largest_array
-        inputs = min(max(network.normals // largest, 1), count) if network.explicit else count
-        batch = max(inputs * largest, min(VALUES_IN_A_BATCH, draws * count * largest))
-        # An activation or a mask has more arrays alive than a product, but no patches.
-        units = math.prod(self.x.shape[1:-1]) * max(network.widths, default=self.x.shape[-1])
-        pointwise = _ARRAYS_IN_AN_ACTIVATION * batch * min(units, largest) // largest
-        reals = draws * network.normals + max(_ARRAYS_IN_A_PRODUCT * batch, pointwise)
-        masks = 4 * pointwise if self._has_dropout else 0  # they are made of 64-bit integers
-        return self.dtype.itemsize * reals + masks
+        draws = min(block_size(self.network.normals), self.draws)
+        itemsize = self.dtype.itemsize
+        batch = max(group.bytes_in_a_batch(draws, itemsize) for group in self._groups)
+        return itemsize * draws * self.network.normals + batch
 
     @property
     def block_count(self) -> int:
+        """How many blocks the draws come in."""
         return -(-self.draws // block_size(self.network.normals))
 
     def every_block(self, first: int = 0, step: int = 1) -> Iterator[Block]:
+        """The blocks whose numbers are first, first + step and so on."""
         size = block_size(self.network.normals)
         for number in range(first, self.block_count, step):
             yield Block(self.seed, number, min(size, self.draws - number * size))
 
     def draw(self, block: Block) -> Array:
+        """The block's networks, as (draws, normals) on the host."""
         return block.normals(self.network.normals, self.dtype)
 
     def at_home(self, values: Array) -> Any:
+        """The values, where the inputs were given. Refuses them if they have overflowed."""
         if not self.xp.isfinite(values).all():
             raise InputError(
                 f"the finite networks overflow {self.dtype}. Bring the inputs and variances nearer "

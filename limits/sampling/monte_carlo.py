@@ -15,21 +15,27 @@ from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import one_of
+from widelimit.kernels.support.errors import InputError, one_of
 from widelimit.kernels.support.progress import Progress
+from widelimit.limits.networks.channels import rounded_concat, width_step
 from widelimit.limits.networks.finite import Width, checked_outputs, conditional_kernels
 from widelimit.limits.networks.normals import Block, block_size
 from widelimit.limits.sampling.drawing import Drawing, batches, drawn_and_run
 
-_TASKS, _VALUES_FROM_A_TASK = 256, 2**22  # on a cluster
+_TASKS = 256  # on a cluster
+_VALUES_FROM_A_TASK = 2**22
 _OTHER_STREAM = 2**160  # beyond the seeds that people choose
 
 
 @dataclass(frozen=True, eq=False)
 class MonteCarloKernel:
-    """The mean of K_n over `draws` networks, and its standard error, each of shape (N, N).
+    """The mean of K_n over M networks (Eq. 21), as `monte_carlo` gives it.
 
-    The standard error leaves out the O(1/n) bias of finite width. With one draw it is infinite.
+    Attributes:
+        mean: (N, N) for N inputs, or (N P, N P) if the network keeps P pixels of each.
+        stderr: Its standard error, which leaves out the O(1/n) bias of finite width. With one draw
+            it is infinite.
+        draws: M.
     """
 
     mean: Array
@@ -58,29 +64,50 @@ def sample(
     threads: int | None = None,
     progress: bool = True,
 ) -> Array:
-    """The outputs of `draws` random finite networks, with shape (draws, N, outputs).
+    """f(x), for each of M random finite networks f (Eq. 1).
 
-    `width` is one number, or one for each hidden layer. `outputs` is the width of the final dense
-    layer; a network without one returns its last activations. The same seed and dtype give the same
-    networks for any inputs of one shape, on any back end.
+    The same seed and dtype give the same networks for any inputs of one shape, on any back end.
 
-    `weight_free` draws wide layers from their covariance on these inputs. The law is the same, and
-    it is far faster on few pixels, but the networks then depend on the inputs. They run on a GPU if
-    `backend` is "cupy" or `x` is a CuPy array, and the result lies where `x` does.
+    Args:
+        net: The network. Its limit need not have a formula.
+        x: The inputs, (N, *pixels, channels), or a list of N inputs whose pixels differ. The same
+            weights act on all of them.
+        width: n, the channels of a hidden layer; a branch that a join needs wider or narrower is
+            made so. Or a list, with a number for each layer with weights but a final dense one.
+        draws: M.
+        seed: It fixes the networks.
+        outputs: The width of the final dense layer. A network without one gives its last values.
+        weight_free: Draw wide layers from their covariance on these inputs. The law is the same,
+            and it is far faster on few pixels, but the networks then depend on the inputs. Those
+            must have one shape.
+        backend: The networks run on a GPU if it is "cupy", or if `x` is a CuPy array.
+        dtype: "float64" or "float32".
+        threads: How many to use. By default, one for each core.
+        progress: Whether a long job shows its progress.
+
+    Returns:
+        An array (M, N, outputs), which lies where `x` does. If the network keeps P pixels of each
+        input, it is (M, N P, outputs), with the pixels in C order.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("relu"), Dense())
+        >>> sample(net, [[1.0, 0.0], [0.6, 0.8]], width=64, draws=100, seed=0).shape
+        (100, 2, 1)
     """
     outputs = checked_outputs(outputs, net)
     job = Drawing(net, x, width, outputs, draws, seed, weight_free, backend, dtype)
-    network, count = job.network, len(job.x)
+    network = job.network
 
     def run(normals: Array) -> Any:
         return job.at_home(job.forward(normals, "outputs"))
 
     with hardware.using(threads):
         # A thread has one block's outputs under way, and up to two that wait their turn.
-        each = count * network.outputs
+        each = job.rows * network.outputs
         waiting = min(3 * block_size(network.normals), job.draws) * each
         blocks = job.blocks(run, waiting, job.draws * each, progress)
-        result: Array = job.home.empty((job.draws, count, network.outputs), job.dtype)
+        result: Array = job.home.empty((job.draws, job.rows, network.outputs), job.dtype)
         done = 0
         for values in blocks:
             result[done : done + len(values)] = values
@@ -95,7 +122,8 @@ class _Moments(NamedTuple):
 
     def merged(self, other: "_Moments") -> "_Moments":
         """Chan, Golub and LeVeque's update, which does not cancel as sums of squares do."""
-        draws, gap = self.draws + other.draws, other.mean - self.mean
+        draws = self.draws + other.draws
+        gap = other.mean - self.mean
         squares = self.squares + other.squares + gap**2 * (self.draws * other.draws / draws)
         return _Moments(draws, self.mean + gap * (other.draws / draws), squares)
 
@@ -115,40 +143,81 @@ def monte_carlo(
     threads: int | None = None,
     progress: bool = True,
 ) -> MonteCarloKernel:
-    """Estimate `nngp(net, x)` from `draws` random finite networks (Eq. 21).
+    """(1/M) sum_m K_n^m(x, x'), which estimates `nngp(net, x)` from M finite networks (Eq. 21).
 
     One network's kernel K_n is the covariance of its output given its last hidden activations.
-    The arguments are those of `sample`. Whatever the networks' dtype, the averages are float64.
-    With `scheduler`, a Dask cluster's address or client, its workers draw the same networks.
+    Whatever the networks' dtype, the averages are float64.
 
-    `remove_bias` leaves an error of O(1/n^2). "theory" (or True) subtracts the bias that
-    `finite_width` predicts. "extrapolation" works for every network and size: it draws as many
-    networks again at twice the width, and its standard error is about 1.7 times as large.
+    Args:
+        net: The network. Its limit need not have a formula.
+        x: The inputs, (N, *pixels, channels), or a list of N inputs whose pixels differ.
+        width: n, as for `sample`.
+        draws: M.
+        seed: It fixes the networks, which are those of `sample`.
+        remove_bias: Leave an error of O(1/n^2), and not O(1/n). "theory" (or True) subtracts the
+            bias that `finite_width` predicts. "extrapolation" works for every network and size: it
+            draws as many networks again at twice the width, and its standard error is about 1.7
+            times as large.
+        weight_free: As for `sample`.
+        backend: As for `sample`.
+        dtype: As for `sample`.
+        scheduler: A Dask cluster's address or client. Its workers draw the same networks.
+        threads: As for `sample`.
+        progress: As for `sample`.
+
+    Returns:
+        The estimate and its standard error, each (N, N), or (N P, N P) if the network keeps P
+        pixels of each input.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
+        >>> found = monte_carlo(net, [[1.0]], width=256, draws=400, seed=0)
+        >>> print(found.mean.round(1))
+        [[1.]]
     """
-    method = "theory" if remove_bias is True else remove_bias
-    method = method is not False and one_of("remove_bias", method, ("theory", "extrapolation"))
+    method = _bias_removal(remove_bias)
     job = Drawing(net, x, width, 1, draws, seed, weight_free, backend, dtype)
+    widths = job.network.widths
     with hardware.using(threads):
         if method == "theory":
-            widths = job.network.widths
             bias = finite_width(net, x, relative_widths=widths, progress=progress).bias
             found = _estimate(job, scheduler, progress)
             return replace(found, mean=found.mean - job.home.asarray(bias))
         if method == "extrapolation":
-            doubled, other_seed = [2 * n for n in job.network.widths], job.seed + _OTHER_STREAM
+            _require_exact_shares(net, widths)
+            doubled = [2 * each for each in widths]
+            other_seed = job.seed + _OTHER_STREAM
             twice = Drawing(net, x, doubled, 1, draws, other_seed, weight_free, backend, dtype)
-            wide, narrow = (
-                _estimate(twice, scheduler, progress),
-                _estimate(job, scheduler, progress),
-            )
+            wide = _estimate(twice, scheduler, progress)
+            narrow = _estimate(job, scheduler, progress)
             stderr = job.home.hypot(2 * wide.stderr, narrow.stderr)
             return MonteCarloKernel(2 * wide.mean - narrow.mean, stderr, 2 * job.draws)
         return _estimate(job, scheduler, progress)
 
 
+def _bias_removal(remove_bias: bool | str) -> str | None:
+    if remove_bias is False:
+        return None
+    if remove_bias is True:
+        return "theory"
+    return one_of("remove_bias", remove_bias, ("theory", "extrapolation"))
+
+
+def _require_exact_shares(net: Network, widths: list[int]) -> None:
+    """Rounded shares are an error of O(1/n) that doubling every width leaves as it is."""
+    label = rounded_concat(net, widths)
+    if label:
+        raise InputError(
+            f"{label}: at this width its channels are rounded, which adds a bias that "
+            f"extrapolation cannot remove. Use a width that is a multiple of {width_step(net):,}"
+        )
+
+
 def _moments(job: Drawing, normals: Array) -> _Moments:
-    network, count, total = job.network, len(job.x), None
-    for batch in batches(normals, count * max(count, network.features)):
+    network = job.network
+    total = None
+    for batch in batches(normals, job.rows * max(job.rows, network.features)):
         kernels = conditional_kernels(network, job.forward(batch, "features"))
         mean = kernels.mean(axis=0, dtype=np.float64)
         moments = _Moments(len(batch), mean, job.xp.square(kernels - mean).sum(axis=0))
@@ -165,9 +234,9 @@ def _moments_on_a_worker(arguments: tuple[Any, ...], blocks: list[Block]) -> lis
 
 
 def _moments_on_a_cluster(job: Drawing, scheduler: Scheduler, progress: bool) -> Iterator[_Moments]:
-    blocks, count = job.every_block(), len(job.x)
+    blocks = job.every_block()
     size = job.draws // block_size(job.network.normals) // _TASKS
-    size = max(min(size, _VALUES_FROM_A_TASK // count**2), 1)
+    size = max(min(size, _VALUES_FROM_A_TASK // job.rows**2), 1)
     groups = iter(lambda: list(itertools.islice(blocks, size)), [])
     tasks = ((job.arguments, group) for group in groups)
     with Progress("finite networks", job.draws, show=progress) as bar:
@@ -178,7 +247,9 @@ def _moments_on_a_cluster(job: Drawing, scheduler: Scheduler, progress: bool) ->
 
 
 def _estimate(job: Drawing, scheduler: Scheduler, progress: bool) -> MonteCarloKernel:
-    count, xp, run = len(job.x), job.xp, functools.partial(_moments, job)
+    count = job.rows
+    xp = job.xp
+    run = functools.partial(_moments, job)
     blocks = job.blocks(run, count * (14 * count + job.network.features), 6 * count**2, progress)
     if scheduler is not None:
         blocks = _moments_on_a_cluster(job, scheduler, progress)

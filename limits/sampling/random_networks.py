@@ -6,25 +6,43 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.model.inputs import real_type
+from widelimit.kernels.model.inputs import is_ragged, real_type
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.runtime.covariance import Covariance, Rows
+from widelimit.kernels.runtime.covariance import Batch, Covariance
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import whole_number
+from widelimit.kernels.support.errors import InputError, whole_number
 from widelimit.kernels.support.progress import Progress, Report
 from widelimit.limits.networks.finite import FiniteNetwork, Width
 from widelimit.limits.networks.normals import Block
 from widelimit.limits.sampling.drawing import Drawing, Summary, batches
 
-_MOST_PARTS, _DRAWS_IN_A_PART = 32, 128
+_MOST_PARTS = 32
+_DRAWS_IN_A_PART = 128
+_FEATURES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
 class RandomNetworks(Covariance):
-    """The networks of `monte_carlo` with these arguments. `posterior` takes it in place of `net`.
+    """K(x, x') = the mean of K_n(x, x') over fixed random networks: those of `monte_carlo`.
 
-    The same networks run on the training inputs and on new ones, so the kernel is a true one.
+    `posterior` takes it in place of `net`. The same networks run on the training inputs and on new
+    ones, so the kernel is a true one. It serves networks whose limit has no formula.
+
+    Args:
+        net: The network.
+        width: n: one number, or one for each hidden layer.
+        draws: M, the number of networks.
+        seed: It fixes them.
+        dtype: "float64" or "float32", for their arithmetic.
+        backend: With "cupy", they run on a GPU.
+
+    Examples:
+        >>> from widelimit import Activation, Dense, posterior
+        >>> net = Network(Dense(), Activation("relu"), Dense())
+        >>> networks = RandomNetworks(net, width=32, draws=10, seed=0)
+        >>> posterior(networks, [[1.0], [2.0]], [0, 1], noise_var=0.1).predict([[3.0]]).mean.shape
+        (1,)
     """
 
     net: Network
@@ -42,69 +60,104 @@ class RandomNetworks(Covariance):
 
     @property
     def parts(self) -> int:
+        """Each part of a block is the sum over some of the networks."""
         return min(-(-self.draws // _DRAWS_IN_A_PART), _MOST_PARTS)
 
+    def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The pixel axes that the output keeps, for an input of this shape."""
+        return FiniteNetwork(self.net, shape, self.width).output_pixels
+
     def work(self, shape: tuple[int, ...]) -> float:
-        """A multiply-add in BLAS is far cheaper than a layer's value."""
-        return self.draws * FiniteNetwork(self.net, shape, self.width).features / 16
+        """The cost of a pair of inputs. A multiply-add in BLAS is far cheaper than a value."""
+        network = FiniteNetwork(self.net, shape, self.width)
+        return self.draws * network.rows_per_input**2 * network.features / 16
 
     def input_work(self, shape: tuple[int, ...]) -> float:
+        """The cost of running every network on one input."""
         network = FiniteNetwork(self.net, shape, self.width)
         return self.draws * (network.values + network.products / 16)
 
-    def working_bytes(self, rows: Rows) -> int:
-        job, count = self._drawing(rows), len(rows.x)
-        per_thread = job.bytes_in_a_block() + 16 * count * (job.network.features + count)
+    def working_bytes(self, batch: Batch) -> int:
+        """The host's memory, beside the result, for a block of these inputs against as many."""
+        job = self._drawing(batch)
+        per_thread = job.bytes_in_a_block() + 16 * job.rows * (job.network.features + job.rows)
         return min(hardware.cores(), job.block_count) * per_thread
 
     def settings(self) -> dict[str, Any]:
+        """What fixes the networks."""
         width = np.asarray(self.width, int).tolist()
         return {"kernel": "monte carlo", "width": width, "draws": self.draws, "seed": self.seed}
 
-    def block(self, left: Rows, right: Rows, part: int, report: Report | None = None) -> Array:
+    def block(self, left: Batch, right: Batch, part: int, report: Report | None = None) -> Array:
+        """One part of K(left, right), on the host, with shape (rows of left, rows of right)."""
         sides = [left] if left.first == right.first else [left, right]
         jobs = [self._drawing(side) for side in sides]
-        same = len(sides) == 1
-        network, count = jobs[0].network, sum(len(side.x) for side in sides)
-        total = np.zeros((len(left.x), len(right.x)))
-        threads = jobs[0].threads(count * network.features + 2 * total.size, total.size)
+        job = jobs[0]
+        _require_one_kernel(job, jobs[-1])
+        total = np.zeros((job.rows, jobs[-1].rows))
+        features_of_a_draw = sum(each.rows for each in jobs) * job.network.features
+        threads = job.threads(features_of_a_draw + 2 * total.size, total.size)
 
         def one_block(block: Block) -> tuple[int, Array]:
-            products = jobs[0].xp.zeros(total.shape)
+            products = job.xp.zeros(total.shape)
             for features in _features(jobs, sides, block):
-                products += features[0] @ features[0 if same else 1].T
-            return block.draws, jobs[0].at_home(products) + block.draws * network.bias_var
+                products += features[0] @ features[-1].T
+            return block.draws, job.at_home(products) + block.draws * job.network.bias_var
 
         with Progress("", self.draws / self.parts, show=False, report=report) as bar:
-            blocks = jobs[0].every_block(part, self.parts)
-            found = _in_parallel(one_block, blocks, threads, jobs[0].xp)
-            for draws, products in found:
+            blocks = job.every_block(part, self.parts)
+            for draws, products in _in_parallel(one_block, blocks, threads, job.xp):
                 total += products
                 bar.advance(draws)
         return total / self.draws
 
-    def diagonal(self, rows: Rows, progress: bool) -> Array:
-        job, total = self._drawing(rows), np.zeros(len(rows.x))
-        step = max(2**22 // job.network.features, 1)
+    def diagonal(self, batch: Batch, progress: bool) -> Array:
+        """The variance of each row."""
+        job = self._drawing(batch)
+        features_of_an_input = job.network.features * job.rows // len(batch.x)
+        step = max(_FEATURES_AT_ONCE // features_of_an_input, 1)
+        pieces = [batch.part(slice(at, at + step)) for at in range(0, len(batch.x), step)]
 
         def one_block(block: Block) -> Array:
-            squares = job.xp.zeros(len(total))
-            for start in range(0, len(total), step):
-                some = rows.part(slice(start, start + step))
-                for (features,) in _features([self._drawing(some)], [some], block):
-                    squares[start : start + step] += (features**2).sum(axis=1, dtype=float)
-            return np.asarray(job.at_home(squares))
+            squares = []
+            for piece in pieces:
+                some = _features([self._drawing(piece)], [piece], block)
+                squares.append(sum((features**2).sum(axis=1, dtype=float) for (features,) in some))
+            return np.asarray(job.at_home(job.xp.concatenate(squares)))
 
-        blocks, threads = job.every_block(), job.threads(2**23, len(total))
+        total = np.zeros(job.rows)
+        threads = job.threads(2 * _FEATURES_AT_ONCE, len(total))
         with Progress("variances", job.block_count, show=progress) as bar:
-            for found in _in_parallel(one_block, blocks, threads, job.xp):
+            for found in _in_parallel(one_block, job.every_block(), threads, job.xp):
                 total += found
                 bar.advance(1)
         return total / self.draws + job.network.bias_var
 
-    def _drawing(self, rows: Rows) -> Drawing:
-        drawn = self.width, 1, self.draws, self.seed
-        return Drawing(self.net, rows.x, *drawn, False, self.backend, self.dtype)
+    def _drawing(self, batch: Batch) -> Drawing:
+        return Drawing(
+            self.net,
+            batch.x,
+            self.width,
+            outputs=1,
+            draws=self.draws,
+            seed=self.seed,
+            weight_free=False,
+            backend=self.backend,
+            dtype=self.dtype,
+            from_ragged=is_ragged(batch.x),
+        )
+
+
+def _require_one_kernel(left: Drawing, right: Drawing) -> None:
+    """Refuse two sides that cannot have the same weights, or masks that are independent."""
+    left.network.require_same_weights(right.network)
+    both_arrays = not (left.ragged or right.ragged)
+    if both_arrays and left.network.masked_units != right.network.masked_units:
+        raise InputError(
+            "the network has dropout on pixels, and these two arrays of inputs differ in their "
+            "pixels, so their masks would not be independent. Put dropout after the readout, or "
+            "give inputs of one shape"
+        )
 
 
 def _in_parallel(
@@ -114,12 +167,12 @@ def _in_parallel(
     return hardware.in_parallel(devices.for_other_threads(xp, quietly), blocks, threads)
 
 
-def _features(jobs: list[Drawing], sides: list[Rows], block: Block) -> Iterator[list[Array]]:
-    """For a few networks at a time, each side's (inputs, networks x features)."""
-    network = jobs[0].network
+def _features(jobs: list[Drawing], sides: list[Batch], block: Block) -> Iterator[list[Array]]:
+    """For a few networks at a time, each side's (rows, networks x features)."""
     normals = jobs[0].xp.asarray(jobs[0].draw(block))
-    for some in batches(normals, sum(len(side.x) for side in sides) * network.features, 2**22):
+    features_of_a_draw = sum(job.rows for job in jobs) * jobs[0].network.features
+    for some in batches(normals, features_of_a_draw, _FEATURES_AT_ONCE):
         yield [
-            job.forward(some, "features", side.first).swapaxes(0, 1).reshape(len(side.x), -1)
+            job.forward(some, "features", side.first).swapaxes(0, 1).reshape(job.rows, -1)
             for job, side in zip(jobs, sides, strict=True)
         ]
