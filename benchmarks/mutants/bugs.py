@@ -12,7 +12,8 @@ from cosmic_ray.operators.provider import OperatorProvider
 
 TARGETS = (
     *("kernels/**/*.py", "limits/**/*.py"),
-    *(f"verify/{name}.py" for name in ("decide", "lab", "bench", "sequential")),
+    *(f"verify/engine/{name}.py" for name in ("decide", "statistical_tests", "sequential")),
+    *(f"verify/engine/{name}.py" for name in ("network_draws", "ladders", "rungs")),
 )
 
 # Slips that a person could make. cosmic-ray would also turn + into <<, and == into `is`.

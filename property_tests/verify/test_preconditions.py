@@ -15,9 +15,11 @@ from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.kernels.support.progress import Progress
 from widelimit.verify.checks.check_kernel import effort_for
 from widelimit.verify.claims.self_checks import own_checks
-from widelimit.verify.engine import network_draws, sequential
+from widelimit.verify.engine import sequential
 from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.ladders import Ladders
 from widelimit.verify.engine.preconditions import firing, responses, samples, widths
+from widelimit.verify.engine.preconditions.fluctuation import fluctuation
 from widelimit.verify.suite.run import run
 
 from helpers import FALSE_ALARM, fcn, normal
@@ -48,9 +50,7 @@ def among_many():
 
 
 def ensembles_on(x, tolerance=0.01):
-    return network_draws.Ensembles(
-        x, effort_for(tolerance, 300), (0,), "numpy", Progress("", 1, show=False)
-    )
+    return Ladders(x, effort_for(tolerance, 300), (0,), "numpy", Progress("", 1, show=False))
 
 
 APART, RARE = "do not tell inputs 0 and 1 apart", "too few units fire"
@@ -159,7 +159,7 @@ def test_uneven_brightness_is_no_rarity():
 def test_every_input_counts_in_the_fluctuation(at):
     kernels = np.tile(np.eye(12), (512, 1, 1))
     kernels[:, at, at] = np.random.default_rng(0).exponential(size=512) * 2
-    assert network_draws._fluctuation(kernels, np.eye(12)) > 0.5
+    assert fluctuation(kernels, np.eye(12)) > 0.5
 
 
 def test_the_suite_says_why_it_cannot_decide_a_users_model():

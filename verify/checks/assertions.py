@@ -18,7 +18,18 @@ def assert_kernel(
     seed: int = 0,
     **options: Any,
 ) -> None:
-    """Fail, naming the entries, unless `check_kernel` confirms `claimed`."""
+    """Fail, naming the entries, unless `check_kernel` confirms `claimed`.
+
+    Args:
+        net: Any network.
+        x: N inputs, as (N, *pixels, channels).
+        claimed: An (N, N) matrix, or a function that makes one from `x` or from `x, x`.
+        seed: It fixes every network, so the test cannot be flaky.
+        **options: Those of `check_kernel`, such as `tolerance` and `budget`.
+
+    Raises:
+        AssertionError: If the verdict is "refuted" or "inconclusive".
+    """
     __tracebackhide__ = True  # pytest then points at the user's line
     options.setdefault("progress", False)
     result = check_kernel(net, x, claimed, seed=seed, **options)
@@ -29,7 +40,18 @@ def assert_kernel(
 def assert_sampler(
     net: Network, x: ArrayLike, sampler: Sampler, *, seed: int = 0, **options: Any
 ) -> None:
-    """Fail, naming the entries, unless `check_sampler` confirms `sampler`."""
+    """Fail, naming the entries, unless `check_sampler` confirms `sampler`.
+
+    Args:
+        net: A network that has an exact kernel.
+        x: N inputs, as (N, *pixels, channels).
+        sampler: `sampler(x, width, seed)` returns one network's outputs, as (N,) or (N, outputs).
+        seed: It fixes the seeds that the sampler is given.
+        **options: Those of `check_sampler`, such as `tolerance` and `max_draws`.
+
+    Raises:
+        AssertionError: If the verdict is "refuted" or "inconclusive".
+    """
     __tracebackhide__ = True
     options.setdefault("progress", False)
     result = check_sampler(net, x, sampler, seed=seed, **options)

@@ -11,9 +11,8 @@ import numpy as np
 import sympy as sp
 from numpy.typing import ArrayLike
 
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction, shown, variance, whole_number
@@ -21,18 +20,14 @@ from widelimit.kernels.support.progress import Progress
 from widelimit.limits.networks.finite import FiniteNetwork, hidden_layers
 from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.monte_carlo import monte_carlo
-from widelimit.verify.engine import decide, sequential
+from widelimit.verify.engine import decide, sequential, structure
 from widelimit.verify.engine.claim import Verdict
 from widelimit.verify.engine.effort import EFFORTS, Effort
-from widelimit.verify.engine.network_draws import (
-    Ensembles,
-    Rung,
-    UndecidableError,
-    blaming,
-    pilot_of,
-)
+from widelimit.verify.engine.ladders import Ladders
 from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.rungs import Rung, pilot_of
 from widelimit.verify.engine.sequential import KernelCheck
+from widelimit.verify.engine.undecidable import UndecidableError, blaming
 
 MAX_INPUTS = 256
 _SECONDS_A_KEPT_VALUE = 1e-6  # so that the default budget keeps at most 2.4 GB
@@ -52,47 +47,73 @@ def check_kernel(
     threads: int | None = None,
     progress: bool = True,
 ) -> KernelCheck:
-    """Whether `claimed` is the kernel of `net` on `x` at infinite width, to within `tolerance`.
+    """Whether claimed[i, j] = K[i, j] +- tolerance sqrt(K[i, i] K[j, j]), for the limit K of `net`.
 
-    `claimed` is an (N, N) matrix, or a function that makes one from `x` or from `x, x`. Finite
-    networks are drawn until every entry is shown to be within the tolerance, relative to the
-    diagonal, or one beyond it, or until `budget` nominal core-seconds are spent. An output of
-    variance 0 leaves no tolerance: its entries must be 0.
+    K is estimated from finite networks, extrapolated to infinite width, so `net` needs no formula.
+    They are drawn until every entry is shown to be within the tolerance, or one beyond it, or
+    until the budget is spent. An output of variance 0 leaves no tolerance: its entries must be 0.
 
     The chance of a wrong verdict is at most `error_rate`, on four conditions: enough units fire
     for each input; enough tell apart each pair whose difference the network magnifies; the mean
     kernel follows a + b/n; and its tails allow a normal interval, corrected for skewness. Each is
     tested. Where one fails the networks or the intervals are widened, or the verdict is
     "inconclusive" and `detail` says why.
+
+    Args:
+        net: Any network.
+        x: N inputs of one shape, as (N, *pixels, channels).
+        claimed: An (N, N) matrix, or a function that makes one from `x` or from `x, x`. If `net`
+            keeps P pixels, it is (N P, N P). It may have at most 256 rows.
+        seed: It fixes every network, and so the result.
+        tolerance: For each entry, relative to the diagonal.
+        error_rate: The chance of a wrong verdict, over all entries and all looks at the draws.
+        budget: Nominal core-seconds of drawing. They are counted by a formula, and not by a clock.
+        backend: Where the networks run, as for `monte_carlo`.
+        threads: How many cores to use. By default, all.
+        progress: Whether to show a bar on long work.
+
+    Returns:
+        The verdict, with each entry's difference and interval. It is true only if confirmed.
+
+    Raises:
+        InputError: If `x` does not fit `net`, or `claimed` has the wrong shape.
+
+    Examples:
+        >>> from widelimit import Activation, Dense, Network
+        >>> net = Network(Dense(), Activation("relu"), Dense())
+        >>> check_kernel(net, [[1.0]], [[0.5]], seed=0, tolerance=0.05).verdict
+        'confirmed'
     """
     inputs = few_inputs(x, net)
-    tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
-    seed, effort = whole_number("seed", seed, least=0), effort_for(tolerance, _budget(budget))
-    FiniteNetwork(net, inputs.shape[1:], 1)  # refuses a network that does not fit
+    tolerance = fraction("tolerance", tolerance)
+    error_rate = fraction("error_rate", error_rate)
+    seed = whole_number("seed", seed, least=0)
+    effort = effort_for(tolerance, _budget(budget))
+    each = rows_per_input(net, inputs)
     devices.resolve(backend)
-    matrix, count = _matrix(claimed, inputs), len(inputs)
+    matrix = _matrix(claimed, inputs, each)
 
     with hardware.using(threads), Progress("budget", effort.budget, show=progress) as bar:
         try:
             distinct, copies = _distinct(inputs, net)
-            ensembles = Ensembles(distinct, effort, (seed,), backend, bar)
+            ladders = Ladders(distinct, effort, (seed,), backend, bar)
             if hidden_layers(net):
-                found = _with_hidden_layers(ensembles, net, copies, matrix, error_rate)
+                rows = (each * copies[:, None] + np.arange(each)).ravel()
+                found = _with_hidden_layers(ladders, net, rows, matrix, error_rate)
             else:
-                ensembles.require_precision(net, has_limit=False)
+                ladders.require_precision(net, has_limit=False)
                 found = _without_hidden_layers(net, inputs, matrix, tolerance)
         except UndecidableError as error:
-            found = sequential.Decision.none(count**2, error)
-    difference, radius = (part.reshape(count, count) for part in (found.difference, found.radius))
+            found = sequential.Decision.none(matrix.size, error)
     return KernelCheck(
-        found.verdict.value,
-        difference,
-        radius,
-        tolerance,
-        error_rate,
-        found.draws,
-        found.widths,
-        found.explained(_ADVICE),
+        verdict=found.verdict.value,
+        difference=found.difference.reshape(matrix.shape),
+        radius=found.radius.reshape(matrix.shape),
+        tolerance=tolerance,
+        error_rate=error_rate,
+        draws=found.draws,
+        widths=found.widths,
+        detail=found.explained(_ADVICE),
     )
 
 
@@ -106,17 +127,27 @@ def few_inputs(x: ArrayLike, net: Network | None) -> Array:
     return inputs
 
 
+def rows_per_input(net: Network, x: Array) -> int:
+    """Those of its kernel. A network that does not fit `x`, or has too many, is refused."""
+    each = FiniteNetwork(net, x.shape[1:], 1).rows_per_input
+    if each * len(x) > MAX_INPUTS:
+        raise InputError(
+            f"the network keeps {each:,} pixels of each of {len(x):,} inputs, so its kernel has "
+            f"{each * len(x):,} rows; the limit is {MAX_INPUTS}. Use fewer or smaller inputs"
+        )
+    return each
+
+
 def effort_for(tolerance: float, budget: float) -> Effort:
     """Widths that leave the terms in 1/n^2 the share of `tolerance` that the suite gives them."""
     usual = EFFORTS["standard"]
     ratio = min(tolerance / usual.covariance, 1.5)
-    least, fluctuation = math.ceil(usual.least_width / ratio), usual.fluctuation * ratio
     return dataclasses.replace(
         usual,
         name="",
         covariance=tolerance,
-        least_width=least,
-        fluctuation=fluctuation,
+        least_width=math.ceil(usual.least_width / ratio),
+        fluctuation=usual.fluctuation * ratio,
         budget=budget,
     )
 
@@ -130,7 +161,7 @@ def relative(values: Array, kernel: Array) -> Array:
 
 def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
     """The inputs without repeats, which rounding could part, and where each input is among them."""
-    if any(isinstance(layer, nn.Dropout) for layer in every_layer(net)):  # each has its own mask
+    if structure.dropout_rates(net):  # each input has its own mask
         return x, np.arange(len(x))
     rows = x.reshape(len(x), -1)
     _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
@@ -139,11 +170,11 @@ def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
 
 
 def _with_hidden_layers(
-    ensembles: Ensembles, net: Network, copies: Array, claimed: Array, error_rate: float
+    ladders: Ladders, net: Network, rows: Array, claimed: Array, error_rate: float
 ) -> sequential.Decision:
-    reference = _Reference(ensembles, net, copies, claimed)
-    tolerance, budget = ensembles.effort.covariance, ensembles.effort.budget
-    found = sequential.settle(reference.ladder, tolerance, error_rate, budget)
+    reference = _Reference(ladders, net, rows, claimed)
+    effort = ladders.effort
+    found = sequential.settle(reference.ladder, effort.covariance, error_rate, effort.budget)
     if found.verdict is Verdict.CONFIRMED and reference.rounded.any():
         i, j = np.argwhere(reference.rounded)[0]
         return found._replace(
@@ -156,32 +187,39 @@ def _with_hidden_layers(
 
 
 class _Reference:
-    """Finite networks on the distinct inputs, against a claim on all the inputs."""
+    """Finite networks on the distinct inputs, against a claim on all the inputs.
 
-    def __init__(self, ensembles: Ensembles, net: Network, copies: Array, claimed: Array) -> None:
-        self._bench, self._net, self._claimed = ensembles, net, claimed
-        self._entries = np.ix_(copies, copies)
+    `rows` says which row of the networks' kernel each row of the claim is held to.
+    """
+
+    def __init__(self, ladders: Ladders, net: Network, rows: Array, claimed: Array) -> None:
+        self._ladders = ladders
+        self._net = net
+        self._claimed = claimed
+        self._entries = np.ix_(rows, rows)
+        self._distinct_rows = len(np.unique(rows))
         # Entries of a blank output that are not 0, but are as small as the others' rounding
         self.rounded = np.zeros(claimed.shape, bool)
 
     def ladder(self, widening: int) -> sequential.Ladder:
-        ensembles, count = self._bench, len(self._bench.x)
-        ensembles.widening = widening
-        rungs = ensembles.ladder(self._net)
-        fewest = ensembles.fewest(rungs[0], 2)
-        kept = (2 * len(rungs[0].widths) + 1) * count**2 + count * rungs[-1].outputs
-        with blaming(ensembles.need):
-            costs = np.array(
-                [ensembles.ensemble(r).cost + _SECONDS_A_KEPT_VALUE * kept for r in rungs]
-            )
-            if costs.sum() * fewest > ensembles.effort.budget:
+        ladders = self._ladders
+        ladders.widening = widening
+        rungs = ladders.ladder(self._net)
+        fewest = ladders.fewest(rungs[0], 2)
+        # Of each draw: two surprises for each layer, the kernel and the outputs
+        surprises = 2 * len(rungs[0].widths) * len(ladders.x) ** 2
+        kept = surprises + self._distinct_rows * (self._distinct_rows + rungs[-1].outputs)
+        with blaming(ladders.need):
+            costs = np.array([ladders.ensemble(rung).cost for rung in rungs])
+            costs += _SECONDS_A_KEPT_VALUE * kept
+            if costs.sum() * fewest > ladders.effort.budget:
                 raise UndecidableError(f"networks of width {rungs[-1].width:,} exceed the budget")
 
         def kernels(counts: dict[Rung, int]) -> list[Array]:
-            new = [ensembles.ensemble(rung).missing(count) for rung, count in counts.items()]
+            new = [ladders.ensemble(rung).missing(count) for rung, count in counts.items()]
             if 24 * kept * sum(new) > hardware.free_memory():
                 raise UndecidableError("more draws do not fit in memory")
-            drawn = ensembles.draw(counts, share=float(new @ costs[-len(new) :]))
+            drawn = ladders.draw(counts, share=float(new @ costs[-len(new) :]))
             return [control_variates.denoised(d.kernels, d.surprises) for d in drawn]
 
         pilot = kernels({pilot_of(rungs[-1]): fewest})[0].mean(axis=0)
@@ -227,7 +265,7 @@ def _budget(budget: float) -> float:
         ) from None
 
 
-def _matrix(claimed: Any, x: Array) -> Array:
+def _matrix(claimed: Any, x: Array, rows_per_input: int) -> Array:
     if callable(claimed):
         try:
             inspect.signature(claimed).bind(x)
@@ -242,9 +280,11 @@ def _matrix(claimed: Any, x: Array) -> Array:
         matrix = np.asarray(claimed)  # its shape is refused below
     else:
         matrix = as_inputs(claimed, "the claimed kernel")
-    if matrix.shape != (len(x), len(x)):
+    rows = len(x) * rows_per_input
+    if matrix.shape != (rows, rows):
+        kept = f" and the network keeps {rows_per_input} pixels" if rows_per_input > 1 else ""
         raise InputError(
-            f"the claimed kernel has shape {matrix.shape}, but x has {len(x)} inputs, so it must "
-            f"be ({len(x)}, {len(x)})"
+            f"the claimed kernel has shape {matrix.shape}, but x has {len(x)} inputs{kept}, so it "
+            f"must be ({rows}, {rows})"
         )
     return np.array(matrix, float)

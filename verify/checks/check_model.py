@@ -21,10 +21,11 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.checks.check_kernel import effort_for, few_inputs
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Verdict
-from widelimit.verify.engine.network_draws import Ensembles, UndecidableError
+from widelimit.verify.engine.ladders import Ladders
 from widelimit.verify.engine.preconditions import samples
 from widelimit.verify.engine.preconditions.firing import Need
 from widelimit.verify.engine.preconditions.widths import Needs
+from widelimit.verify.engine.undecidable import UndecidableError
 
 _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
 _GAUGE_WIDTH = 512
@@ -140,7 +141,7 @@ def check_model(
     critical = decide.critical_value(error_rate / intervals)
     found, details = [], []
     with Progress("models", len(tried), show=progress) as bar:
-        ensembles = Ensembles(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
+        ladders = Ladders(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
             models, seeds = Models(factory, width, inputs, net), _seeds(seed, width)
             with bar.stage(f"models of width {width}"):
@@ -149,7 +150,7 @@ def check_model(
                         models.draw(next(seeds))
                         bar.advance(1 / looks[-1])
                     at = _judged(width, models, inputs, next(seeds), tolerance, critical)
-                    at, detail = _with_preconditions(at, ensembles)
+                    at, detail = _with_preconditions(at, ladders)
                     if at.verdict != Verdict.INCONCLUSIVE:
                         break
             found.append(at)
@@ -189,10 +190,10 @@ def _judged(
     return AtWidth(width, verdict.value, len(models), net, covariance, fluctuation, centre, readout)
 
 
-def _with_preconditions(at: AtWidth, ensembles: Ensembles) -> tuple[AtWidth, str]:
+def _with_preconditions(at: AtWidth, ladders: Ladders) -> tuple[AtWidth, str]:
     """No verdict on what the draws cannot have seen, and a reason for any that is not confirmed."""
     try:
-        needs = ensembles.needs(at.net, _GAUGE_WIDTH, has_limit=True)
+        needs = ladders.needs(at.net, _GAUGE_WIDTH, has_limit=True)
     except UndecidableError as error:
         needs = Needs(Need(math.inf, str(error)))
     units = at.width * at.draws

@@ -13,7 +13,15 @@ from widelimit.kernels.support.errors import InputError, by
 
 
 def fashion_mnist() -> Array:
-    """200 Fashion-MNIST test images, (200, 28, 28, 1) uint8. The licence lies beside them."""
+    """200 of the test images of Fashion-MNIST, which ship with the package beside their licence.
+
+    Returns:
+        An array of shape (200, 28, 28, 1) and dtype uint8, with no labels.
+
+    Examples:
+        >>> fashion_mnist().shape
+        (200, 28, 28, 1)
+    """
     with (resources.files(__name__) / "fashion_mnist.npy").open("rb") as file:
         return np.asarray(np.load(file))
 

@@ -82,9 +82,10 @@ def bounded(name: str, ratios: ArrayLike, detail: str = "") -> Check:
 
 def holds(name: str, truth: object, detail: str = "") -> Check:
     """A symbolic check, which is inconclusive if SymPy left `truth` undecided."""
-    decided = truth in (sp.true, sp.false)
-    verdict = Verdict.CONFIRMED if decided and truth else Verdict.REFUTED
-    return Check(name, "symbolic", verdict if decided else Verdict.INCONCLUSIVE, detail=detail)
+    verdict = Verdict.INCONCLUSIVE
+    if truth in (sp.true, sp.false):
+        verdict = Verdict.CONFIRMED if truth else Verdict.REFUTED
+    return Check(name, "symbolic", verdict, detail=detail)
 
 
 def identity(name: str, left: sp.Expr, right: sp.Expr, detail: str = "") -> Check:
@@ -113,13 +114,16 @@ def conclude(findings: Findings, *, needs_controls: bool = True) -> Verdict:
     verdicts = {check.verdict for check in findings.evidence} - {None}
     if Verdict.REFUTED in verdicts:
         return Verdict.REFUTED
-    powerful = (findings.controls or not needs_controls) and all(map(caught, findings.controls))
-    return (
-        Verdict.CONFIRMED if powerful and verdicts == {Verdict.CONFIRMED} else Verdict.INCONCLUSIVE
-    )
+    if needs_controls and not findings.controls:
+        return Verdict.INCONCLUSIVE
+    if verdicts == {Verdict.CONFIRMED} and all(map(caught, findings.controls)):
+        return Verdict.CONFIRMED
+    return Verdict.INCONCLUSIVE
 
 
 def exit_status(outcomes: Iterable[tuple[Verdict, Verdict]]) -> int:
     """From (verdict, expected) pairs: 1 if one is wrong, else 3 if one is inconclusive, else 0."""
     unexpected = {verdict for verdict, expected in outcomes if verdict is not expected}
-    return 0 if not unexpected else 3 if unexpected == {Verdict.INCONCLUSIVE} else 1
+    if not unexpected:
+        return 0
+    return 3 if unexpected == {Verdict.INCONCLUSIVE} else 1

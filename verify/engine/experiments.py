@@ -9,14 +9,14 @@ from scipy import special
 from widelimit.kernels.model.layers import Dense
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.networks.finite import hidden_layers
+from widelimit.limits.networks.channels import hidden_layers
 from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.ensemble import Draws
 from widelimit.limits.statistics import gaussianity, rates
 from widelimit.verify.engine.claim import Curves, Differences, Findings, Series
 from widelimit.verify.engine.examined_networks import ExaminedNetwork
-from widelimit.verify.engine.network_draws import Rung
-from widelimit.verify.engine.statistical_tests import TRUNCATION, Examiner, Test
+from widelimit.verify.engine.rungs import Rung
+from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 HEAVY_TAILS = 32  # times the usual pilot, for a statistic whose variance comes from rare draws
 _NARROW, _ANY_WIDTH = 2, 32
@@ -61,7 +61,7 @@ def mean_test(
 
 def against(test: Test, name: str, target: float) -> Test:
     """The control that holds the same draws to a wrong target."""
-    room = abs(target - test.target) - test.margin * (1 + TRUNCATION * test.asymptotic)
+    room = abs(target - test.target) - test.margin * (1 + test.truncation)
     # A bug can bring the two targets together. The control then slips, and the test still runs.
     return dataclasses.replace(test, name=name, target=target, room=max(room, test.margin / 2))
 
@@ -131,10 +131,8 @@ def reaches(
 def reaches_its_kernel(
     examiner: Examiner, name: str, network: Network, **rivals: Network
 ) -> list[Test]:
-    limit, others = (
-        examiner.limit(network),
-        {what: examiner.limit(net) for what, net in rivals.items()},
-    )
+    limit = examiner.limit(network)
+    others = {what: examiner.limit(net) for what, net in rivals.items()}
     unbiased = hidden_layers(network) == 1  # at every width, so one serves
     ladder = [Rung.of(network, _ANY_WIDTH)] if unbiased else examiner.ladder(network, limit)
     return reaches(examiner, name, ladder, limit, **others)

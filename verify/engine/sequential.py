@@ -1,7 +1,7 @@
 """Draw until a verdict, at an error rate that allows for every look. See docs/statistics.md."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.limits.statistics import rates
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Verdict
-from widelimit.verify.engine.network_draws import SECOND_LOOK, UndecidableError
 from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.rungs import SECOND_LOOK
+from widelimit.verify.engine.undecidable import UndecidableError
 
 _GROWTH = 1.5  # of the sample, from one look to the next
 # The factors on the widths, in the order of trial, and their shares of the error rate
@@ -91,12 +92,7 @@ def _decide(
     """The looks are fixed before any draw, so the error rate can be split over them."""
     weights = rates.limit_weights(ladder.widths) if ladder.widths[1:] else np.ones(1)
     shares = abs(weights) * ladder.spreads / np.sqrt(ladder.costs)  # Neyman's
-    looks, size = [], float(ladder.fewest)
-    while (
-        counts := np.maximum(size * shares / shares.max(), ladder.fewest)
-    ) @ ladder.costs <= budget:
-        looks.append([math.ceil(count) for count in counts])
-        size *= _GROWTH
+    looks = list(_looks(ladder, shares, budget))
     if not looks:
         raise UndecidableError(f"the first draws at width {max(ladder.widths):,} exceed the budget")
     for look in looks:
@@ -108,6 +104,17 @@ def _decide(
     return decision._replace(draws=sum(look)), float(look @ ladder.costs)
 
 
+def _looks(ladder: Ladder, shares: Array, budget: float) -> Iterator[list[int]]:
+    """The draws at each width for each look that the budget allows, in the ratios `shares`."""
+    size = float(ladder.fewest)
+    while True:
+        counts = np.maximum(size * shares / shares.max(), ladder.fewest)
+        if counts @ ladder.costs > budget:
+            return
+        yield [math.ceil(count) for count in counts]
+        size *= _GROWTH
+
+
 def _judged(
     ladder: Ladder,
     weights: Array,
@@ -116,7 +123,8 @@ def _judged(
     error_rate: float,
 ) -> Decision:
     """The verdict at one look. Its detail is written for the case that no other follows."""
-    limit, misfit = samples.combined(weights, means), samples.misfit(ladder.widths, means)
+    misfit = samples.misfit(ladder.widths, means)
+    limit = samples.combined(weights, means)
     limit = limit._replace(value=limit.value + ladder.offset)
     critical = decide.critical_value(error_rate / len(limit.value))
     noise = samples.radius(limit, critical)
@@ -154,13 +162,14 @@ def _under_slower_laws(
     critical: float,
 ) -> tuple[bool, bool]:
     """Whether a verdict stands if the bias is not b/n, and whether it may, with more draws."""
-    size, moments = abs(decision.difference), ladder.foreign
+    size = abs(decision.difference)
+    moments = ladder.foreign
     if decision.verdict is Verdict.CONFIRMED:
         reach = size + decision.radius + samples.drift(ladder.widths, means, errors=1)
         certain = samples.drift(ladder.widths, means, errors=critical)
-        return bool(reach[moments].max() <= tolerance), bool(
-            certain[moments].max() <= tolerance / 2
-        )
+        stands = reach[moments].max() <= tolerance
+        may_stand = certain[moments].max() <= tolerance / 2
+        return bool(stands), bool(may_stand)
     if len(means) == 2:  # a first look, whose refutation is never the last word
         return True, True
     slowest = samples.slowest_limit(ladder.widths, means)
@@ -175,10 +184,19 @@ def _under_slower_laws(
 
 @dataclass(frozen=True, eq=False)
 class KernelCheck:
-    """A verdict on someone's kernel or sampler: "confirmed", "refuted" or "inconclusive".
+    """A verdict on someone's kernel or sampler. It is true only if that is "confirmed".
 
-    `difference` is theirs less the reference, relative to the reference's diagonal, and the true
-    one lies within `radius` of it. Each is (N, N).
+    Attributes:
+        verdict: "confirmed" if every entry is within the tolerance, "refuted" if one is beyond it,
+            and else "inconclusive".
+        difference: (theirs - K)[i, j] / sqrt(K[i, i] K[j, j]) for the reference K, as (N, N). It is
+            NaN if nothing was drawn.
+        radius: Half the length of each entry's interval, as (N, N). They hold all together.
+        tolerance: As it was given.
+        error_rate: As it was given.
+        draws: How many networks were drawn, pilots aside.
+        widths: Those from which the limit was extrapolated.
+        detail: Why the verdict is inconclusive and what may help, or what else is wrong.
     """
 
     verdict: str
@@ -210,7 +228,8 @@ class KernelCheck:
     def __repr__(self) -> str:
         lines = [f"{self.verdict}, at a tolerance of {100 * self.tolerance:g}% of the diagonal"]
         reach = abs(self.difference) + self.radius
-        title, entries = ("off", self.off) if self.off else ("undecided", self._beyond(reach))
+        title = "off" if self.off else "undecided"
+        entries = self.off or self._beyond(reach)
         if self:
             lines.append(f"Every entry is within {reach.max():.2%}.")
         for i, j in entries[:_SHOWN]:

@@ -19,13 +19,9 @@ from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings, Plot, Verdict
 from widelimit.verify.engine.effort import Effort
 from widelimit.verify.engine.examined_networks import ExaminedNetwork
-from widelimit.verify.engine.network_draws import (
-    SECOND_LOOK,
-    Ensembles,
-    Rung,
-    UndecidableError,
-    pilot_of,
-)
+from widelimit.verify.engine.ladders import Ladders
+from widelimit.verify.engine.rungs import SECOND_LOOK, Rung, pilot_of
+from widelimit.verify.engine.undecidable import UndecidableError
 
 # The share of a margin set aside for the terms in 1/n^2 that a fit leaves out.
 TRUNCATION = 0.4
@@ -52,9 +48,14 @@ class Test:
     exponentiate: bool = False  # the measure is a logarithm; show the ratio
     picture: Callable[[Sequence[Draws], Fit], Plot] | None = None
 
+    @property
+    def truncation(self) -> float:
+        """The share of the margin that is set aside for the terms in 1/n^2."""
+        return TRUNCATION if self.asymptotic else 0
 
-class Examiner(Ensembles):
-    """One subject's experiments. Claims share draws, but none depends on which others ran."""
+
+class Examiner(Ladders):
+    """One network's experiments. Claims share draws, but none depends on which others ran."""
 
     def __init__(
         self,
@@ -66,13 +67,16 @@ class Examiner(Ensembles):
         bar: Progress,
     ) -> None:
         super().__init__(examined.at(examined.small()), effort, (seed, examined.name), backend, bar)
-        self.examined, self.seed = examined, seed
-        self.error_rate = error_rate  # for one claim on this subject
+        self.examined = examined
+        self.seed = seed
+        self.error_rate = error_rate  # for one claim on this network
 
     def on(self, x: Array, share: float = 1) -> "Examiner":
-        """A lab for other inputs, with a share of this one's error rate."""
+        """An examiner for other inputs, with a share of this one's error rate."""
         other = copy.copy(self)
-        other.x, other.error_rate, other._ensembles = x, self.error_rate * share, {}
+        other.x = x
+        other.error_rate = self.error_rate * share
+        other._ensembles = {}
         other.examined = dataclasses.replace(self.examined, images=x)
         return other
 
@@ -137,7 +141,10 @@ class Examiner(Ensembles):
             if shortfall > 1:
                 detail = f"{_PILOT_ONLY}: deciding takes {shortfall:.1f} times this effort's budget"
                 check = dataclasses.replace(check, verdict=Verdict.INCONCLUSIVE, detail=detail)
-            (findings.evidence if test.room is None else findings.controls).append(check)
+            if test.room is None:
+                findings.evidence.append(check)
+            else:
+                findings.controls.append(check)
         return findings
 
     def _plan(
@@ -160,7 +167,7 @@ class Examiner(Ensembles):
             fit = test.measure(draws)
             rate /= len(fit.value)
             least = abs(fit.value - test.target) - decide.critical_value(rate) * fit.stderr
-        room = test.room or test.margin * (1 - TRUNCATION * test.asymptotic)
+        room = test.room or test.margin * (1 - test.truncation)
         if glaring:
             room = max(room, (np.nan_to_num(least, posinf=0).max() - test.margin) / 2)
         target = decide.stderr_needed(room, rate)

@@ -29,7 +29,17 @@ def claim(
     """Decorates a function of the seed, so that `widelimit verify FILE.py` examines it.
 
     The function returns a result of `check_kernel` or `check_sampler`, or a list of them.
-    `control` is another such function, of something known to be false, which must be refuted.
+
+    Args:
+        id: What reports call the claim. No other may have it.
+        statement: What it says, in a sentence.
+        expected: "confirmed", or "refuted" for a statement that should fail. Any other verdict
+            makes the command fail.
+        control: Another such function, of something known to be false, which must be refuted.
+        source: Where the statement is made. By default, the file's name.
+
+    Returns:
+        A decorator, which turns the function into the claim.
     """
     for name, text in {"id": id, "statement": statement}.items():
         if not (isinstance(text, str) and text.strip()):
@@ -38,9 +48,9 @@ def claim(
 
     def decorate(function: _Examine) -> Claim:
         def examine(examiner: "Examiner") -> Findings:
-            return Findings(
-                _checks(function, examiner.seed), _checks(control, examiner.seed) if control else []
-            )
+            evidence = _checks(function, examiner.seed)
+            controls = _checks(control, examiner.seed) if control else []
+            return Findings(evidence, controls)
 
         return Claim(
             id=id,

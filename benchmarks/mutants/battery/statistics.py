@@ -17,7 +17,7 @@ from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings, Verdict
 from widelimit.verify.engine.effort import EFFORTS
 from widelimit.verify.engine.examined_networks import subjects
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 from .models import VECTORS, hidden, inputs

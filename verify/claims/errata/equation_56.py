@@ -9,7 +9,7 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Erratum, Findings, Verdict
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import RELU, WEIGHT_VAR, dense, inputs
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 

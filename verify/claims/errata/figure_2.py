@@ -8,7 +8,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import BIAS_VAR, RELU, WEIGHT_VAR, conv, dense, inputs
 from widelimit.verify.engine.statistical_tests import Examiner
 

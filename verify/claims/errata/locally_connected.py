@@ -12,7 +12,7 @@ from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.errata import sections
 from widelimit.verify.engine import decide, experiments, pixels
 from widelimit.verify.engine.claim import Check, Claim, Erratum, Findings, Verdict
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import (
     BIAS_VAR,
     ERF,

@@ -19,7 +19,7 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import ERF, RELU, cnn, fcn, inputs, inputs_with
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 

@@ -15,7 +15,7 @@ from widelimit.verify.claims.finite_width import sections
 from widelimit.verify.claims.finite_width.constants import variance_test
 from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Findings
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import (
     BIAS_VAR,
     ERF,

@@ -16,7 +16,7 @@ from widelimit.verify.claims.layers import cases
 from widelimit.verify.claims.layers.cases import Case, Table
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Findings
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _ERF: Table = {"type": "erf"}

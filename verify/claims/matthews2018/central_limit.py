@@ -14,7 +14,7 @@ from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.claims.novak2019.channels import over_pairs
 from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Curves, Findings, Series
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import fcn, inputs_with, relu_moment
 from widelimit.verify.engine.statistical_tests import Examiner
 

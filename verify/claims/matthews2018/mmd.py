@@ -13,7 +13,7 @@ from widelimit.limits.statistics import mmd, rates
 from widelimit.verify import datasets
 from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.engine.claim import Claim, Curves, Findings, Series
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import RELU
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 

@@ -8,7 +8,7 @@ from widelimit.limits.statistics import gaussianity
 from widelimit.verify.claims.matthews2018 import sections
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
-from widelimit.verify.engine.network_draws import RUNGS, Rung
+from widelimit.verify.engine.rungs import RUNGS, Rung
 from widelimit.verify.engine.setups import fcn, inputs, inputs_with
 from widelimit.verify.engine.statistical_tests import Examiner
 

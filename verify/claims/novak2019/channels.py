@@ -11,7 +11,7 @@ from widelimit.limits.statistics import gaussianity
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import experiments
 from widelimit.verify.engine.claim import Claim, Findings
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs
 from widelimit.verify.engine.statistical_tests import Examiner
 

@@ -13,7 +13,7 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import changes, decide, experiments, in_words
 from widelimit.verify.engine.claim import Claim, Findings
 from widelimit.verify.engine.experiments import in_the_limit
-from widelimit.verify.engine.network_draws import Rung, pilot_of
+from widelimit.verify.engine.rungs import Rung, pilot_of
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 
 _FEWEST_OUTPUTS, _MOST_OUTPUTS = 32, 1024  # of each sampled network

@@ -17,8 +17,9 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import changes, decide, experiments, in_words
 from widelimit.verify.engine.claim import Check, Claim, Findings, Plot, Verdict
-from widelimit.verify.engine.network_draws import Rung, UndecidableError, pilot_of
+from widelimit.verify.engine.rungs import Rung, pilot_of
 from widelimit.verify.engine.statistical_tests import TRUNCATION, Examiner
+from widelimit.verify.engine.undecidable import UndecidableError
 
 _FEW, _MANY = 128, 2000  # the values of M; the first is one block of a random stream
 _CHECKS = 6  # that share the error rate
@@ -66,8 +67,8 @@ def _finite(examiner: Examiner) -> Findings:
     limit = examiner.limit(network)
     ladder = examiner.ladder(network, limit)
     # The law in M is exact at every width, so a second look takes more networks, not wider ones.
-    widths = tuple(width // examiner.widening for width in ladder[0].widths)
-    narrowest = dataclasses.replace(ladder[0], widths=widths)
+    narrowest = Rung.of(network, ladder[0].width // examiner.widening)
+    narrowest = dataclasses.replace(narrowest, explicit=ladder[0].explicit)
     findings, drawn = _in_draws(examiner, narrowest, limit)
     if decide.conclude(findings) is Verdict.REFUTED:
         return findings

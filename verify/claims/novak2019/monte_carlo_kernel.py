@@ -16,7 +16,7 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide, experiments, peak_memory
 from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import ERF, cnn, fcn, inputs, inputs_with
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 

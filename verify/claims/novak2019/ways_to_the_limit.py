@@ -12,7 +12,7 @@ from widelimit.verify.claims.novak2019 import sections
 from widelimit.verify.engine import decide, experiments
 from widelimit.verify.engine.claim import Check, Claim, Findings, Verdict
 from widelimit.verify.engine.decide import FEWEST_DRAWS
-from widelimit.verify.engine.network_draws import Rung
+from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.setups import ERF, RELU, cnn, dense, fcn, inputs, inputs_with
 from widelimit.verify.engine.statistical_tests import Examiner
 

@@ -8,7 +8,8 @@ the mean kernel does not move as 1/n, and it may not move at all. For an input, 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import logsumexp
@@ -37,15 +38,45 @@ class Need(NamedTuple):
         return self._replace(width=self.width / divisor)
 
 
-class GaugedActivation:
-    """An activation, and the values that reach it: (inputs, pixels, units)."""
+def for_rarity(rarity: float, where: str, how: str) -> Need:
+    """The width, at a fluctuation of 1, at which enough units count."""
+    return Need(CAUTION * max(rarity - ORDINARY_RARITY, 0), _too_few(where, how), _RESCALE)
 
-    def __init__(
-        self, number: int, function: responses.Function, values: Array, inputs: Array
-    ) -> None:
-        self.name, self.function, self.inputs = f"activation {number}", function, inputs
-        self.sds = rms(values)
-        self.sketch = values[..., :_SKETCH].copy()
+
+def _too_few(where: str, how: str) -> str:
+    return f"too few units fire, or their tails are too heavy: at {where}, {how}"
+
+
+@dataclass(eq=False)
+class GaugedActivation:
+    """An activation, and what one network showed of the values that reach it."""
+
+    name: str
+    function: responses.Function
+    inputs: Array  # their numbers, for messages
+    sds: Array  # (inputs, pixels)
+    sketch: Array  # a few of the units: (inputs, pixels, units)
+    drawn: Array  # the sums over all units of phi^2 and phi^4, at a common scale
+    units: int
+
+    @classmethod
+    def of(cls, number: int, function: responses.Function, values: Array, inputs: Array) -> Self:
+        """From all the values: (inputs, pixels, units)."""
+        outputs = function(values)
+        largest = abs(outputs).max(axis=(1, 2), keepdims=True)
+        squares = np.square(outputs / np.where(largest > 0, largest, 1))
+        drawn = np.array([squares.sum(axis=2), np.square(squares).sum(axis=2)])
+        sketch = values[..., :_SKETCH].copy()
+        name = f"activation {number}"
+        return cls(name, function, inputs, rms(values), sketch, drawn, values.shape[2])
+
+    def with_function(self, name: str, function: responses.Function) -> Self:
+        """Another function, to be probed at the same scales."""
+        return replace(self, name=name, function=function)
+
+    def of_a_standard_normal(self, function: responses.Function) -> Self:
+        """Another function, to be probed at a scale of 1."""
+        return replace(self, function=function, sds=np.ones_like(self.sds))
 
     @functools.cached_property
     def _scales(self) -> tuple[list[float], Array]:
@@ -69,23 +100,37 @@ class GaugedActivation:
         fourth = 2 * self._for_each_input(log_moments[:, 1] / 2)
         return np.stack([second, fourth], axis=1)
 
+    def _rarities(self, *, each_pixel: bool) -> Array:
+        """For each input, if the values that reach the activation are Gaussian."""
+        moments = self._at_each_scale(responses.log_moments)
+        _, shares = self._scales
+        if each_pixel:
+            return np.asarray(np.where(shares > 0, _rarity(*moments.T), 0).max(axis=1))
+        return np.where(shares.any(axis=1), _rarity(*self._over_pixels(moments).T), 0)
+
+    def rarity(self, *, each_pixel: bool) -> float:
+        return float(self._rarities(each_pixel=each_pixel).max())
+
+    def drawn_rarity(self, *, each_pixel: bool) -> float:
+        """The rarity among the units that were drawn. If none fired, it is beyond their number."""
+        second, fourth = self.drawn
+        is_reached = self.sds > 0
+        if not each_pixel:
+            second, fourth = second.mean(axis=1), fourth.mean(axis=1)
+            is_reached = is_reached.any(axis=1)
+        rarities = self.units * np.where(fourth > 0, fourth / second**2, _SIGHTINGS)
+        return float(rarities[is_reached].max(initial=1))
+
     def firing(self, *, each_pixel: bool) -> Need:
         """The width, at a fluctuation of 1, at which enough units carry each input's variance."""
-        moments, shares = self._at_each_scale(responses.log_moments), self._scales[1]
-        if each_pixel:
-            rarities = np.where(shares > 0, _rarity(*moments.T), 0).max(axis=1)
-        else:
-            rarities = np.where(shares.any(axis=1), _rarity(*self._over_pixels(moments).T), 0)
-        rarity, which = float(rarities.max()), self.inputs[rarities.argmax()]
+        rarities = self._rarities(each_pixel=each_pixel)
+        rarity = float(rarities.max())
+        which = self.inputs[rarities.argmax()]
         if rarity < math.inf:
             how = f"about one unit in {rarity:.2g} carries the variance of input {which}"
         else:
             how = f"no unit fires for input {which}, or the few that do overflow"
-        return Need(
-            CAUTION * max(rarity - ORDINARY_RARITY, 0),
-            f"too few units fire, or their tails are too heavy: at {self.name}, {how}",
-            _RESCALE,
-        )
+        return for_rarity(rarity, self.name, how)
 
     def tails(self, share: float, *, each_pixel: bool) -> tuple[Need, Need]:
         """How many units a sample needs, for the variance of its mean and for its own.
@@ -96,23 +141,19 @@ class GaugedActivation:
         sds, pixels = self._scales
         squares = self._at_each_scale(responses.log_moments)[:, 0]
         parts = pixels * np.exp(squares - self._for_each_input(squares)[:, None])
-        counted = np.flatnonzero((pixels > 0 if each_pixel else parts > share).any(axis=0))
+        counts = pixels > 0 if each_pixel else parts > share
+        counted = np.flatnonzero(counts.any(axis=0))
         for_mean = for_fluctuation = 1.0
         for sd in (sds[at] for at in counted):
             unseen = responses.tail_probability(self.function, sd, 4, _UNSEEN)
             negligible = responses.tail_probability(self.function, sd, 2, share)
             for_mean = min(for_mean, max(unseen, negligible))
             for_fluctuation = min(for_fluctuation, unseen)
-        first, second = (
-            Need(
-                _SIGHTINGS / probability,
-                f"too few units fire, or their tails are too heavy: at {self.name}, much of the "
-                f"noise comes from one unit in {1 / probability:.2g}",
-                _RESCALE,
-            )
-            for probability in (for_mean, for_fluctuation)
-        )
-        return first, second
+        return self._to_see(for_mean), self._to_see(for_fluctuation)
+
+    def _to_see(self, probability: float) -> Need:
+        how = f"much of the noise comes from one unit in {1 / probability:.2g}"
+        return Need(_SIGHTINGS / probability, _too_few(self.name, how), _RESCALE)
 
     @functools.cached_property
     def response(self) -> tuple[Array, Array]:

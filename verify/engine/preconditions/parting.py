@@ -31,7 +31,8 @@ class DistanceGrowth:
     """How distances grow through the activations. Biases and skips only lessen that."""
 
     def __init__(self, layers: Sequence[GaugedActivation], negligible: float) -> None:
-        self._layers, self._negligible = layers, negligible
+        self._layers = layers
+        self._negligible = negligible
         # For each of LOG_DISTANCES before a layer, the log distance at the end of the network.
         self._ends: dict[GaugedActivation, Array] = {}
         self._amplifications: dict[
@@ -61,7 +62,8 @@ class DistanceGrowth:
         # Inputs this near may come out of the first layer equal, and so are gauged as they are.
         if self._layers and self._matters(self._layers[0], FLOAT64_RESOLUTION):
             distances, inputs = _distances(x.reshape(len(x), -1), self._layers[0].inputs)
-            if (lost := (distances > 0) & (distances < FLOAT64_RESOLUTION)).any():
+            lost = (distances > 0) & (distances < FLOAT64_RESOLUTION)
+            if lost.any():
                 return _unresolved(inputs[lost][0], distances[lost][0])
         found = []
         for layer in filter(self.is_steep_after, self._layers):
@@ -117,7 +119,8 @@ def _distances(rows: Array, owners: Array) -> tuple[Array, Array]:
     sds = rms(rows)
     rows, owners, sds = rows[sds > 0], owners[sds > 0], sds[sds > 0]
     i, j = np.triu_indices(len(rows), 1)
-    largest, distances = sds.max(initial=0), []
+    largest = sds.max(initial=0)
+    distances = []
     for scaled, sizes in (
         (rows / largest, np.maximum(sds[i], sds[j]) / largest),
         (rows / sds[:, None], 1),

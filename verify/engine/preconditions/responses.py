@@ -31,6 +31,14 @@ def log_moments(function: Function, sd: float) -> Array:
     return np.array([logsumexp(power * log_sizes + log_weights) for power in (2, 4)])
 
 
+def rarity(function: Function, sd: float) -> float:
+    """E phi(u)^4 / (E phi(u)^2)^2, or 1 if phi is 0."""
+    log_second, log_fourth = log_moments(function, sd)
+    if log_second == -math.inf:
+        return 1
+    return float(np.exp(log_fourth - 2 * log_second))
+
+
 @functools.lru_cache(4096)
 def tail_probability(function: Function, sd: float, power: int, share: float) -> float:
     """The probability of the largest values of phi(u)^power that make `share` of its mean."""

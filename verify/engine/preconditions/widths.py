@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.model.network import Network, program_of
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
-from widelimit.verify.engine.preconditions import responses
+from widelimit.verify.engine import structure
+from widelimit.verify.engine.preconditions import responses, shares
+from widelimit.verify.engine.preconditions.compounds import Compounds
 from widelimit.verify.engine.preconditions.firing import (
     CAUTION,
     ORDINARY_RARITY,
@@ -27,8 +28,6 @@ from widelimit.verify.engine.preconditions.parting import (
 _FIRST_LOOK = 2048  # units in the widest networks of a first look, for each of the narrowest one
 _NEGLIGIBLE = 1 / 30  # of the tolerance
 _SMALLEST_SD = 1e-153  # its square is the end of float64's full precision
-_MIXING = (nn.AvgPool, nn.MaxPool, nn.GlobalAvgPool, nn.Project)
-_SINGLING_OUT = (nn.LayerNorm, nn.Pixel, nn.Project)
 
 
 class Needs(NamedTuple):
@@ -59,38 +58,44 @@ def needs(
     """
     # Copies of an input are left out, so that rounding cannot pass for a distance between them.
     numbers = np.sort(np.unique(x.reshape(len(x), -1), axis=0, return_index=True)[1])
-    kinds, generator = every_layer(network), np.random.default_rng(seed)
-    across_pixels = any(isinstance(kind, _MIXING) for kind in kinds)
+    generator = np.random.default_rng(seed)
+    across_pixels = structure.mixes_pixels(network)
     draw = _Draw(finite, generator.standard_normal((1, finite.normals)), x[numbers], numbers)
     with np.errstate(all="ignore"):
-        layers, output_sds = draw.run()
-        if beyond := _beyond_float64([output_sds, *(layer.sds for layer in layers)], numbers):
+        activations, output_sds = draw.run()
+        if beyond := _beyond_float64([output_sds, *(each.sds for each in activations)], numbers):
             return Needs(beyond)
+
         noise = generator.standard_normal(draw.x.shape)
         cancels = across_pixels and draw.cancelling(noise * 10 * SPAN_RESOLUTION).size > 0
-        # Finite networks can show a variance that is exactly 0, which a kernel may round.
-        exact = numbers[output_sds == 0] if resolution < KERNEL_RESOLUTION else []
-        if cancels:
-            for number in np.setdiff1d(draw.cancelling(noise * resolution), exact)[:1]:
-                cause = f"the pixels of input {number} cancel, and what is left is rounding"
-                return Needs(Need(math.inf, cause, "Leave it out, or add a bias."), explicit=True)
-        layers = [layer for layer in layers if layer.sds.any()]
-        chain = DistanceGrowth(layers, _NEGLIGIBLE * tolerance)
+        if cancels and (lost := _lost_to_rounding(draw, noise, output_sds, resolution)):
+            return Needs(lost, explicit=True)
+
         # A faint pixel counts for little, unless it is scaled up or is all that is read.
-        singled_out = not output_sds.all() or any(isinstance(k, _SINGLING_OUT) for k in kinds)
-        rarities = [_dropout(kind.rate, chain) for kind in kinds if isinstance(kind, nn.Dropout)]
+        singled_out = not output_sds.all() or structure.singles_out_pixels(network)
+        reached = [each for each in activations if each.sds.any()]
+        growth = DistanceGrowth(reached, _NEGLIGIBLE * tolerance)
+        compounds = Compounds(program_of(network), activations, each_pixel=singled_out)
+        rarities = [_dropout(rate, growth) for rate in structure.dropout_rates(network)]
+        rarities += compounds.needs
+        judged = [(each, singled_out or growth.is_steep_after(each)) for each in reached]
+        judged += [(probe, singled_out or growth.is_steep) for probe in compounds.probes]
         tails, units = [], []
-        for layer in layers:
-            each_pixel = singled_out or chain.is_steep_after(layer)
-            rarities.append(layer.firing(each_pixel=each_pixel))
-            for_mean, for_fluctuation = layer.tails(tolerance / 2, each_pixel=each_pixel)
+        for activation, each_pixel in judged:
+            rarities.append(activation.firing(each_pixel=each_pixel))
+            for_mean, for_fluctuation = activation.tails(tolerance / 2, each_pixel=each_pixel)
             tails.append(for_mean.over(_FIRST_LOOK))
             units.append(for_fluctuation)
-        parting = chain.parting(x[numbers], resolution, across_pixels)
-        explicit = chain.needs_explicit_weights(across_pixels, copies=len(numbers) < len(x))
+        parting = growth.parting(x[numbers], resolution, across_pixels)
+        explicit = growth.needs_explicit_weights(across_pixels, copies=len(numbers) < len(x))
+
     firing = max([*(need.over(fluctuation) for need in rarities), *tails, Need()])
+    narrowest = shares.narrowest(network)  # any of these units may be in that branch
     return Needs(
-        firing, parting.over(fluctuation), explicit or cancels, max([*units, *rarities, Need()])
+        firing.over(narrowest),
+        parting.over(fluctuation * narrowest),
+        explicit or cancels,
+        max([*units, *rarities, Need()]).over(narrowest),
     )
 
 
@@ -102,29 +107,47 @@ class _Draw(NamedTuple):
     x: Array
     numbers: Array
 
-    def run(self, change: Array | float = 0) -> "tuple[list[GaugedActivation], Array]":
-        """The activations and the outputs' standard deviations, after a relative change of x."""
-        layers: list[GaugedActivation] = []
+    def run(self, change: Array | float = 0) -> tuple[list[GaugedActivation], Array]:
+        """After a relative change of x: the activations, and the outputs' sds as (inputs, rows)."""
+        activations: list[GaugedActivation] = []
 
         def watch(function: responses.Function, values: Array) -> None:
-            layers.append(GaugedActivation(len(layers) + 1, function, values[0], self.numbers))
+            number = len(activations) + 1
+            values = values[0].reshape(len(self.x), -1, values.shape[-1])
+            activations.append(GaugedActivation.of(number, function, values, self.numbers))
 
         features = self.finite.forward(self.x * (1 + change), self.normals, watch=watch).features
         lengths = rms(features[0]) * math.sqrt(features.shape[-1])
-        return layers, np.hypot(lengths, math.sqrt(self.finite.bias_var))
+        sds = np.hypot(lengths, math.sqrt(self.finite.bias_var))
+        return activations, sds.reshape(len(self.x), -1)
 
     def cancelling(self, change: Array) -> Array:
         """The inputs that have a scale, after pooling, which so small a change of x doubles."""
-        before, after = (
-            np.array([output_sds, *(rms(layer.sds) for layer in layers)])
-            for layers, output_sds in (self.run(), self.run(change))
-        )
-        return np.asarray(self.numbers[(after > 2 * before).any(axis=0)])
+        is_doubled = self._scales(change) > 2 * self._scales(0)
+        return np.asarray(self.numbers[is_doubled.any(axis=1)])
+
+    def _scales(self, change: Array | float) -> Array:
+        activations, output_sds = self.run(change)
+        return np.column_stack([output_sds, *(rms(each.sds) for each in activations)])
 
 
-def _dropout(rate: float, chain: DistanceGrowth) -> Need:
+def _lost_to_rounding(
+    draw: _Draw, noise: Array, output_sds: Array, resolution: float
+) -> Need | None:
+    """If an input's pixels cancel to below the resolution, no width will do."""
+    lost = draw.cancelling(noise * resolution)
+    if resolution < KERNEL_RESOLUTION:
+        # Finite networks can show a variance that is exactly 0, which a kernel may round.
+        lost = np.setdiff1d(lost, draw.numbers[~output_sds.any(axis=1)])
+    if not lost.size:
+        return None
+    cause = f"the pixels of input {lost[0]} cancel, and what is left is rounding"
+    return Need(math.inf, cause, "Leave it out, or add a bias.")
+
+
+def _dropout(rate: float, growth: DistanceGrowth) -> Need:
     """Few units may be kept. Or few are dropped, and they alone part equal inputs."""
-    if chain.is_steep and 0 < rate < 0.5:
+    if growth.is_steep and 0 < rate < 0.5:
         rarity, fate = 1 / rate, "dropped, and later layers magnify that"
     else:
         rarity, fate = 1 / (1 - rate), "kept"
