@@ -1,17 +1,24 @@
 """`nngp` and `ntk`: the exact kernels."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels.inference import forecast
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.store import Folder
-from widelimit.kernels.inference.tiles import Resources, Tiles
+from widelimit.kernels.inference.tiles import Resources, Tiles, require_room_for_kernel
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime import gram, memory
 from widelimit.kernels.runtime.exact_covariance import Exact
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError, one_of, whole_number
+
+PARAMETERIZATIONS = ("ntk", "standard")
 
 
 def nngp(
@@ -26,23 +33,32 @@ def nngp(
     threads: int | None = None,
     progress: bool = True,
 ) -> Array:
-    """The covariance of the infinitely wide network's output (Eq. 12), with shape (N1, N2).
+    """K(x, x') = E[f(x) f(x')], for each output f of the infinitely wide network (Eq. 12).
 
-    Inputs are (count, *pixels, channels) and are never rescaled; `x2` defaults to `x1`. `backend`
-    is "numpy", "numba", "cupy", or "auto" for CuPy where a GPU works and Numba elsewhere. CuPy
-    inputs give a CuPy result. `threads` defaults to one for each core. With `progress`, work that
-    lasts over two seconds is shown on standard error.
+    Args:
+        net: The network. One whose limit has no formula is refused: use `monte_carlo`.
+        x1: N1 inputs x: an array (N1, *pixels, channels), or a list of inputs whose pixels may
+            differ. They are never rescaled.
+        x2: N2 inputs x', whose pixels may differ from those of `x1`. By default, `x1`.
+        backend: "numpy", "numba", "cupy", or "auto" for CuPy where a GPU works and Numba elsewhere.
+        dtype: "float64" or "float32".
+        store: A folder in which finished tiles are kept. The same call goes on from them.
+        scheduler: The address or the client of a Dask cluster, on which to compute the tiles.
+        threads: How many; one for each core by default.
+        progress: Whether to show work that lasts over two seconds, on standard error.
 
-    Finished tiles are kept in the folder `store`, and the same call goes on from them. They are
-    computed on a Dask cluster if `scheduler` is its address or a client.
+    Returns:
+        K, with shape (N1, N2). With `keep_pixels` it has a row for each output pixel of each of
+        `x1` in C order, and a column for each of `x2`'s. CuPy inputs give a CuPy result.
 
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
-    >>> nngp(net, [[1, 1], [1, -1]]).round(4).tolist()  # 1/pi at right angles
-    [[1.0, 0.3183], [0.3183, 1.0]]
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
+        >>> nngp(net, [[1, 1], [1, -1]]).round(4).tolist()  # 1/pi at right angles
+        [[1.0, 0.3183], [0.3183, 1.0]]
     """
     exact = Exact(net, backend, real_type(dtype), tangent=False)
-    return _matrix(exact, x1, x2, Resources(store, scheduler, threads, progress))
+    return matrix(exact, x1, x2, Resources(store, scheduler, threads, progress))
 
 
 def ntk(
@@ -50,6 +66,8 @@ def ntk(
     x1: ArrayLike,
     x2: ArrayLike | None = None,
     *,
+    parameterization: str = "ntk",
+    width: int | Sequence[int] | None = None,
     backend: str = "auto",
     dtype: DTypeLike = "float64",
     store: Folder | None = None,
@@ -57,30 +75,78 @@ def ntk(
     threads: int | None = None,
     progress: bool = True,
 ) -> Array:
-    """The neural tangent kernel of the infinitely wide network, with the arguments of `nngp`.
+    """T(x, x') = sum over p of df(x)/dp df(x')/dp, for the infinitely wide network f.
 
-    Gradients are taken in the standard normals that the variances scale (Jacot et al. 2018).
+    That is the neural tangent kernel (Jacot et al. 2018). The parameters p are those of the
+    `trainable` layers.
 
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
-    >>> ntk(net, [[1, 1], [1, -1]]).round(4).tolist()
-    [[2.0, 0.3183], [0.3183, 2.0]]
+    Args:
+        net: As for `nngp`.
+        x1: As for `nngp`.
+        x2: As for `nngp`.
+        parameterization: With "ntk", p are the standard normals that the variances scale. With
+            "standard", p are the weights and biases themselves, as in PyTorch. Then a layer's own
+            term is fan-in K + 1, for the kernel K of what it reads, in place of weight_var K +
+            bias_var. A layer whose `bias_var` is 0 has no bias, and so no 1.
+        width: The channels of the hidden layers, which set the fan-ins: one number, or one for each
+            hidden layer as in `monte_carlo`. Only "standard" takes it, and needs it.
+        backend: As for `nngp`.
+        dtype: As for `nngp`.
+        store: As for `nngp`.
+        scheduler: As for `nngp`.
+        threads: As for `nngp`.
+        progress: As for `nngp`.
+
+    Returns:
+        T, with the shape that `nngp` gives.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("relu"), Dense(weight_var=2))
+        >>> ntk(net, [[1, 1], [1, -1]]).round(4).tolist()
+        [[2.0, 0.3183], [0.3183, 2.0]]
     """
-    exact = Exact(net, backend, real_type(dtype), tangent=True)
-    return _matrix(exact, x1, x2, Resources(store, scheduler, threads, progress))
+    widths = standard_width(parameterization, width)
+    exact = Exact(net, backend, real_type(dtype), tangent=True, standard_width=widths)
+    return matrix(exact, x1, x2, Resources(store, scheduler, threads, progress))
 
 
-def _matrix(exact: Exact, x1: ArrayLike, x2: ArrayLike | None, resources: Resources) -> Array:
-    backend, home = devices.resolve(exact.backend, x1, x2), devices.of(x1, x2)
+def standard_width(parameterization: object, width: object) -> int | tuple[int, ...] | None:
+    """The checked `width` of the standard parameterisation, or None for the NTK's own."""
+    if one_of("parameterization", parameterization, PARAMETERIZATIONS) == "ntk":
+        if width is not None:
+            raise InputError(
+                "only the parameterization 'standard' takes a width: in the parameterization "
+                "'ntk', the kernel does not depend on one"
+            )
+        return None
+    if width is None:
+        raise InputError(
+            "the parameterization 'standard' needs a width, since its kernel grows with each "
+            "layer's fan-in. Give one number, or one for each hidden layer"
+        )
+    if isinstance(width, np.ndarray):
+        width = width.tolist()
+    if isinstance(width, list | tuple | range):
+        return tuple(whole_number("each width", each) for each in width)
+    return whole_number("width", width)
+
+
+def matrix(exact: Exact, x1: ArrayLike, x2: ArrayLike | None, resources: Resources) -> Array:
+    """The whole kernel, in tiles only if a store or a cluster needs them."""
+    backend = devices.resolve(exact.backend, x1, x2)
+    home = devices.of(x1, x2)
     arrays = gram.arrays_of(exact.net, x1, x2)
     memory.require_result(arrays, exact.dtype, home)
     if resources.store is None and resources.scheduler is None:
+        here = replace(exact, backend=backend)
         with hardware.using(resources.threads):
-            options = {"tangent": exact.tangent, "progress": resources.progress}
-            sides = gram.numbered(arrays)
-            return gram.between(exact.net, sides, home, backend, exact.dtype, None, **options)
-    first, *others = map(devices.on_host, arrays)
-    tiles = Tiles.of(exact, first, others[0] if others else None, resources)
+            return here.between(gram.numbered(arrays), home, None, progress=resources.progress)
+
+    arrays = [devices.on_host(x) for x in arrays]
+    height, width = (int(exact.row_counts(x).sum()) for x in (arrays[0], arrays[-1]))
+    require_room_for_kernel((height, width), exact, "Use float32, or fewer inputs")
+    tiles = Tiles.of(exact, arrays[0], arrays[1] if len(arrays) == 2 else None, resources)
     if resources.progress and forecast.is_long([tiles]):
         forecast.announce([tiles], tiles.nbytes)
     with full_gpu.explained():

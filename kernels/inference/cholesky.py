@@ -7,7 +7,7 @@ square's memory, and no array that BLAS sees comes near 2^31 entries.
 import numpy as np
 from scipy import linalg
 
-from widelimit.kernels.inference.tiles import length
+from widelimit.kernels.inference.tiles import length, strips
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.progress import Progress
@@ -17,21 +17,23 @@ PANEL = 512
 
 def bytes_needed(count: int) -> int:
     """The triangle, and the copy of the panel that is being factored."""
-    return 8 * (
-        sum(length(s) * s.stop for s in slices(0, count, PANEL)) + min(PANEL, count) * count
-    )
+    triangle = sum(length(span) * span.stop for span in slices(0, count, PANEL))
+    return 8 * (triangle + min(PANEL, count) * count)
 
 
 class Triangle:
     """A symmetric matrix A, and after `factor` the L with L L^T = A + shift I."""
 
     def __init__(self, count: int) -> None:
-        self.count, self._spans = count, slices(0, count, PANEL)
+        self.count = count
+        self._spans = slices(0, count, PANEL)
         self._panels = [np.empty((length(span), span.stop)) for span in self._spans]
 
     @classmethod
     def of(cls, matrix: Array) -> "Triangle":
-        triangle, everything = cls(len(matrix)), slice(0, len(matrix))
+        """A copy of a whole matrix."""
+        triangle = cls(len(matrix))
+        everything = slice(0, len(matrix))
         triangle.put(everything, everything, matrix)
         return triangle
 
@@ -39,14 +41,17 @@ class Triangle:
         """Take a tile of A. What lies above the panels is left out."""
         size = length(self._spans[0])
         for number in range(rows.start // size, -(-rows.stop // size)):
-            span, panel = self._spans[number], self._panels[number]
-            top, bottom = max(rows.start, span.start), min(rows.stop, span.stop)
+            span = self._spans[number]
+            panel = self._panels[number]
+            top = max(rows.start, span.start)
+            bottom = min(rows.stop, span.stop)
             end = max(min(columns.stop, span.stop), columns.start)
             panel[top - span.start : bottom - span.start, columns.start : end] = values[
                 top - rows.start : bottom - rows.start, : end - columns.start
             ]
 
     def diagonal(self) -> Array:
+        """Of A, or after `factor` of L."""
         parts = zip(self._spans, self._panels, strict=True)
         return np.concatenate([panel.diagonal(span.start) for span, panel in parts])
 
@@ -58,7 +63,8 @@ class Triangle:
         with Progress("Cholesky", self.count**3, show=progress) as bar:
             for number, span in enumerate(self._spans):
                 rows = self._panels[number].copy()
-                corner, before = rows[:, span], rows[:, : span.start]
+                corner = rows[:, span]
+                before = rows[:, : span.start]
                 corner[:] = np.tril(corner) + np.tril(corner, -1).T + shift * np.eye(len(rows))
                 floor = least_pivot * corner.diagonal()
                 with np.errstate(all="ignore"):
@@ -103,11 +109,31 @@ class Triangle:
         self.whiten(rows)
         return np.asarray(rows @ rows.T if full else np.einsum("ij,ij->i", rows, rows))
 
-    def inverse_diagonal(self) -> Array:
-        units = (np.eye(length(span), self.count, span.start) for span in self._spans)
-        return np.concatenate([self.explained(rows, full=False) for rows in units])
+    def left_out(self, weights: Array, row_counts: Array) -> Array:
+        """Each input's targets, less their prediction from all the other inputs.
+
+        For the rows I of one input, that is (B[I, I])^-1 weights[I] with B = (L L^T)^-1. With one
+        row an input, it is Eq. 5.12 of Rasmussen and Williams (2006).
+
+        Args:
+            weights: B targets, with shape (rows, outputs).
+            row_counts: How many rows each input has.
+        """
+        gaps = np.empty(weights.shape)
+        for inputs, rows, _ in strips(row_counts, PANEL):
+            units = np.eye(length(rows), self.count, rows.start)
+            if length(rows) == length(inputs):
+                gaps[rows] = weights[rows] / self.explained(units, full=False)[:, None]
+                continue
+            start = rows.start
+            for whitened in np.split(self.whiten(units), np.cumsum(row_counts[inputs])[:-1]):
+                own = slice(start, start + len(whitened))
+                gaps[own] = np.linalg.solve(whitened @ whitened.T, weights[own])
+                start = own.stop
+        return gaps
 
     def log_determinant(self) -> float:
+        """log det(L L^T)."""
         return float(2 * np.log(self.diagonal()).sum())
 
 

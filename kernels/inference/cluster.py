@@ -46,6 +46,7 @@ def connected(scheduler: Scheduler) -> Iterator[Any]:
 
 
 def threads(client: Any) -> int:
+    """How many the cluster's workers have in all."""
     return sum(client.nthreads().values())
 
 
@@ -58,7 +59,8 @@ def in_order(
     """
     with connected(scheduler) as client, _explained():
         pending: deque[Any] = deque()
-        if not (workers := client.nthreads()):
+        workers = client.nthreads()
+        if not workers:
             warnings.warn(
                 "the Dask scheduler has no workers, so the job waits for one. Start it with `dask "
                 "worker ADDRESS`",
@@ -86,7 +88,8 @@ class _Call:
     def __init__(
         self, work: Callable[..., Any], arguments: tuple[Any, ...], workers: list[str]
     ) -> None:
-        self.work, self.arguments = work, arguments
+        self.work = work
+        self.arguments = arguments
         self.workers = workers  # their addresses
 
 
@@ -101,7 +104,8 @@ def _gpu_number(workers: list[str]) -> int:
     if "dask_cuda" in sys.modules:  # it has put each worker's own GPU first
         return 0
     distributed = extras.imported("distributed", "scale", "a scheduler")
-    address, host = distributed.get_worker().address, distributed.comm.get_address_host
+    address = distributed.get_worker().address
+    host = distributed.comm.get_address_host
     neighbours = sorted({other for other in (address, *workers) if host(other) == host(address)})
     if not hasattr(_own, "number"):
         _own.number = next(_thread_numbers)

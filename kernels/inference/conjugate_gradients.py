@@ -17,23 +17,27 @@ _MOST_LANDMARKS, _LANDMARK_BYTES = 2048, 2**30
 
 
 def landmarks(count: int) -> int:
+    """How many of the matrix's rows the preconditioner rests on."""
     return max(min(_MOST_LANDMARKS, count // 4, _LANDMARK_BYTES // (8 * count)), 1)
 
 
 def bytes_needed(count: int) -> int:
+    """The preconditioner, and the copies that making it takes."""
     return 3 * 8 * count * landmarks(count)
 
 
 class Stored:
     """A + shift I, for the A of a symmetric store.
 
-    The preconditioner is A's Nystrom approximation on evenly spaced inputs, with the true diagonal.
+    The preconditioner is A's Nystrom approximation on evenly spaced rows, with the true diagonal.
     """
 
     def __init__(self, tiles: Tiles) -> None:
-        self._tiles, count = tiles, tiles.shape[0]
+        self._tiles = tiles
+        count = tiles.shape[0]
         marks = np.linspace(0, count - 1, landmarks(count)).round().astype(int)
-        columns, self._diagonal = np.empty((count, len(marks))), np.empty(count)
+        columns = np.empty((count, len(marks)))
+        self._diagonal = np.empty(count)
         for rows, others, values in tiles.each("kernel"):
             for down, across, tile in ((rows, others, values), (others, rows, values.T)):
                 first, last = np.searchsorted(marks, [across.start, across.stop])
@@ -46,10 +50,13 @@ class Stored:
         self.residual = math.nan
 
     def diagonal(self) -> Array:
+        """Of A."""
         return self._diagonal
 
     def shift_by(self, shift: float) -> None:
-        low, self._shift = self._low_rank, shift
+        """Set the shift, and make the preconditioner for it."""
+        self._shift = shift
+        low = self._low_rank
         rest = np.maximum(self._diagonal - np.einsum("ij,ij->i", low, low), 0) + shift
         # At a landmark only the shift is left, and dividing by so little would lose every digit.
         self._scale = np.maximum(rest, 1e-8 * self._diagonal.mean())[:, None] ** -0.5
@@ -79,18 +86,23 @@ class Stored:
 
     def _iterate(self, columns: Array) -> tuple[Array, bool]:
         sizes = _norms(columns)
-        solution, residual = np.zeros(columns.shape), np.array(columns, float)
-        direction, last, done = np.zeros(columns.shape), np.ones(len(sizes)), 0.0
+        solution = np.zeros(columns.shape)
+        residual = np.array(columns, float)
+        direction = np.zeros(columns.shape)
+        last = np.ones(len(sizes))  # the previous step's agreement
+        done = 0.0
         show = self._tiles.resources.progress
         with Progress("conjugate gradients", -math.log(TOLERANCE), show=show) as bar:
             for _ in range(MOST_STEPS):
                 relative = np.linalg.norm(residual, axis=0) / sizes
-                if not (active := relative > TOLERANCE).any():
+                active = relative > TOLERANCE
+                if not active.any():
                     break
                 reached = max(-math.log(relative.max()), done)
                 bar.advance(reached - done)
-                guide = self._preconditioned(residual) * active
-                agreement, done = (guide * residual).sum(axis=0), reached
+                done = reached
+                guide = np.where(active, self._preconditioned(residual), 0)
+                agreement = (guide * residual).sum(axis=0)
                 direction = guide + direction * (agreement / last)
                 image = self._times(direction)
                 curvature = np.where(active, (direction * image).sum(axis=0), 1)

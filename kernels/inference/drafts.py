@@ -33,7 +33,8 @@ def _claim_and_publish(path: Path, content: bytes) -> None:
     So the first job to rename a folder to the claim decides the content. Every job publishes that
     content, and none waits for a winner that may have been killed.
     """
-    claim, draft = path.with_suffix(f".claim{SUFFIX}"), _draft_of(path)
+    claim = path.with_suffix(f".claim{SUFFIX}")
+    draft = _draft_of(path)
     draft.mkdir(parents=True)
     (draft / "content").write_bytes(content)
     try:

@@ -8,10 +8,12 @@ import numpy as np
 
 from widelimit.kernels.inference.posterior import posterior
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.inputs import as_inputs, require_one_shape
+from widelimit.kernels.model.network import Network, keeps_pixels
+from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import extras
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, shown, whole_number
+from widelimit.kernels.support.errors import InputError, by, shown, whole_number
 
 extras.imported("sklearn", "sklearn", "widelimit.estimators")
 
@@ -34,26 +36,44 @@ class _Estimator(BaseEstimator):
         dtype: str = "float64",
         threads: int | None = None,
     ) -> None:
-        self.net, self.noise_var, self.relative_noise = net, noise_var, relative_noise
-        self.input_shape, self.backend, self.dtype = input_shape, backend, dtype
+        self.net = net
+        self.noise_var = noise_var
+        self.relative_noise = relative_noise
+        self.input_shape = input_shape
+        self.backend = backend
+        self.dtype = dtype
         self.threads = threads
 
     def _fit(self, x: Array, y: Array, *, classify: bool) -> None:
-        dense = nn.Dense(weight_var=2, bias_var=0.1)
-        default = Network(nn.Flatten(), nn.Repeat(3, dense, nn.Activation("relu")), dense)
-        unset = self.noise_var is None and self.relative_noise is None
+        net = _default_network() if self.net is None else self.net
+        covariance = covariance_of(net, self.backend, self.dtype)
+        inputs = self._shaped(x)
+        self._keeps_pixels = keeps_pixels(covariance.net)
+        if self._keeps_pixels:
+            if classify:
+                raise InputError(
+                    "NNGPClassifier has one label for each input, and this network keeps its "
+                    "pixels. Use widelimit.posterior with classify=True"
+                )
+            inputs = as_inputs(inputs, "X", covariance.net)
+            y = _for_each_pixel(y, covariance.output_pixels(inputs.shape[1:]))
+        relative_noise = self.relative_noise
+        if self.noise_var is None and relative_noise is None:
+            relative_noise = _RELATIVE_NOISE
         self.posterior_ = posterior(
-            default if self.net is None else self.net,
-            self._shaped(x),
+            covariance,
+            inputs,
             y,
             noise_var=self.noise_var,
-            relative_noise=_RELATIVE_NOISE if unset else self.relative_noise,
+            relative_noise=relative_noise,
             classify=classify,
-            backend=self.backend,
-            dtype=self.dtype,
             threads=self.threads,
             progress=False,
         )
+
+    def _validated(self, x: Any, *others: Any, **options: Any) -> Any:
+        require_one_shape(x, "X")
+        return validate_data(self, x, *others, **options)
 
     def _shaped(self, x: Array) -> Array:
         if self.input_shape is None:
@@ -68,48 +88,107 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, x: Any, **wanted: bool) -> Any:
         check_is_fitted(self)
-        return self.posterior_.predict(self._shaped(validate_data(self, x, reset=False)), **wanted)
+        return self.posterior_.predict(self._shaped(self._validated(x, reset=False)), **wanted)
+
+
+def _default_network() -> Network:
+    dense = nn.Dense(weight_var=2, bias_var=0.1)
+    return Network(nn.Flatten(), nn.Repeat(3, dense, nn.Activation("relu")), dense)
+
+
+def _for_each_pixel(y: Array, pixels: tuple[int, ...]) -> Array:
+    """Rows of targets as (inputs, *pixels, outputs)."""
+    columns = y[0].size
+    if columns % math.prod(pixels):
+        raise InputError(
+            f"the network keeps {by(pixels)} pixels, so each row of y must hold (*pixels, outputs) "
+            f"in C order: a multiple of {math.prod(pixels):,} values. It has {columns:,}"
+        )
+    return y.reshape(len(y), *pixels, -1)
 
 
 class NNGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
-    """Regression with an infinitely wide network, whose prior mean is 0.
+    """The mean K* (K + noise I)^-1 y of `posterior`, as a scikit-learn regressor.
 
-    `net` defaults to three dense ReLU layers, and the noise to `relative_noise=1e-3`. Each row of X
-    is reshaped to `input_shape`, (*pixels, channels). `posterior_` is the `Posterior`.
+    The prior mean is 0.
+
+    Args:
+        net: The network whose kernel is K, or its `RandomNetworks`. By default, three dense ReLU
+            layers. If it keeps its pixels, each row of y is (*pixels, outputs) in C order.
+        noise_var: The variance of the targets' noise.
+        relative_noise: The same, as a share of K's mean diagonal. With neither, it is 1e-3.
+        input_shape: (*pixels, channels), to which each row of X is reshaped.
+        backend: As for `nngp`.
+        dtype: As for `posterior`.
+        threads: As for `nngp`.
+
+    Attributes:
+        posterior_: After `fit`, the `Posterior`.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        self._fit(*validate_data(self, X, y, multi_output=True, y_numeric=True), classify=False)
+        """Condition on targets y, (N,) or (N, outputs), at inputs X, (N, features)."""
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        self._fit(X, y, classify=False)
         return self
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The mean, and if asked its spread, shaped as by scikit-learn's own Gaussian process."""
+        """The mean, and if asked its spread, shaped as by scikit-learn's own Gaussian process.
+
+        Args:
+            X: New inputs, (M, features).
+            return_std: Whether to give the standard deviation too, without the noise.
+            return_cov: Whether to give the covariance too, (M, M) or (M, M, outputs).
+
+        Returns:
+            The mean, (M,) or (M, outputs), or a pair of it and its spread.
+        """
         if return_std and return_cov:
             raise InputError("ask for return_std or for return_cov, not both")
+        check_is_fitted(self)
+        if return_cov and self._keeps_pixels:
+            raise InputError(
+                "return_cov has no place for the covariance between pixels, which this network "
+                "keeps. Use posterior_.predict(x, covariance=True)"
+            )
         found = self._predict(X, variance=return_std, covariance=return_cov)
+        mean = found.mean
+        if self._keeps_pixels:
+            mean = mean.reshape(len(mean), -1)
         if not (return_std or return_cov):
-            return found.mean
+            return mean
         spread = found.covariance if return_cov else np.sqrt(found.variance)
         if found.mean.ndim > 1:
-            spread = np.repeat(spread[..., None], found.mean.shape[1], axis=-1)
-        return found.mean, spread
+            spread = np.repeat(spread[..., None], found.mean.shape[-1], axis=-1)
+        if self._keeps_pixels:
+            spread = spread.reshape(mean.shape)
+        return mean, spread
 
 
 class NNGPClassifier(ClassifierMixin, _Estimator):
-    """Regression on the zero-mean targets of Appendix G, with the arguments of `NNGPRegressor`."""
+    """Regression on (C - 1)/C for the right one of C classes, and -1/C for the rest (Appendix G).
+
+    It has the arguments of `NNGPRegressor`, but its network may not keep its pixels.
+
+    Attributes:
+        classes_: After `fit`, the labels in rising order.
+        posterior_: After `fit`, the `Posterior`.
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y)
+        """Condition on labels y, (N,), at inputs X, (N, features)."""
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, numbers = np.unique(y, return_inverse=True)
         self._fit(X, numbers, classify=True)
         return self
 
     def decision_function(self, X: Any) -> Any:
-        """The posterior mean for each class; of two, only the second's."""
+        """The posterior mean of each class, (M, C). Of two classes, only the second's, (M,)."""
         mean = self._predict(X, variance=False).mean
         return mean[:, 1] if len(self.classes_) == 2 else mean
 
     def predict(self, X: Any) -> Any:
+        """For each row of X, the class with the largest posterior mean."""
         numbers = self._predict(X, variance=False).labels
         return self.classes_[numbers]

@@ -15,11 +15,14 @@ _JITTERS = [10.0**power for power in range(-10, 6)]  # of the mean diagonal (G.4
 
 
 class Noise(NamedTuple):
+    """The variance of the targets' noise."""
+
     value: float
     relative: bool  # to the kernel's mean diagonal
 
     @classmethod
     def of(cls, noise_var: object, relative_noise: object) -> "Noise":
+        """From a user's two arguments, of which one must be None."""
         if (noise_var is None) == (relative_noise is None):
             raise InputError(
                 "give one of noise_var, the variance of the targets' noise, and relative_noise, "
@@ -30,7 +33,7 @@ class Noise(NamedTuple):
         return cls(variance("noise_var", noise_var), relative=False)
 
 
-class Fit(NamedTuple):
+class SolvedSystem(NamedTuple):
     """The weights are `solution` times 2 ** `exponents`, which has one for each output.
 
     They are kept apart because weights can underflow where the means that they give do not.
@@ -51,14 +54,16 @@ class Fit(NamedTuple):
 
     @property
     def weights(self) -> Array:
+        """(K + noise I)^-1 targets, with shape (rows, outputs)."""
         return self.rescaled(self.solution)
 
 
 def fit(
     system: Triangle | Stored, targets: Array, noise: Noise, eps: float, *, progress: bool
-) -> Fit:
-    """`eps` is the rounding error of the kernel's entries."""
-    count, diagonal = len(targets), system.diagonal()
+) -> SolvedSystem:
+    """Solve for targets (rows, outputs). `eps` is the rounding error of the kernel's entries."""
+    count = len(targets)
+    diagonal = system.diagonal()
     scale = float((diagonal / count).sum())
     noise_var = noise.value * scale if noise.relative else noise.value
     if not 1e-100 <= scale + noise_var <= 1e100:
@@ -73,18 +78,26 @@ def fit(
         if isinstance(system, Triangle):
             # A singular matrix often leaves a pivot of rounding errors that happens to be positive.
             if system.factor(noise_var + jitter, max(4 * eps, count * 2.0**-52), progress):
-                found = Fit(system, system.solve(scaled), exponents, noise_var, jitter)
-                constant = system.log_determinant() + count * math.log(2 * math.pi)
-                log_evidence = -(np.vdot(targets, found.weights) + targets.shape[1] * constant) / 2
-                return found._replace(log_evidence=float(log_evidence))
+                found = SolvedSystem(system, system.solve(scaled), exponents, noise_var, jitter)
+                return found._replace(log_evidence=_log_evidence(system, targets, found.weights))
         elif noise_var + jitter >= _JITTERS[0] * scale:  # the steps cannot tell a singular matrix
             system.shift_by(noise_var + jitter)
-            if (solution := system.attempt(scaled)) is not None:
-                return Fit(system, solution, exponents, noise_var, jitter, residual=system.residual)
+            solution = system.attempt(scaled)
+            if solution is not None:
+                return SolvedSystem(
+                    system, solution, exponents, noise_var, jitter, residual=system.residual
+                )
     raise InputError(
         f"the kernel is not positive definite, even with a jitter of {_JITTERS[-1]:.0e} times its "
         "mean diagonal"
     )
+
+
+def _log_evidence(factored: Triangle, targets: Array, weights: Array) -> float:
+    """-(y^T A^-1 y + log det(2 pi A)) / 2, summed over outputs."""
+    count, outputs = targets.shape
+    log_determinant = factored.log_determinant() + count * math.log(2 * math.pi)
+    return float(-(np.vdot(targets, weights) + outputs * log_determinant) / 2)
 
 
 def _jitters(noise_var: float, scale: float) -> Iterator[float]:

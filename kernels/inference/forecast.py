@@ -12,7 +12,8 @@ from rich.filesize import decimal
 
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.tiles import Tiles
-from widelimit.kernels.runtime.covariance import Rows
+from widelimit.kernels.model.inputs import is_ragged
+from widelimit.kernels.runtime.covariance import Batch
 from widelimit.kernels.support import hardware
 
 _WORK_A_SECOND = 7e8  # of one core, nominally
@@ -22,48 +23,74 @@ _SECONDS_IN_A_TRIAL = 0.5
 
 
 def is_long(matrices: Sequence[Tiles], operations: float = 0) -> bool:
+    """Whether these tiles, and so many operations of linear algebra, deserve a forecast."""
     return _nominal(matrices) + operations / _OPERATIONS_A_SECOND > _LONG
-
-
-def _nominal(matrices: Sequence[Tiles]) -> float:
-    return sum(t.work_in(place) for t in matrices for place in t.missing()) / _WORK_A_SECOND
 
 
 def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note: str = "") -> None:
     """Print one line. `memory` is what the job holds, and `operations` its linear algebra."""
-    first, missing = matrices[0], [(tiles, tiles.missing()) for tiles in matrices]
-    pairs = sum(tiles.pairs(place) for tiles, places in missing for place in places)
-    with hardware.using(first.resources.threads):
-        cores, nominal, where = hardware.cores(), _nominal(matrices), ""
+    first = matrices[0]
+    resources = first.resources
+    pairs = sum(tiles.pairs(place) for tiles in matrices for place in tiles.missing())
+    with hardware.using(resources.threads):
+        cores = hardware.cores()
+        nominal = _nominal(matrices)
         # A trial must be a small part of the job, and its cost must lie in the pairs.
         worth_a_trial = nominal > _LONG and pairs > 1000 and not first.input_work
         seconds = pairs * _seconds_a_pair(first) if worth_a_trial else nominal / cores
-        if pairs and first.resources.scheduler is None:
-            memory += first.covariance.working_bytes(first.right.part(slice(0, first.size)))
-    if first.resources.scheduler is not None and pairs:
-        with cluster.connected(first.resources.scheduler) as client:
+        if pairs and resources.scheduler is None:
+            memory += first.covariance.working_bytes(_largest_batch(first))
+
+    where = ""
+    if pairs and resources.scheduler is not None:
+        with cluster.connected(resources.scheduler) as client:
             threads = max(cluster.threads(client), 1)
         seconds *= cores / threads
         where = f" on {threads} of the cluster's threads"
+
     if operations / _OPERATIONS_A_SECOND > _LONG:
-        with hardware.algebra(first.resources.threads):
+        with hardware.algebra(resources.threads):
             seconds += operations * _seconds_an_operation()
     else:
         seconds += operations / _OPERATIONS_A_SECOND / cores
+
     in_a_tile = min(first.size, first.shape[0]) * min(first.size, first.shape[1])
     memory += psutil.Process().memory_info().rss + 32 * in_a_tile
-    disk = "no disk for tiles"
-    if first.stored:
-        size = sum(len(places) * t.stored.bytes_in_a_tile for t, places in missing if t.stored)
-        total = sum(1 for tiles in matrices for _ in tiles.places())
-        disk = (
-            f"{decimal(size)} of disk ({decimal(shutil.disk_usage(first.stored.store.folder).free)}"
-            f" free; {total - sum(len(places) for _, places in missing):,} of {total:,} tiles are "
-            "stored already)"
-        )
     print(
-        f"Estimated time {_duration(seconds)}{where}{note}, {decimal(memory)} of memory, {disk}",
+        f"Estimated time {_duration(seconds)}{where}{note}, {decimal(memory)} of memory, "
+        f"{_disk(matrices)}",
         file=sys.stderr,
+    )
+
+
+def _nominal(matrices: Sequence[Tiles]) -> float:
+    work = sum(tiles.work_in(place) for tiles in matrices for place in tiles.missing())
+    return work / _WORK_A_SECOND
+
+
+def _largest_batch(tiles: Tiles) -> Batch:
+    """A tile's side, of inputs as large as any."""
+    x = tiles.right.x
+    if not is_ragged(x):
+        return Batch(x[: tiles.inputs_in_a_tile])
+    largest = max(x, key=np.size)
+    return Batch(np.broadcast_to(largest, (min(len(x), tiles.inputs_in_a_tile), *largest.shape)))
+
+
+def _disk(matrices: Sequence[Tiles]) -> str:
+    if matrices[0].stored is None:
+        return "no disk for tiles"
+    size = total = missing = 0
+    for tiles in matrices:
+        assert tiles.stored is not None
+        count = len(tiles.missing())
+        missing += count
+        size += count * tiles.stored.bytes_in_a_tile
+        total += len(list(tiles.places()))
+    free = shutil.disk_usage(matrices[0].stored.store.folder).free
+    return (
+        f"{decimal(size)} of disk ({decimal(free)} free; {total - missing:,} of {total:,} tiles "
+        "are stored already)"
     )
 
 
@@ -72,15 +99,17 @@ def _seconds_a_pair(tiles: Tiles) -> float:
 
     def seconds(side: int) -> float:
         # Different inputs on the two sides, as in most tiles; equal ones can cost more.
-        x = tiles.right.x[np.arange(2 * side) % tiles.shape[1]]
-        return _seconds(lambda: tiles.covariance.block(Rows(x[:side]), Rows(x[side:], side), 0))
+        x = tiles.right.x[np.arange(2 * side) % len(tiles.right.x)]
+        return _seconds(lambda: tiles.covariance.block(Batch(x[:side]), Batch(x[side:], side), 0))
 
     seconds(1)  # compiles
-    side, overhead, taken = 1, seconds(1), 0.0
-    while side < max(tiles.size, 2) and taken < _SECONDS_IN_A_TRIAL + overhead:
+    overhead = seconds(1)
+    side = 1
+    taken = 0.0
+    while side < max(tiles.inputs_in_a_tile, 2) and taken < _SECONDS_IN_A_TRIAL + overhead:
         side *= 2
         taken = seconds(side)
-    return max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.size**2
+    return max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.inputs_in_a_tile**2
 
 
 def _seconds_an_operation() -> float:

@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels.inference import cholesky, conjugate_gradients, forecast
+from widelimit.kernels.inference.arrangement import Arranged, arranged
 from widelimit.kernels.inference.cluster import Scheduler
-from widelimit.kernels.inference.fit import Fit, Noise, fit
+from widelimit.kernels.inference.fit import Noise, SolvedSystem, fit
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, Tiles, length
-from widelimit.kernels.model.inputs import as_inputs, like_training
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.inference.tiles import Resources, Tiles, described, length
+from widelimit.kernels.model.inputs import as_inputs, copy_of, like_training
+from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import devices, hardware
@@ -28,11 +29,14 @@ _VALUES_IN_A_SOLVE = 2**23  # of right-hand sides; conjugate gradients hold seve
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """A Gaussian process, given training data.
+    """The Gaussian process f ~ GP(0, K), given targets y = f(x) + noise. `posterior` makes it.
 
-    `noise_var` is absolute, and `jitter` is what had to be added to it. `log_evidence` is log p(y),
-    summed over outputs. Conjugate gradients cannot give it, and give instead `residual`, the
-    largest |y - (K + noise) weights| / |y|.
+    Attributes:
+        noise_var: The noise's variance. It is absolute, however it was given.
+        jitter: What had to be added to `noise_var` for the solve to succeed.
+        log_evidence: log p(y), summed over outputs. Conjugate gradients cannot give it.
+        residual: What they give instead: the largest |y - (K + noise I) weights| / |y|.
+        classes: In classification, the labels in the order of the outputs.
     """
 
     noise_var: float
@@ -41,44 +45,83 @@ class Posterior:
     residual: float | None
     classes: Array | None
     _tiles: Tiles = field(repr=False)
-    _fit: Fit = field(repr=False)
-    _flat: bool = field(repr=False)
+    _fit: SolvedSystem = field(repr=False)
+    _targets: Targets = field(repr=False)
 
     def predict(
         self, x: ArrayLike, *, variance: bool = True, covariance: bool = False
     ) -> Prediction:
-        """The mean costs N operations for each input beyond the kernel, and the variance N^2."""
-        cross = self._tiles.against(like_training(x, "x", self._tiles.right.x))
-        count, solution = cross.shape[0], self._fit.solution
-        resources, mean = cross.resources, np.zeros((count, solution.shape[1]))
-        spread = joint = None
+        """The mean K* A^-1 y and the covariance K** - K* A^-1 K*^T, where A = K + noise I.
+
+        Args:
+            x: The new inputs x*: an array (M, *pixels, channels), or a list of inputs. Their pixels
+                may differ from the training inputs' wherever `nngp` allows that.
+            variance: Whether to find it. Beyond the kernel, it costs N^2 operations for each new
+                row, and the mean N.
+            covariance: Whether to find the whole matrix, which samples need.
+
+        Returns:
+            The prediction, whose arrays are held as the targets were.
+        """
+        inputs = like_training(x, "x", self._tiles.right.x, ragged=True)
+        cross = self._tiles.against(inputs)
         if covariance:
             mean, joint = self._jointly(cross)
-            spread = joint.diagonal().copy()
-        elif variance:
-            with hardware.using(resources.threads):
-                spread = cross.covariance.diagonal(cross.left, resources.progress).astype(float)
-        if joint is None:
-            for rows, tiles in itertools.groupby(cross.each("prediction"), lambda tile: tile[0]):
-                strip = np.empty((length(rows), cross.shape[1] if variance else 0))
-                for _, columns, values in tiles:
-                    with hardware.algebra(resources.threads):
-                        mean[rows] += values @ solution[columns]
-                    if variance:
-                        strip[:, columns] = values
-                if spread is not None:
-                    spread[rows] = np.clip(spread[rows] - self._explained(strip), 0, spread[rows])
-                del strip  # before the next is made
+            spread: Array | None = joint.diagonal().copy()
+        else:
+            mean, spread = self._marginally(cross, variance=variance)
         mean = self._fit.rescaled(mean)
         if not np.isfinite(mean).all():
             raise InputError("the prediction overflows; bring the inputs and targets nearer to 1")
-        labels = None if self.classes is None else self.classes[mean.argmax(axis=1)]
-        return Prediction(mean[:, 0] if self._flat else mean, spread, joint, labels)
+
+        pixels = cross.covariance.kept_pixels(inputs)
+
+        def like_targets(rows: Array) -> Arranged:
+            return arranged(rows, self._targets.arrangement, pixels)
+
+        labels = None
+        if self.classes is not None:
+            labels = like_targets(self.classes[mean.argmax(axis=1)])
+        return Prediction(
+            mean=like_targets(mean[:, 0] if self._targets.flat else mean),
+            variance=None if spread is None else like_targets(spread),
+            covariance=joint if covariance else None,
+            labels=labels,
+        )
+
+    def _marginally(self, cross: Tiles, *, variance: bool) -> tuple[Array, Array | None]:
+        """The mean, yet to be rescaled, and the variance, from one row of tiles at a time."""
+        count, training = cross.shape
+        resources = cross.resources
+        solution = self._fit.solution
+        mean = np.zeros((count, solution.shape[1]))
+        spread = None
+        if variance:
+            hardware.require_memory(
+                8 * min(count, cross.size) * training,
+                f"the variance of {count:,} predictions",
+                "Pass variance=False, or use fewer or smaller inputs",
+            )
+            with hardware.using(resources.threads):
+                spread = cross.covariance.diagonal(cross.left, resources.progress).astype(float)
+        for rows, tiles in itertools.groupby(cross.each("prediction"), lambda tile: tile[0]):
+            strip = np.empty((length(rows), training if variance else 0))
+            for _, columns, values in tiles:
+                with hardware.algebra(resources.threads):
+                    mean[rows] += values @ solution[columns]
+                if variance:
+                    strip[:, columns] = values
+            if spread is not None:
+                spread[rows] = np.clip(spread[rows] - self._explained(strip), 0, spread[rows])
+            del strip  # before the next is made
+        return mean, spread
 
     def _explained(self, strip: Array) -> Array:
+        """The diagonal of K* A^-1 K*^T, for these rows of K*."""
         parts = slices(0, len(strip), max(_VALUES_IN_A_SOLVE // strip.shape[1], 256))
+        system = self._fit.system
         with hardware.algebra(self._tiles.resources.threads):
-            return np.concatenate([self._fit.system.explained(strip[p], full=False) for p in parts])
+            return np.concatenate([system.explained(strip[part], full=False) for part in parts])
 
     def _jointly(self, cross: Tiles) -> tuple[Array, Array]:
         """The mean, yet to be rescaled, and the covariance."""
@@ -90,7 +133,8 @@ class Posterior:
             "Ask for the variance alone, or for fewer inputs",
         )
         own = Tiles(cross.covariance, cross.left, cross.left, cross.resources, None)
-        prior, rows = own.assemble(np.empty(own.shape)), cross.assemble(np.empty(cross.shape))
+        prior = own.assemble(np.empty(own.shape))
+        rows = cross.assemble(np.empty(cross.shape))
         with hardware.algebra(cross.resources.threads):
             mean = rows @ self._fit.solution
             joint = prior - self._fit.system.explained(rows, full=True)
@@ -99,17 +143,19 @@ class Posterior:
         return mean, joint
 
     def __repr__(self) -> str:
-        count, outputs = self._fit.solution.shape
-        what = f"{outputs} output{'s' * (outputs > 1)}"
-        found = (
-            f"log evidence {self.log_evidence:.7g}"
-            if self.residual is None
-            else f"conjugate gradients, relative residual {self.residual:.1e}"
-        )
+        outputs = self._fit.solution.shape[1]
+        if self.classes is not None:
+            what = f"{outputs} classes"
+        else:
+            what = "1 output" if outputs == 1 else f"{outputs} outputs"
+        if self.residual is None:
+            found = f"log evidence {self.log_evidence:.7g}"
+        else:
+            found = f"conjugate gradients, relative residual {self.residual:.1e}"
+        data = described(len(self._tiles.left.x), self._tiles.shape[0])
         return (
-            f"GP posterior of {what if self.classes is None else f'{outputs} classes'} on "
-            f"{count:,} inputs: noise variance {self.noise_var:.4g}, jitter {self.jitter:.4g}, "
-            f"{found}"
+            f"GP posterior of {what} on {data}: noise variance {self.noise_var:.4g}, "
+            f"jitter {self.jitter:.4g}, {found}"
         )
 
 
@@ -129,25 +175,48 @@ def posterior(
     threads: int | None = None,
     progress: bool = True,
 ) -> Posterior:
-    """The infinitely wide network, given targets `y` at inputs `x` (Eq. 23 and 24).
+    """p(f | y), for the infinitely wide network f ~ GP(0, K) and y = f(x) + noise (Eq. 23, 24).
 
-    `y` is (N,) or (N, outputs), or with `classify` one label for each input. Give the noise as
-    `noise_var`, or as `relative_noise` times the kernel's mean diagonal. `net` may be
-    `RandomNetworks`, for a Monte Carlo kernel. `dtype` is the kernel's; the solve is in float64.
+    Args:
+        net: The network whose NNGP kernel is K, or `RandomNetworks` for a Monte Carlo kernel.
+        x: The N training inputs: an array (N, *pixels, channels), or a list of inputs whose pixels
+            may differ.
+        y: The targets, (N,) or (N, outputs). With `keep_pixels` each of the P output pixels has
+            its own, so in place of N there is (N, *pixels), or N P in C order, or a list with an
+            array (*pixels) for each input.
+        noise_var: The variance of the noise.
+        relative_noise: The same, as a share of K's mean diagonal. Give one of the two.
+        classify: Whether `y` holds class labels. Of C classes, the right one gets the target
+            (C - 1)/C and the others -1/C (Appendix G).
+        solver: "cholesky", "conjugate-gradients" over the tiles in `store`, or "auto" for the
+            first where it fits in memory.
+        backend: As for `nngp`.
+        dtype: The kernel's. The solve is in float64.
+        store: As for `nngp`. It also keeps the kernel of each test set.
+        scheduler: As for `nngp`.
+        threads: As for `nngp`.
+        progress: As for `nngp`.
 
-    `solver` is "cholesky", "conjugate-gradients" over the tiles in `store`, or "auto" for the
-    first where it fits in memory. The other arguments are those of `nngp`.
+    Returns:
+        The posterior, which has the evidence and can `predict`.
 
-    >>> from widelimit import Dense
-    >>> found = posterior(Network(Dense()), [[1], [2]], [1, 2], noise_var=5).predict([[4]])
-    >>> found.mean.round(4).tolist(), found.variance.round(4).tolist()
-    ([2.0], [8.0])
+    Examples:
+        >>> from widelimit import Dense, KeepPixels
+        >>> found = posterior(Network(Dense()), [[1], [2]], [1, 2], noise_var=5).predict([[4]])
+        >>> found.mean.round(4).tolist(), found.variance.round(4).tolist()
+        ([2.0], [8.0])
+
+        The same numbers, as two pixels of one input:
+
+        >>> fitted = posterior(Network(Dense(), KeepPixels()), [[[1], [2]]], [[1, 2]], noise_var=5)
+        >>> fitted.predict([[[4], [6], [8]]]).mean.round(4).tolist()
+        [[2.0, 3.0, 4.0]]
     """
-    covariance, noise = covariance_of(net, backend, dtype), Noise.of(noise_var, relative_noise)
-    inputs = as_inputs(devices.on_host(x), "x", covariance.net)
-    hardware.require_memory(inputs.nbytes, "a copy of x", "Use fewer or smaller inputs")
-    inputs = inputs.copy()  # the user's may change
-    targets = targets_of(y, len(inputs), classify=classify)
+    covariance = covariance_of(net, backend, dtype)
+    noise = Noise.of(noise_var, relative_noise)
+    inputs = as_inputs(devices.on_host(x), "x", covariance.net, ragged=True)
+    inputs = copy_of(inputs, "x")  # the user's may change
+    targets = targets_of(y, len(inputs), classify=classify, pixels=covariance.kept_pixels(inputs))
     resources = Resources(store, scheduler, threads, progress)
     return conditioned(covariance, inputs, targets, noise, solver, resources)
 
@@ -163,16 +232,19 @@ def conditioned(
     *,
     variance: bool = False,
 ) -> Posterior:
-    """With `test`, the forecast covers predictions there too, and is given for short jobs too."""
-    count, iterative = len(x), _is_iterative(solver, len(x), resources)
+    """`posterior`, for arguments that have been checked.
+
+    With `test`, the forecast covers predictions there too, with or without their `variance`, and
+    is given for short jobs too.
+    """
+    count = len(targets.values)
+    iterative = _is_iterative(solver, count, len(x), resources)
     tiles = Tiles.of(covariance, x, None, resources)
-    matrices = [tiles] if test is None else [tiles, tiles.against(like_training(test, "x", x))]
-    tested = len(test) if test is not None and variance else 0
-    memory = (conjugate_gradients if iterative else cholesky).bytes_needed(count)
-    operations = 0 if iterative else count**2 * (count / 3 + tested)
-    if resources.progress and (test is not None or forecast.is_long(matrices, operations)):
-        note = " and then a pass over the store for each step of the solve" * iterative
-        forecast.announce(matrices, memory + 8 * min(tested, tiles.size) * count, operations, note)
+    cross = None
+    if test is not None:
+        cross = tiles.against(like_training(test, "x", x, ragged=True))
+    if resources.progress:
+        _forecast(tiles, cross, iterative=iterative, variance=variance)
 
     system: cholesky.Triangle | conjugate_gradients.Stored
     with hardware.algebra(resources.threads):
@@ -191,38 +263,68 @@ def conditioned(
             AccuracyWarning,
             stacklevel=3,
         )
-    reported = found.noise_var, found.jitter, found.log_evidence, found.residual
-    return Posterior(*reported, targets.classes, tiles, found, targets.flat)
+    return Posterior(
+        noise_var=found.noise_var,
+        jitter=found.jitter,
+        log_evidence=found.log_evidence,
+        residual=found.residual,
+        classes=targets.classes,
+        _tiles=tiles,
+        _fit=found,
+        _targets=targets,
+    )
+
+
+def _forecast(tiles: Tiles, cross: Tiles | None, *, iterative: bool, variance: bool) -> None:
+    count = tiles.shape[0]
+    matrices = [tiles] if cross is None else [tiles, cross]
+    variances = cross.shape[0] if cross is not None and variance else 0
+    if iterative:
+        memory = conjugate_gradients.bytes_needed(count)
+        operations = 0.0
+        note = " and then a pass over the store for each step of the solve"
+    else:
+        memory = cholesky.bytes_needed(count)
+        operations = count**2 * (count / 3 + variances)
+        note = ""
+    if cross is not None or forecast.is_long(matrices, operations):
+        strip = 8 * min(variances, tiles.size) * count
+        forecast.announce(matrices, memory + strip, operations, note)
 
 
 def _why_singular(covariance: Covariance, x: Array) -> str:
     """Only the causes that are present, and the ways round them."""
-    causes, remedies = [], ["more noise"]
+    causes = []
+    remedies = ["more noise"]
     if covariance.dtype == np.float32:
         causes.append("it is in float32, whose entries have only 7 digits")
         remedies.append("the dtype float64")
-    if draws := covariance.settings().get("draws"):
+    draws = covariance.settings().get("draws")
+    if draws:
         causes.append(f"its rank is limited by its Monte Carlo draws ({draws:,})")
         remedies.append("more draws")
-    if repeats := len(x) - len({hash(row.tobytes()) for row in x}):
+    repeats = len(x) - len({hash((one.shape, one.tobytes())) for one in x})
+    if repeats:
         causes.append(f"there are repeated inputs ({repeats:,} of {len(x):,})")
         remedies.append("each input once")
-    cause = ", and ".join(causes) or "the network hardly tells some inputs from mixtures of others"
+    rows = "pixels" if keeps_pixels(covariance.net) else "inputs"
+    cause = ", and ".join(causes) or f"the network hardly tells some {rows} from mixtures of others"
     return f"That is because {cause}. Use {', or '.join(remedies)}"
 
 
-def _is_iterative(solver: str, count: int, resources: Resources) -> bool:
-    solver, has_store = one_of("solver", solver, SOLVERS), resources.store is not None
+def _is_iterative(solver: str, rows: int, inputs: int, resources: Resources) -> bool:
+    solver = one_of("solver", solver, SOLVERS)
+    has_store = resources.store is not None
     if solver == "conjugate-gradients" and not has_store:
         raise InputError("conjugate gradients read the kernel from a store; give one")
-    needed = cholesky.bytes_needed(count)
+    needed = cholesky.bytes_needed(rows)
     needed += needed // 8  # for tiles and predictions
     if solver == "auto" and has_store and needed > hardware.free_memory():
         return True
     if solver != "conjugate-gradients":
         hardware.require_memory(
             needed,
-            f"the Cholesky factor of {count:,} inputs",
+            f"the Cholesky factor of {described(inputs, rows)}",
             "Use fewer, or give a store and solve by conjugate gradients",
         )
     return solver == "conjugate-gradients"

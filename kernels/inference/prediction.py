@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from widelimit.kernels.inference.arrangement import Arranged
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, whole_number
@@ -11,33 +12,71 @@ from widelimit.kernels.support.errors import InputError, whole_number
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The posterior of the network's output, without the noise (Eq. 23 and 24).
+    """f(x*) ~ N(K* A^-1 y, K** - K* A^-1 K*^T), where A = K + noise I (Eq. 23 and 24).
 
-    `mean` is (count,) or (count, outputs), as the targets were. The outputs are independent, and
-    share one `variance` (count,) and one `covariance` (count, count). In classification, `labels`
-    are the classes of the largest means. What was not asked for is None.
+    That is the posterior of the network's output at new inputs x*, without the noise. The outputs
+    are independent, and share one covariance. What was not asked for is None.
+
+    With `keep_pixels`, the axis of M inputs below is held as it was in the targets: as
+    (M, *pixels), or flat. If it was not flat, and the pixels of the targets or of these outputs
+    differ from input to input, it is a list with an array for each input.
+
+    Attributes:
+        mean: (M,) or (M, outputs), as the targets were. In classification, (M, classes).
+        variance: (M,).
+        covariance: (M, M). With `keep_pixels`, it has a row for each pixel of each input, in C
+            order.
+        labels: (M,). In classification, the classes of the largest means.
     """
 
-    mean: Array
-    variance: Array | None
+    mean: Arranged
+    variance: Arranged | None
     covariance: Array | None
-    labels: Array | None
+    labels: Arranged | None
 
-    def sample(self, draws: int, *, seed: int) -> Array:
-        """Functions drawn from the posterior, with shape (draws, *mean.shape)."""
-        draws, seed = whole_number("draws", draws), whole_number("seed", seed, least=0)
+    def sample(self, draws: int, *, seed: int) -> Arranged:
+        """Functions mean + covariance^(1/2) z, for standard normal z.
+
+        Args:
+            draws: How many functions.
+            seed: Picks them.
+
+        Returns:
+            An array (draws, *mean.shape). If `mean` is a list, one such array for each input.
+
+        Examples:
+            >>> from widelimit import Dense, Network, posterior
+            >>> fitted = posterior(Network(Dense()), [[1], [2]], [1, 2], noise_var=5)
+            >>> fitted.predict([[3], [4]], covariance=True).sample(100, seed=0).shape
+            (100, 2)
+        """
+        draws = whole_number("draws", draws)
+        seed = whole_number("seed", seed, least=0)
         if self.covariance is None:
             raise InputError("samples need the covariance: use predict(x, covariance=True)")
-        needed = 8 * (2 * draws * self.mean.size + 3 * self.covariance.size)
+        means = self.mean if isinstance(self.mean, list) else [self.mean]
+        ends = np.cumsum([mean.size for mean in means])
+        needed = 8 * (2 * draws * int(ends[-1]) + 3 * self.covariance.size)
         hardware.require_memory(needed, f"{draws:,} samples", "Draw fewer at a time")
+
         # Not Cholesky: at a training input with no noise, the covariance is singular.
         sizes, directions = np.linalg.eigh(self.covariance)
-        shape = draws, len(self.mean), self.mean[0].size
-        normals = np.random.default_rng(seed).standard_normal(shape)
-        samples = (directions * np.sqrt(np.maximum(sizes, 0))) @ normals
-        return np.asarray(self.mean + samples.reshape(draws, *self.mean.shape))
+        root = directions * np.sqrt(np.maximum(sizes, 0))
+        outputs = ends[-1] // len(root)
+        normals = np.random.default_rng(seed).standard_normal((draws, len(root), outputs))
+        deviations = np.split((root @ normals).reshape(draws, -1), ends[:-1], axis=1)
+        samples = [
+            mean + deviation.reshape(draws, *mean.shape)
+            for mean, deviation in zip(means, deviations, strict=True)
+        ]
+        return samples if isinstance(self.mean, list) else samples[0]
 
     def __repr__(self) -> str:
+        lines = [f"GP prediction at {len(self.mean):,} inputs"]
         with np.printoptions(precision=4, threshold=64):
-            parts = (f"{name}:\n{value}" for name, value in vars(self).items() if value is not None)
-            return "\n".join([f"GP prediction at {len(self.mean):,} inputs", *parts])
+            for name, value in vars(self).items():
+                if isinstance(value, list):
+                    lines.append(f"{name} of the first input:\n{value[0]}")
+                elif value is not None:
+                    lines.append(f"{name}:\n{value}")
+        return "\n".join(lines)

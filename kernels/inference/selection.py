@@ -1,7 +1,8 @@
 """Choose the noise, the variances and the depth, by evidence, leave-one-out or validation."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from widelimit.kernels.inference import cholesky
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.fit import Noise, fit
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, Tiles
-from widelimit.kernels.model import layers as nn
+from widelimit.kernels.inference.tiles import Resources, Tiles, described
 from widelimit.kernels.model.inputs import as_inputs, like_training
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.layers.declaration import Layer
+from widelimit.kernels.model.network import Network, with_layers_changed
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import devices, hardware
@@ -30,7 +31,16 @@ Choices = float | Iterable[float] | None
 
 
 class Trial(NamedTuple):
-    """`settings` are those that were varied. A figure that the criterion does not give is None."""
+    """One network at one noise. A figure that the criterion does not give is None.
+
+    Attributes:
+        net: The network, or its `RandomNetworks`.
+        settings: The values that were varied, by name.
+        jitter: What had to be added to the noise.
+        log_evidence: log p(y).
+        error_rate: The share of the held-out labels that are predicted wrongly.
+        mean_squared_error: Over the held-out targets.
+    """
 
     net: Any
     settings: dict[str, float]
@@ -40,19 +50,32 @@ class Trial(NamedTuple):
     mean_squared_error: float | None
 
 
+class _Candidate(NamedTuple):
+    net: Any  # of the kind that the user gave
+    covariance: Covariance
+    settings: dict[str, float]
+
+
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Every trial, the best first. Pass `net` and `**noise` to `posterior`."""
+    """What `select` found. Use it as `posterior(best.net, x, y, **best.noise)`.
+
+    Attributes:
+        by: The criterion.
+        trials: Every trial, the best first.
+    """
 
     by: str
     trials: tuple[Trial, ...]
 
     @property
     def net(self) -> Any:
+        """The best trial's network."""
         return self.trials[0].net
 
     @property
     def noise(self) -> dict[str, float]:
+        """The best trial's `noise_var` or `relative_noise`, under that name."""
         return {name: value for name, value in self.trials[0].settings.items() if "noise" in name}
 
     def __repr__(self) -> str:
@@ -86,13 +109,36 @@ def select(
     threads: int | None = None,
     progress: bool = True,
 ) -> Selection:
-    """Try every combination of the given values, on one network or on each of a list.
+    """The network and the noise that explain y best, out of every combination of the given values.
 
-    `depth` sets how often the network's one `Repeat` runs. The variances are set on every layer
-    that has them. With no noise given, relative noises from 1e-8 to 1 are tried.
+    Args:
+        net: A network, its `RandomNetworks`, or a list of them.
+        x: As for `posterior`.
+        y: As for `posterior`.
+        by: "evidence" takes the largest log p(y). "leave-one-out" and "validation" take the fewest
+            wrong labels, and then the least squared error. The first of those predicts each input
+            from the others; with `keep_pixels`, all of its pixels are left out together.
+        depth: Values for how often the network's one `Repeat` runs.
+        weight_var: Values to set on every layer with weights, inside branches too.
+        bias_var: The same, for the biases.
+        noise_var: Values for the variance of the noise.
+        relative_noise: The same, as shares of the kernel's mean diagonal. With no noise given,
+            seven from 1e-8 to 1 are tried.
+        validation: For `by="validation"`, the held-out (x, y).
+        classify: As for `posterior`.
+        backend: As for `nngp`.
+        dtype: As for `posterior`.
+        scheduler: As for `nngp`.
+        threads: As for `nngp`.
+        progress: As for `nngp`.
 
-    `by` is "evidence", "leave-one-out", or "validation" on `validation=(x, y)`. The last two take
-    the fewest wrong labels, and then the least squared error. Other arguments are `posterior`'s.
+    Returns:
+        Every trial, the best first.
+
+    Examples:
+        >>> from widelimit import Dense
+        >>> select(Network(Dense()), [[1], [2], [3]], [2, 4, 6], noise_var=[0.01, 1]).noise
+        {'noise_var': 0.01}
     """
     by = one_of("criterion", by, CRITERIA)
     paired = isinstance(validation, tuple | list) and len(validation) == 2
@@ -104,100 +150,144 @@ def select(
     noises = [Noise.of(*pair) for pair in pairs]
     grid = {"depth": depth, "weight_var": weight_var, "bias_var": bias_var}
     candidates = _candidates(net, grid, backend, dtype, len(noises))
-    inputs = as_inputs(devices.on_host(x), "x")
-    targets = targets_of(y, len(inputs), classify=classify)
+    inputs = as_inputs(devices.on_host(x), "x", ragged=True)
     resources = Resources(None, scheduler, threads, progress=False)
-    ranked = []
+
+    ranked: list[tuple[tuple[float, ...], Trial]] = []
     with Progress("selection", len(candidates), show=progress) as bar:
-        for number, (candidate, covariance, settings) in enumerate(candidates, 1):
-            tiles = Tiles.of(covariance, as_inputs(inputs, "x", covariance.net), None, resources)
+        for number, candidate in enumerate(candidates, 1):
+            covariance = candidate.covariance
+            as_inputs(inputs, "x", covariance.net, ragged=True)
+            pixels = covariance.kept_pixels(inputs)  # a network's depth can change them
+            targets = targets_of(y, len(inputs), classify=classify, pixels=pixels)
+            tiles = Tiles.of(covariance, inputs, None, resources)
             with bar.stage(f"network {number} of {len(candidates)}"), hardware.algebra(threads):
-                for noise, rank, *scores in _scores(tiles, targets, noises, by, validation, bar):
-                    name = "relative_noise" if noise.relative else "noise_var"
-                    ranked.append((rank, Trial(candidate, settings | {name: noise.value}, *scores)))
+                ranked.extend(_trials(candidate, tiles, targets, noises, by, validation, bar))
     ranked.sort(key=lambda pair: pair[0])
     return Selection(by, tuple(trial for _, trial in ranked))
 
 
-def _scores(
-    tiles: Tiles, targets: Targets, noises: list[Noise], by: str, validation: Any, bar: Progress
-) -> Iterable[tuple[Any, ...]]:
-    """For each noise, what trials are sorted by, and a trial's figures. One kernel serves all."""
-    count, wanted, parts = tiles.shape[0], targets, [tiles]
+def _trials(
+    candidate: _Candidate,
+    tiles: Tiles,
+    targets: Targets,
+    noises: list[Noise],
+    by: str,
+    validation: Any,
+    bar: Progress,
+) -> Iterator[tuple[tuple[float, ...], Trial]]:
+    """For each noise, what trials are sorted by, and the trial. One kernel serves them all."""
+    covariance = candidate.covariance
+    x = tiles.right.x
+    matrices = [tiles]
+    held_out = targets
     if by == "validation":
-        parts.append(tiles.against(like_training(validation[0], "validation x", tiles.right.x)))
-        wanted = targets.like(validation[1], parts[1].shape[0], "validation y")
+        new = like_training(validation[0], "validation x", x, ragged=True)
+        matrices.append(tiles.against(new))
+        pixels = covariance.kept_pixels(new)
+        held_out = targets.like(validation[1], len(new), "validation y", pixels)
+
+    count = tiles.shape[0]
+    row_counts = covariance.row_counts(x)
+    rows_held = sum(matrix.shape[0] for matrix in matrices)
+    if by == "leave-one-out":
+        rows_held += 3 * int(row_counts.max())  # one input's rows of L^-1, and its block twice
     hardware.require_memory(
-        cholesky.bytes_needed(count) + sum(8 * count * part.shape[0] for part in parts),
-        f"choosing on {count:,} inputs",
+        cholesky.bytes_needed(count) + 8 * count * rows_held,
+        f"choosing on {described(len(x), count)}",
         "Choose on a subset",
     )
+    share = 1 / (len(matrices) + 1)  # of the progress, for each matrix and for all the solves
     kernel, *cross = (
-        part.assemble(np.empty(part.shape), lambda done: bar.advance(done / (len(parts) + 1)))
-        for part in parts
+        matrix.assemble(np.empty(matrix.shape), lambda done: bar.advance(done * share))
+        for matrix in matrices
     )
+
     for noise in noises:
         triangle = cholesky.Triangle.of(kernel)
-        found = fit(triangle, targets.values, noise, tiles.covariance.eps, progress=False)
-        bar.advance(1 / (len(parts) + 1) / len(noises))
+        found = fit(triangle, targets.values, noise, covariance.eps, progress=False)
+        assert found.log_evidence is not None
+        bar.advance(share / len(noises))
+        name = "relative_noise" if noise.relative else "noise_var"
+        settings = candidate.settings | {name: noise.value}
+        trial = Trial(candidate.net, settings, found.jitter, found.log_evidence, None, None)
         if by == "evidence":
-            assert found.log_evidence is not None
-            yield noise, -found.log_evidence, found.jitter, found.log_evidence, None, None
+            yield (-found.log_evidence,), trial
             continue
         if by == "validation":
             mean = found.rescaled(cross[0] @ found.solution)
-        else:  # Rasmussen and Williams 2006, Eq. 5.12
-            gaps = found.rescaled(found.solution / triangle.inverse_diagonal()[:, None])
-            mean = targets.values - gaps
-        rate, squared = wanted.losses(mean)
-        rank = rate, wanted.distance(mean)
+        else:
+            mean = targets.values - found.rescaled(triangle.left_out(found.solution, row_counts))
+        rate, squared = held_out.losses(mean)
         error_rate = None if targets.classes is None else rate
-        yield noise, rank, found.jitter, found.log_evidence, error_rate, squared
+        trial = trial._replace(error_rate=error_rate, mean_squared_error=squared)
+        yield (rate, held_out.distance(mean)), trial
 
 
 def _listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str) or not np.iterable(values):
         return [values]
-    if not (listed := list(itertools.islice(values, MOST_TRIALS + 1))):
+    listed = list(itertools.islice(values, MOST_TRIALS + 1))
+    if not listed:
         raise InputError(f"{name} lists nothing to try; got {shown(values)}")
     return listed
 
 
 def _candidates(
     nets: Any, grid: dict[str, Choices], backend: str, dtype: DTypeLike, noises: int
-) -> list[tuple[Any, Covariance, dict[str, float]]]:
+) -> list[_Candidate]:
     lists = {name: _listed(name, values) for name, values in grid.items() if values is not None}
-    nets, found = _listed("net", nets), []
-    if len(nets) * noises * np.prod([*map(len, lists.values())], dtype=float) > MOST_TRIALS:
+    nets = _listed("net", nets)
+    if len(nets) * noises * math.prod(map(len, lists.values())) > MOST_TRIALS:
         raise InputError(f"these lists make more than {MOST_TRIALS:,} trials, which is the limit")
+    found = []
     for (number, net), *values in itertools.product(enumerate(nets), *lists.values()):
         settings = dict(zip(lists, values, strict=True))
         edited = changed(covariance_of(net, backend, dtype).net, **settings)
         candidate = edited if isinstance(net, Network) else replace(net, net=edited)
-        named = {"net": number} if len(nets) > 1 else {}
-        found.append((candidate, covariance_of(candidate, backend, dtype), named | settings))
+        if len(nets) > 1:
+            settings = {"net": number} | settings
+        found.append(_Candidate(candidate, covariance_of(candidate, backend, dtype), settings))
     return found
 
 
 def changed(net: Network, depth: int | None = None, **variances: Any) -> Network:
-    """With its one repeat run `depth` times, and these variances on every layer."""
+    """With its one repeat run `depth` times, and these variances on every layer with weights."""
 
-    def edited(layer: nn.Layer) -> nn.Layer:
-        if isinstance(layer, nn.Repeat):
-            return nn.Repeat(layer.times, *map(edited, layer.layers))
-        if isinstance(layer, nn.Residual):
-            shortcut = [*map(edited, layer.shortcut)]
-            return nn.Residual(*map(edited, layer.layers), shortcut=shortcut)
-        return replace(layer, **variances) if isinstance(layer, nn.WithWeights) else layer
+    def with_variances(layer: Layer) -> Layer:
+        return _with_settings(layer, variances) if layer.has_weights else layer
 
-    layers = [*map(edited, net.layers)]
+    net = with_layers_changed(net, with_variances)
     if depth is None:
-        return Network(*layers)
-    if (repeats := sum(isinstance(layer, nn.Repeat) for layer in layers)) != 1:
+        return net
+    layers, repeats = _with_depth(net.layers, depth)
+    if repeats != 1:
         raise InputError(
             f"depth sets the times of the network's one repeat, and this network has {repeats}. "
             "Write its layers as one repeat, or give select a list of networks"
         )
-    return Network(
-        *(nn.Repeat(depth, *n.layers) if isinstance(n, nn.Repeat) else n for n in layers)
-    )
+    return Network(*layers)
+
+
+def _with_settings(layer: Layer, values: dict[str, Any]) -> Layer:
+    """Those that are not among the layer's own are passed over."""
+    settings = layer.settings()
+    own = {key: value for key, value in values.items() if key in settings}
+    if not own:
+        return layer
+    return layer.from_keys(layer.type_name, settings | own)
+
+
+def _with_depth(layers: Sequence[Layer], depth: int) -> tuple[list[Layer], int]:
+    """The layers with `times` set, and how many had it. Only if none has are branches searched."""
+    repeats = sum("times" in layer.settings() for layer in layers)
+    if repeats > 1:
+        return list(layers), repeats
+    if repeats == 1:
+        return [_with_settings(layer, {"times": depth}) for layer in layers], repeats
+    edited = []
+    for layer in layers:
+        branches = [_with_depth(branch, depth) for branch in layer.inner.values()]
+        edited.append(layer.with_inner([branch for branch, _ in branches]))
+        repeats += sum(count for _, count in branches)
+    return edited, repeats

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from widelimit.kernels.inference import drafts
+from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.support import extras
 from widelimit.kernels.support.arrays import Array
@@ -39,6 +40,7 @@ Folder = str | os.PathLike[str]
 
 
 def require_zarr() -> Any:
+    """The module, or an error that names the extra."""
     return extras.imported("zarr", "scale", "a store")
 
 
@@ -47,11 +49,13 @@ def local_folder(store: Folder) -> Path:
     text = os.fspath(store) if isinstance(store, str | os.PathLike) else None
     if not isinstance(text, str) or "\0" in text:
         raise InputError(f"store must name a folder; got {shown(store)}")
-    if file := _FILE_URL.fullmatch(text):
+    file = _FILE_URL.fullmatch(text)
+    if file:
         from urllib.request import url2pathname  # slow to import
 
         return Path(url2pathname(file[1]))
-    if url := _URL.match(text):  # only its protocol is quoted, since the rest may hold a password
+    url = _URL.match(text)
+    if url:  # only its protocol is quoted, since the rest may hold a password
         raise InputError(
             f"the store is a URL ({url[1]}://), and a store must be a folder on a local or mounted "
             "disk. Give its path, or file:///its/path, and copy it elsewhere when the job is done. "
@@ -61,8 +65,14 @@ def local_folder(store: Folder) -> Path:
 
 
 def fingerprint(x: Array) -> str:
-    """SHA-256 of the shape and the values, whatever their dtype and order in memory."""
-    digest, step = hashlib.sha256(str(x.shape).encode()), max(2**20 // x[0].size, 1)
+    """SHA-256 of the shape and the values, whatever their dtype and order in memory.
+
+    Of inputs whose shapes differ, it is SHA-256 of their own fingerprints, one after another.
+    """
+    if is_ragged(x):
+        return hashlib.sha256("".join(map(fingerprint, x)).encode()).hexdigest()
+    digest = hashlib.sha256(str(x.shape).encode())
+    step = max(2**20 // x[0].size, 1)
     for start in range(0, len(x), step):
         digest.update(np.ascontiguousarray(x[start : start + step], "<f8").data)
     return digest.hexdigest()
@@ -77,7 +87,8 @@ class Store:
 
     def __init__(self, folder: Folder, covariance: Covariance, x1: Array, x2: Array | None) -> None:
         self.folder = local_folder(folder).absolute()
-        zarr, layers = require_zarr(), covariance.net.to_dict()["layers"]
+        zarr = require_zarr()
+        layers = covariance.net.to_dict()["layers"]
         self._identity = {
             "format": FORMAT,
             "model": hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest(),
@@ -107,7 +118,8 @@ class Store:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise self._refusal("has a zarr.json that is damaged or not ours") from None
         self._require_identity(group.attrs.get("widelimit"))
-        self._group, self._metadata = group, metadata
+        self._group = group
+        self._metadata = metadata
 
     def require_unchanged(self) -> None:
         """The folder may have been deleted under this job, and made again for another kernel."""
@@ -142,9 +154,15 @@ class Store:
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"the store {self.folder} {cause}. It is unchanged; name another folder")
 
-    def matrix(self, name: str, shape: tuple[int, int], tile: int, dtype: Any) -> "StoredMatrix":
-        """An array that exists keeps its own tile size."""
+    def matrix(
+        self, name: str, shape_with: Callable[[int], tuple[int, ...]], tile: int, dtype: Any
+    ) -> "StoredMatrix":
+        """The array of that name, which is made with tiles of `tile` rows if it is new.
+
+        One that exists keeps its own tile size. `shape_with` gives its shape for any such size.
+        """
         zarr = require_zarr()
+        shape = shape_with(tile)
         self.require_unchanged()
         with self.explained():
             _create(
@@ -161,7 +179,13 @@ class Store:
                 array = self._group[name]
             except (ValueError, KeyError, TypeError, AttributeError):
                 array = None
-        if not (isinstance(array, zarr.Array) and (array.shape, array.dtype) == (shape, dtype)):
+        is_sound = (
+            isinstance(array, zarr.Array)
+            and array.ndim == 2
+            and array.shape == shape_with(max(array.chunks))
+            and array.dtype == dtype
+        )
+        if not is_sound:
             raise InputError(
                 f"{self.folder / name / _METADATA} is damaged. Delete that file and run the "
                 "same command: the tiles are kept"
@@ -170,6 +194,7 @@ class Store:
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
+        """Turns an error of the file system into a message."""
         try:
             yield
         except OSError as error:
@@ -194,7 +219,9 @@ class StoredMatrix:
     """A tile is one chunk, and Zarr puts a chunk's file in place only once it is written."""
 
     def __init__(self, store: Store, name: str, array: Any) -> None:
-        self.store, self._folder, self._array = store, store.folder / name, array
+        self.store = store
+        self._folder = store.folder / name
+        self._array = array
         self.tile: int = max(array.chunks)
         self.bytes_in_a_tile: int = array.chunks[0] * array.chunks[1] * array.dtype.itemsize
 
@@ -202,10 +229,11 @@ class StoredMatrix:
         return self._folder / "c" / str(rows.start // self.tile) / str(columns.start // self.tile)
 
     def has(self, rows: slice, columns: slice) -> bool:
+        """Whether the tile has been written."""
         return self._path(rows, columns).is_file()
 
     def read(self, rows: slice, columns: slice) -> Array | None:
-        """None if the tile is damaged."""
+        """The tile, or None if it is damaged."""
         values: Array | None = None
         with contextlib.suppress(ValueError, OSError):  # a wrong checksum or size, or a bad sector
             values = self._array[rows, columns]
@@ -219,6 +247,7 @@ class StoredMatrix:
         return None
 
     def write(self, rows: slice, columns: slice, values: Array) -> None:
+        """Keep a finished tile."""
         with self.store.explained():
             for writes in range(1, _MOST_WRITES + 1):
                 self.store.require_unchanged()

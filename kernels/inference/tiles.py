@@ -4,21 +4,21 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
-from widelimit.kernels.runtime.covariance import Covariance, Rows
+from widelimit.kernels.model.inputs import shapes_of
+from widelimit.kernels.runtime.covariance import Batch, Covariance
 from widelimit.kernels.support import hardware
-from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.progress import Progress, Report
 
-LARGEST_TILE = 2048
+LARGEST_TILE = 2048  # rows, unless one input has more
 _WORK_IN_A_TILE = 2**36  # about a minute of one core, which is what an interruption can lose
-
-Place = tuple[slice, slice]
 
 
 @dataclass(frozen=True)
@@ -31,100 +31,183 @@ class Resources:
     progress: bool = True
 
 
+class Strip(NamedTuple):
+    """Consecutive inputs, their rows in the matrix, and where a store keeps those rows.
+
+    A store's chunks have one size. So if a strip is shorter than that, a gap follows it there.
+    """
+
+    inputs: slice
+    rows: slice
+    stored: slice
+
+
+Place = tuple[Strip, Strip]
+
+
 def length(span: slice) -> int:
+    """How many indices a slice with a start and a stop has."""
     return int(span.stop - span.start)
+
+
+def described(inputs: int, rows: int) -> str:
+    """What a kernel's rows are, for a message."""
+    if rows == inputs:
+        return f"{inputs:,} inputs"
+    return f"{rows:,} pixels of {inputs:,} inputs"
+
+
+def strips(row_counts: Array, size: int) -> list[Strip]:
+    """The inputs in order, as many at a time as have `size` rows, and one at least."""
+    first_rows = np.concatenate([[0], np.cumsum(row_counts)])
+    found: list[Strip] = []
+    start = 0
+    while start < len(row_counts):
+        fitting = int(np.searchsorted(first_rows, first_rows[start] + size, side="right")) - 1
+        stop = max(fitting, start + 1)
+        rows = slice(int(first_rows[start]), int(first_rows[stop]))
+        chunk = len(found) * size
+        found.append(Strip(slice(start, stop), rows, slice(chunk, chunk + length(rows))))
+        start = stop
+    return found
 
 
 class Tiles:
     """K(left, right). Of a symmetric matrix, only the tiles on and below the diagonal exist.
 
-    A tile depends on its own inputs alone, so it has the same bits whenever it is computed.
+    A tile holds whole inputs and depends on them alone, so it has the same bits whenever it is
+    computed.
+
+    Attributes:
+        shape: Of the matrix, in rows.
+        size: The most rows on a tile's side.
+        inputs_in_a_tile: How many of the inputs with the most rows that comes to.
     """
 
     def __init__(
         self,
         covariance: Covariance,
-        left: Rows,
-        right: Rows,
+        left: Batch,
+        right: Batch,
         resources: Resources,
         store: Store | None,
         name: str = KERNEL,
     ) -> None:
-        self.covariance, self.left, self.right, self.resources = covariance, left, right, resources
-        self.shape, self.symmetric = (len(left.x), len(right.x)), left is right
-        self.work = covariance.work(left.x.shape[1:])
-        self.input_work = covariance.input_work(left.x.shape[1:])
-        # Small tiles would repeat the work on each input.
-        fits = max(
-            math.isqrt(int(_WORK_IN_A_TILE / self.work)), LARGEST_TILE if self.input_work else 1
-        )
-        self.size = min(2 ** (fits.bit_length() - 1), LARGEST_TILE)
-        self.stored = store and store.matrix(name, self.shape, self.size, covariance.dtype)
-        if self.stored:
+        self.covariance = covariance
+        self.left = left
+        self.right = right
+        self.resources = resources
+        self.symmetric = left is right
+
+        shapes = sorted(shapes_of(left.x, right.x), key=math.prod)
+        covariance.require_comparable(shapes)
+        counts = [covariance.row_counts(side.x) for side in (left, right)]
+        most_rows = max(int(side.max()) for side in counts)
+        self.shape = int(counts[0].sum()), int(counts[1].sum())
+
+        self.work = covariance.work(shapes[-1])
+        self.input_work = covariance.input_work(shapes[-1])
+        self.size = most_rows * min(self._affordable_inputs(), max(LARGEST_TILE // most_rows, 1))
+        if len(shapes) > 1:  # the largest inputs bound a tile, and a middling one serves forecasts
+            self.work = covariance.work(shapes[len(shapes) // 2])
+
+        def stored_shape(size: int) -> tuple[int, ...]:
+            return tuple(strips(side, size)[-1].stored.stop for side in counts)
+
+        self.stored = None
+        if store is not None:
+            self.stored = store.matrix(name, stored_shape, self.size, covariance.dtype)
             self.size = self.stored.tile
+        self.inputs_in_a_tile = max(self.size // most_rows, 1)
+        self._strips = [strips(side, self.size) for side in counts]
+
+    def _affordable_inputs(self) -> int:
+        """A power of 2, for a tile's side."""
+        count = max(math.isqrt(int(_WORK_IN_A_TILE / self.work)), 1)
+        if self.input_work:  # small tiles would repeat the work on each input
+            count = max(count, LARGEST_TILE)
+        return 1 << (count.bit_length() - 1)
 
     @classmethod
     def of(
         cls, covariance: Covariance, x1: Array, x2: Array | None, resources: Resources
     ) -> "Tiles":
-        left, store = Rows(x1), None
-        if resources.store is not None:
-            covariance.work(x1.shape[1:])  # refuses a model that does not fit, before any writing
-            store = Store(resources.store, covariance, x1, x2)
-        return cls(covariance, left, left if x2 is None else Rows(x2, len(x1)), resources, store)
+        """K(x1, x2), or the symmetric K(x1, x1), in the store that `resources` names."""
+        left = Batch(x1)
+        right = left if x2 is None else Batch(x2, len(x1))
+        tiles = cls(covariance, left, right, resources, None)  # refuses before anything is written
+        if resources.store is None:
+            return tiles
+        return cls(covariance, left, right, resources, Store(resources.store, covariance, x1, x2))
 
     def against(self, x: Array) -> "Tiles":
         """K(x, these inputs). The store keeps it beside this matrix."""
-        store = self.stored.store if self.stored else None
-        name = f"{AGAINST}{fingerprint(x)[:32]}" if store else ""
-        left = Rows(x, self.shape[1])
-        return Tiles(self.covariance, left, self.right, self.resources, store, name)
+        left = Batch(x, len(self.right.x))
+        if self.stored is None:
+            return Tiles(self.covariance, left, self.right, self.resources, None)
+        name = f"{AGAINST}{fingerprint(x)[:32]}"
+        return Tiles(self.covariance, left, self.right, self.resources, self.stored.store, name)
 
     def places(self) -> Iterator[Place]:
-        for rows, columns in itertools.product(*(slices(0, n, self.size) for n in self.shape)):
-            if not self.symmetric or columns.start <= rows.start:
-                yield rows, columns
+        """The two strips that cross at each tile, row by row."""
+        for down, across in itertools.product(*self._strips):
+            if not self.symmetric or across.rows.start <= down.rows.start:
+                yield down, across
 
     def missing(self) -> list[Place]:
-        return [place for place in self.places() if not (self.stored and self.stored.has(*place))]
+        """The places of the tiles that have to be computed."""
+        if self.stored is None:
+            return list(self.places())
+        return [
+            (down, across)
+            for down, across in self.places()
+            if not self.stored.has(down.stored, across.stored)
+        ]
 
     def pairs(self, place: Place) -> int:
-        height, width = map(length, place)
-        on_diagonal = self.symmetric and place[0] == place[1]
-        return height * (height + 1) // 2 if on_diagonal else height * width
+        """How many pairs of inputs a tile computes."""
+        down, across = place
+        height = length(down.inputs)
+        if self.symmetric and down == across:
+            return height * (height + 1) // 2
+        return height * length(across.inputs)
 
     def work_in(self, place: Place) -> float:
-        return self.pairs(place) * self.work + sum(map(length, place)) * self.input_work
+        """A tile's cost, in the units of `Covariance.work`."""
+        inputs = sum(length(strip.inputs) for strip in place)
+        return self.pairs(place) * self.work + inputs * self.input_work
 
     def each(
         self, text: str | None, report: Report | None = None
     ) -> Iterator[tuple[slice, slice, Array]]:
-        """Every tile, row by row. `text` names the progress bar, if there is to be one."""
-        missing, show = self.missing(), self.resources.progress and text is not None
-        starts = {(rows.start, columns.start) for rows, columns in missing}
-        with Progress(
-            text or "", sum(map(self.pairs, missing)) or 1, show=show, report=report
-        ) as bar:
+        """Every tile after its rows and columns. `text` names the progress bar, if there is one."""
+        missing = self.missing()
+        missing_starts = {(down.rows.start, across.rows.start) for down, across in missing}
+        total = max(sum(map(self.pairs, missing)), 1)
+        show = self.resources.progress and text is not None
+        with Progress(text or "", total, show=show, report=report) as bar:
             fresh = self._computed(missing, bar)
-            for place in self.places():
-                if not self.stored or (place[0].start, place[1].start) in starts:
+            for down, across in self.places():
+                values: Array | None
+                if self.stored is None or (down.rows.start, across.rows.start) in missing_starts:
                     values = next(fresh)
-                elif (found := self.stored.read(*place)) is not None:
-                    values = found
                 else:
-                    (values,) = self._computed([place], bar)
-                yield *place, values
+                    values = self.stored.read(down.stored, across.stored)
+                if values is None:  # it was damaged
+                    (values,) = self._computed([(down, across)], bar)
+                yield down.rows, across.rows, values
             next(fresh, None)  # lets it close its client
 
     def _computed(self, places: list[Place], bar: Progress) -> Iterator[Array]:
-        covariance, scheduler = self.covariance, self.resources.scheduler
+        covariance = self.covariance
+        scheduler = self.resources.scheduler
         tasks = (
-            (self.left.part(rows), self.right.part(columns), part)
-            for rows, columns in places
+            (self.left.part(down.inputs), self.right.part(across.inputs), part)
+            for down, across in places
             for part in range(covariance.parts)
         )
         if places and scheduler is not None:
-            covariance.warn_of_errors([self.left, self.right][self.symmetric :])
+            covariance.warn_of_errors([self.left] if self.symmetric else [self.left, self.right])
         remote = cluster.in_order(scheduler, covariance.block, tasks)
 
         def one_part(pairs: float) -> Array:
@@ -135,30 +218,34 @@ class Tiles:
             bar.advance(pairs)
             return values
 
-        for place in places:
-            values = one_part(share := self.pairs(place) / covariance.parts)
+        for down, across in places:
+            share = self.pairs((down, across)) / covariance.parts
+            values = one_part(share)
             for _ in range(1, covariance.parts):
                 values = values + one_part(share)
             values = values.astype(covariance.dtype, copy=False)
             if self.stored:
-                self.stored.write(*place, values)
+                self.stored.write(down.stored, across.stored, values)
             yield values
 
     @property
     def nbytes(self) -> int:
+        """Of the whole matrix."""
         return int(math.prod(self.shape) * np.dtype(self.covariance.dtype).itemsize)
 
     def assemble(self, out: Array | None = None, report: Report | None = None) -> Array:
         """The whole matrix, in `out` if that is given."""
         if out is None:
-            hardware.require_memory(
-                self.nbytes,
-                f"the {self.shape[0]:,} x {self.shape[1]:,} kernel",
-                "Use float32, or fewer inputs",
-            )
+            require_room_for_kernel(self.shape, self.covariance, "Use float32, or fewer inputs")
             out = np.empty(self.shape, self.covariance.dtype)
         for rows, columns, values in self.each("kernel", report):
             out[rows, columns] = values
             if self.symmetric and rows != columns:
                 out[columns, rows] = values.T
         return out
+
+
+def require_room_for_kernel(shape: tuple[int, int], covariance: Covariance, advice: str) -> None:
+    """Refuse a matrix that the host's memory cannot hold."""
+    size = math.prod(shape) * np.dtype(covariance.dtype).itemsize
+    hardware.require_memory(size, f"the {shape[0]:,} x {shape[1]:,} kernel", advice)

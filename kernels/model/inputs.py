@@ -36,16 +36,21 @@ def as_inputs(
     """
     if is_ragged(x):
         x = list(x)
-    other = _first_of_other_pixels(x)
-    if other is None:
-        return _as_one_array(x, name, network)
-    assert _is_nested(x)
     if not ragged:
+        require_one_shape(x, name)
+    if _is_nested(x) and _first_of_other_pixels(x) is not None:
+        return _as_ragged(x, name, network)
+    return _as_one_array(x, name, network)
+
+
+def require_one_shape(x: Any, name: str) -> None:
+    """Refuse a list of inputs whose pixels differ."""
+    other = _first_of_other_pixels(list(x) if is_ragged(x) else x)
+    if other is not None:
         raise InputError(
             f"{name}[0] has shape {_shape_of(x[0])} and {name}[{other}] has shape "
             f"{_shape_of(x[other])}, but this function needs inputs of one shape"
         )
-    return _as_ragged(x, name, network)
 
 
 def is_ragged(x: object) -> TypeGuard[Array]:
@@ -72,6 +77,26 @@ def by_shape(x: Array) -> list[tuple[Array, Array]]:
     for index, one in enumerate(x):
         groups.setdefault(one.shape, []).append(index)
     return [(np.array(indices), np.stack(list(x[indices]))) for indices in groups.values()]
+
+
+def shapes_of(*sets: Array) -> list[tuple[int, ...]]:
+    """Each shape (*pixels, channels) that these checked inputs have, in order of occurrence."""
+    shapes: list[tuple[int, ...]] = []
+    for x in sets:
+        if is_ragged(x):
+            shapes.extend(one.shape for one in x)
+        else:
+            shapes.append(x.shape[1:])
+    return list(dict.fromkeys(shapes))
+
+
+def copy_of(x: Array, name: str) -> Array:
+    """Checked inputs, in memory of their own."""
+    parts = list(x) if is_ragged(x) else [x]
+    size = sum(part.nbytes for part in parts)
+    hardware.require_memory(size, f"a copy of {name}", "Use fewer or smaller inputs")
+    copies = [part.copy() for part in parts]
+    return as_object_array(copies) if is_ragged(x) else copies[0]
 
 
 def as_object_array(arrays: Sequence[Array]) -> Array:
@@ -172,10 +197,12 @@ def _check_values(array: Array, name: str, pixels: tuple[int, ...]) -> None:
 
 def check_convertible(values: object, name: str) -> None:
     """Refuse what `asarray` would strip of a mask, or could not hold: lists may share rows."""
-    count, first = 1, values
+    count = 1
+    first = values
     for _ in range(_MOST_AXES):
         if _is_nested(first) and len(first):
-            count, first = count * len(first), first[0]
+            count *= len(first)
+            first = first[0]
     size = count * getattr(first, "nbytes", 8)
     if first is not values and size > hardware.FEW_BYTES:
         hardware.require_memory(size, f"{name}, as an array,", "Give fewer or smaller rows")
@@ -213,6 +240,7 @@ def as_input_shape(input_shape: Any, network: Network | None = None) -> tuple[in
 
 
 def real_type(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a kernel: float64 or float32."""
     try:
         if np.dtype(dtype) in (np.float64, np.float32):
             return np.dtype(dtype)
@@ -234,11 +262,19 @@ def _check_finite(array: Array, name: str) -> None:
             raise InputError(f"{name}{index} is {value}; inputs must be finite")
 
 
-def like_training(x: ArrayLike, name: str, training: Array) -> Array:
-    inputs, shape = as_inputs(devices.on_host(x), name), training.shape
-    if inputs.shape[1:] != shape[1:]:
+def like_training(x: ArrayLike, name: str, training: Array, *, ragged: bool = False) -> Array:
+    """New inputs on the host, shaped like the training inputs but, with `ragged`, for pixels."""
+    inputs = as_inputs(devices.on_host(x), name, ragged=ragged)
+    new, known = inputs[0].shape, training[0].shape
+    if ragged and len(new) > 1:
+        if len(new) != len(known) or new[-1] != known[-1]:
+            raise InputError(
+                f"{name}[0] has shape {new} and the first training input has shape {known}; they "
+                "must agree in their channels and their number of axes"
+            )
+    elif new != known:
         raise InputError(
-            f"{name} has shape {inputs.shape} and the training inputs have shape {shape}; they "
-            "must agree after the first axis"
+            f"{name} has shape {inputs.shape} and the training inputs have shape "
+            f"{(len(training), *known)}; they must agree after the first axis"
         )
     return inputs

@@ -2,15 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from widelimit.kernels.model.inputs import is_ragged
+from widelimit.kernels.model.inputs import is_ragged, shapes_of
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Report
+
+# The pixel axes of each input's output, or None if the network keeps none.
+KeptPixels: TypeAlias = list[tuple[int, ...]] | None
 
 
 class Batch(NamedTuple):
@@ -53,7 +56,7 @@ class Covariance(ABC):
         """
 
     @abstractmethod
-    def diagonal(self, batch: Batch, progress: bool) -> Array:
+    def diagonal(self, rows: Batch, progress: bool) -> Array:
         """The variance of each row."""
 
     def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,13 +65,24 @@ class Covariance(ABC):
             raise InputError(f"{type(self).__name__} cannot keep the pixels of the output")
         return ()
 
+    def kept_pixels(self, x: Array) -> KeptPixels:
+        """The pixel axes of each input's output, or None if the network keeps none."""
+        if not keeps_pixels(self.net):
+            return None
+        if not is_ragged(x):
+            return [self.output_pixels(x.shape[1:])] * len(x)
+        kept = {shape: self.output_pixels(shape) for shape in shapes_of(x)}
+        return [kept[one.shape] for one in x]
+
     def row_counts(self, x: Array) -> Array:
         """How many rows each input has."""
-        if not is_ragged(x):
-            return np.full(len(x), math.prod(self.output_pixels(x.shape[1:])))
-        shapes = {one.shape for one in x}
-        counts = {shape: math.prod(self.output_pixels(shape)) for shape in shapes}
-        return np.array([counts[one.shape] for one in x])
+        pixels = self.kept_pixels(x)
+        if pixels is None:
+            return np.broadcast_to(1, len(x))
+        return np.array([math.prod(shape) for shape in pixels])
+
+    def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:  # noqa: B027
+        """Refuse early what `block` would: inputs of these shapes may have no kernel together."""
 
     @abstractmethod
     def work(self, shape: tuple[int, ...]) -> float:
@@ -79,7 +93,7 @@ class Covariance(ABC):
         return 0
 
     @abstractmethod
-    def working_bytes(self, batch: Batch) -> int:
+    def working_bytes(self, rows: Batch) -> int:
         """The host's memory, beside the result, for a block of these inputs against as many."""
 
     @abstractmethod

@@ -48,7 +48,7 @@ PLANTED = {
     "monte-carlo-averages-its-networks": one_stream_for_all_blocks,
     "samplers-have-their-laws": scaled(weighted, "_in_own_span", 1.05),
     "posterior-matches-linear-algebra": scaled(cholesky.Triangle, "log_determinant", 1.000001),
-    "selection-matches-refitting": scaled(cholesky.Triangle, "inverse_diagonal", 1.0001),
+    "selection-matches-refitting": scaled(cholesky.Triangle, "left_out", 1.0001),
     "finite-posterior-is-a-mixture": scaled(problem.Problem, "log_likelihood", 1.0001),
     "fixed-points-match-iteration": scaled(propagation, "_depth_scale", 1.0001),
     "finite-width-matches-differences": scaled(expansion.Expansion, "_bias", 1.001),

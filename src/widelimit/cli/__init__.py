@@ -46,6 +46,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command. Bad input ends it with a message and the exit status 2."""
     with streams.guarded():
         try:
             app(prog_name="widelimit")

@@ -36,7 +36,9 @@ def check(
 
     Exit status: 0 confirmed; 1 refuted; 2 bad input; 3 inconclusive.
     """
-    network, data, claimed = load_model(model), reader.read(x), read_npy(kernel)
+    network = load_model(model)
+    data = reader.read(x)
+    claimed = read_npy(kernel)
     rows = reader.chosen(data, x)
     if claimed.shape == data.x.shape[:1] * 2:  # any other shape is refused as it is
         claimed = claimed[rows].T[rows].T
@@ -65,7 +67,8 @@ def width(
     threads: Threads = None,
 ) -> None:
     """How wide is wide enough, and how many draws?"""
-    tolerance, confidence = fraction("tolerance", tolerance), fraction("confidence", confidence)
+    tolerance = fraction("tolerance", tolerance)
+    confidence = fraction("confidence", confidence)
     network = load_model(model)
     theory = finite_width(network, reader.inputs(x, network), threads=threads)
     bias, variance = theory.relative()

@@ -27,9 +27,8 @@ def derive(
     """Derive E[phi(u) phi(v)] for an activation, and show the steps."""
     language = one_of("format", format, ("text", "latex", "code"))
     result = derivations.derive(expr)
-    print(
-        {"text": result.__repr__, "latex": result.latex, "code": result.code}[language]().rstrip()
-    )
+    writers = {"text": result.__repr__, "latex": result.latex, "code": result.code}
+    print(writers[language]().rstrip())
 
 
 def phase(

@@ -78,6 +78,7 @@ def create_once(path: Path, content: bytes) -> None:
 
 
 def make_folder(path: Path) -> None:
+    """With its parents, unless it exists."""
     with _explained(path):
         path.mkdir(parents=True, exist_ok=True)
 

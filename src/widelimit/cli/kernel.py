@@ -1,5 +1,6 @@
 """`widelimit kernel` and `widelimit source`."""
 
+import contextlib
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +15,28 @@ from widelimit.cli.options import Backend, Dtype, Inputs, Model, Threads
 from widelimit.kernels import exact
 from widelimit.kernels.analysis.generated_source import generated_source
 from widelimit.kernels.inference import forecast
-from widelimit.kernels.inference.tiles import Resources, Tiles
+from widelimit.kernels.inference.tiles import Resources, Tiles, require_room_for_kernel
+from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime import gram
+from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import Exact
 from widelimit.kernels.support import hardware
-from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.errors import InputError, one_of, shown
 
 _Tangent = Annotated[bool, typer.Option("--ntk", help="The NTK, in place of the NNGP kernel.")]
+_Parameterization = Annotated[
+    str, typer.Option(help="With --ntk: ntk, or standard, which needs --width.")
+]
+_Widths = Annotated[
+    str | None,
+    typer.Option(
+        help="With --draws, estimate the kernel from networks this wide. With --parameterization "
+        "standard, the width that sets the fan-ins. One number, or one for each hidden layer with "
+        "commas between."
+    ),
+]
 
 
 @with_data_options
@@ -34,7 +49,8 @@ def kernel(
     backend: Backend = "auto",
     dtype: Dtype = "float64",
     ntk: _Tangent = False,
-    width: options.Width = None,
+    parameterization: _Parameterization = "ntk",
+    width: _Widths = None,
     draws: options.Draws = None,
     seed: options.Seed = 0,
     store: options.Store = None,
@@ -43,39 +59,72 @@ def kernel(
 ) -> None:
     """Compute the Gram matrix of an infinitely wide network."""
     network = load_model(model)
-    covariance = options.covariance(network, width, draws, seed, backend, dtype)
-    if isinstance(covariance, Exact):
-        covariance = replace(covariance, tangent=ntk)
-    elif ntk:
-        raise InputError("--width and --draws estimate the NNGP kernel, not the NTK")
+    widths = _widths(width)
+    if ntk:
+        covariance = _tangent_kernel(network, parameterization, widths, draws, backend, dtype)
+    elif one_of("parameterization", parameterization, exact.PARAMETERIZATIONS) == "standard":
+        raise InputError("--parameterization changes only the NTK; give --ntk")
+    else:
+        covariance = options.covariance(network, widths, draws, seed, backend, dtype)
     data = reader.dataset(x1, network)
-    first, second = data.x, None
+    second = None
     if x2:
         like = data if data.columns or data.white else None
         second = replace(reader, labels=None).dataset(x2, network, like).x
     files.check_writable(output, model, x1, x2, reader.labels)
-    sides = [side.x for side in gram.sides_of(network, first, second)]
+    first, *others = gram.arrays_of(network, data.x, second)
     resources = Resources(store, scheduler, threads)
-    tiles = Tiles.of(covariance, sides[0], sides[1] if sides[1:] else None, resources)
-    tiled = store is not None or scheduler is not None
-    on_disk = store is not None and 2 * tiles.nbytes > hardware.free_memory()
-    if not on_disk:
-        what = f"the {tiles.shape[0]:,} x {tiles.shape[1]:,} kernel"
-        hardware.require_memory(tiles.nbytes, what, "Use float32, fewer inputs, or --store")
-    if tiled or forecast.is_long([tiles]):
-        forecast.announce([tiles], tiles.nbytes * (not on_disk))
-    if on_disk:
-        files.write_mapped(output, tiles.shape, covariance.dtype, tiles.assemble)
-    else:
-        if tiled or width is not None:
-            matrix = tiles.assemble()
-        else:
-            compute = exact.ntk if ntk else exact.nngp
-            matrix = compute(network, first, second, backend=backend, dtype=dtype, threads=threads)
-        with files.replacing(output) as file:
-            np.save(file, matrix)
+    tiles = Tiles.of(covariance, first, others[0] if others else None, resources)
+    _write_kernel(tiles, output)
     rows, columns = tiles.shape
     print(f"Wrote the {rows} x {columns} {covariance.dtype} kernel to {output}", file=sys.stderr)
+
+
+def _widths(text: str | None) -> int | list[int] | None:
+    if text is None:
+        return None
+    parts = text.split(",")
+    # A part with a leading zero is most likely the end of a number such as 1,024.
+    if len(parts) == 1 or not any(part.strip().startswith("0") for part in parts):
+        with contextlib.suppress(ValueError):
+            widths = [int(part) for part in parts]
+            return widths[0] if len(widths) == 1 else widths
+    raise InputError(f"--width takes a whole number, or several as in 1024,512; got {shown(text)}")
+
+
+def _tangent_kernel(
+    net: Network,
+    parameterization: str,
+    width: int | list[int] | None,
+    draws: int | None,
+    backend: str,
+    dtype: str,
+) -> Covariance:
+    if draws is not None:
+        raise InputError("--width and --draws estimate the NNGP kernel, not the NTK")
+    widths = exact.standard_width(parameterization, width)
+    return Exact(net, backend, real_type(dtype), tangent=True, standard_width=widths)
+
+
+def _write_kernel(tiles: Tiles, output: Path) -> None:
+    """From memory or, if a store holds the tiles and memory is short, a tile at a time."""
+    covariance = tiles.covariance
+    resources = tiles.resources
+    if resources.store is not None and 2 * tiles.nbytes > hardware.free_memory():
+        forecast.announce([tiles], 0)
+        files.write_mapped(output, tiles.shape, covariance.dtype, tiles.assemble)
+        return
+    require_room_for_kernel(tiles.shape, covariance, "Use float32, fewer inputs, or --store")
+    tiled = resources.store is not None or resources.scheduler is not None
+    if tiled or forecast.is_long([tiles]):
+        forecast.announce([tiles], tiles.nbytes)
+    if isinstance(covariance, Exact) and not tiled:
+        second = None if tiles.symmetric else tiles.right.x
+        matrix = exact.matrix(covariance, tiles.left.x, second, resources)
+    else:
+        matrix = tiles.assemble()
+    with files.replacing(output) as file:
+        np.save(file, matrix)
 
 
 @with_data_options

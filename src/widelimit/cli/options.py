@@ -29,8 +29,14 @@ Seed = Annotated[int, typer.Option(help="Picks the networks.")]
 
 
 def covariance(
-    net: Network, width: int | None, draws: int | None, seed: int, backend: str, dtype: str
+    net: Network,
+    width: int | list[int] | None,
+    draws: int | None,
+    seed: int,
+    backend: str,
+    dtype: str,
 ) -> Covariance:
+    """The exact NNGP kernel, or with --width and --draws its Monte Carlo estimate."""
     if width is None and draws is None:
         return covariance_of(net, backend, dtype)
     if width is None or draws is None:

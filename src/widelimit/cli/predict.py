@@ -1,5 +1,6 @@
 """`widelimit predict`."""
 
+import contextlib
 import re
 import sys
 import unicodedata
@@ -71,37 +72,48 @@ def predict(
     threads: Threads = None,
 ) -> None:
     """Predict with the network's Gaussian process, and print the error."""
-    network, task = load_model(model), one_of("task", task, ("auto", "classify", "regress"))
+    network = load_model(model)
+    task = one_of("task", task, ("auto", "classify", "regress"))
     covariance = options.covariance(network, width, draws, seed, backend, dtype)
     for path, kinds in ((output, predictions.TABLES), (plot, predictions.PICTURES)):
         if path:
             one_of("file type", path.suffix[1:], kinds)
             files.check_writable(path, model, train, test, reader.labels, test_labels)
-    texts = {"noise_var": noise_var, "relative_noise": relative_noise, "depth": depth}
-    texts |= {"weight_var": weight_var, "bias_var": bias_var}
+    texts = {
+        "noise_var": noise_var,
+        "relative_noise": relative_noise,
+        "depth": depth,
+        "weight_var": weight_var,
+        "bias_var": bias_var,
+    }
     grid = {name: _numbers(name, text) for name, text in texts.items() if text is not None}
     tester = replace(reader, labels=test_labels, count=test_count)
     known, new = _sets(network, train, test, reader, tester, holdout, task == "classify")
     assert known.y is not None
-    classify = task == "classify" or (task == "auto" and _are_classes(known.y))
-    targets = targets_of(known.y, len(known.x), classify=classify)
-    truth = None if new.y is None else targets.like(new.y, len(new.x), "the test labels")
+    if choose_by is None:
+        covariance, noise = _given(covariance, grid)  # first, as the depth can change the pixels
+    pixels = covariance.kept_pixels(known.x)
+    rows = int(covariance.row_counts(known.x).sum())
+    classify = task == "classify" or (task == "auto" and _are_classes(known.y, rows))
+    targets = targets_of(known.y, len(known.x), classify=classify, pixels=pixels)
+    truth = None
+    if new.y is not None:
+        truth = targets.like(new.y, len(new.x), "the test labels", covariance.kept_pixels(new.x))
     if targets.classes is not None:
         _warn_of_labels(targets.classes, new.y)
 
     resources = Resources(store, scheduler, threads)
     if choose_by is not None:
-        rows = _shuffled(len(known.x), reader)[: whole_number("choose-count", choose_count)]
-        some = Dataset(known.x[rows], known.y[rows])
+        chosen = _shuffled(len(known.x), reader)[: whole_number("choose-count", choose_count)]
+        some = Dataset(known.x[chosen], known.y[chosen])
         covariance, noise = _chosen(covariance, some, grid, choose_by, holdout, classify, resources)
-    else:
-        covariance, noise = _given(covariance, grid)
     variance = output is not None or not classify
     found = conditioned(
         covariance, known.x, targets, noise, solver, resources, new.x, variance=variance
     )
     prediction = found.predict(new.x, variance=variance)
-    result = predictions.Result(found, known, new, prediction, truth)
+    kept = covariance.output_pixels(new.x.shape[1:])
+    result = predictions.Result(found, known, new, prediction, truth, kept)
     try:  # a full disk must not hide the error rate
         if output:
             predictions.write(result, output)
@@ -112,12 +124,12 @@ def predict(
 
 
 def _numbers(name: str, text: str) -> list[float]:
-    flag, parts = f"--{name.replace('_', '-')}", text.split(",")
-    try:
-        if not re.search(r"(^|,)0,\d+(,|$)", text) or "." in text or len(parts) > 2:
-            return [*map(float, parts)]
-    except ValueError:
-        pass
+    parts = text.split(",")
+    has_decimal_comma = re.fullmatch(r"0,\d+", text)
+    if not has_decimal_comma:
+        with contextlib.suppress(ValueError):
+            return [float(part) for part in parts]
+    flag = f"--{name.replace('_', '-')}"
     raise InputError(f"{flag} takes numbers with decimal points, as in 0.0,0.5; got {shown(text)}")
 
 
@@ -153,45 +165,54 @@ def _sets(
             raise InputError(
                 f"{train} has no test set for --test-labels or --test-count; give TEST"
             )
-        order, held = _shuffled(len(known.x), reader), _held_out(len(known.x), holdout)
+        order = _shuffled(len(known.x), reader)
+        held = _held_out(len(known.x), holdout)
         print(f"There is no test set, so {held:,} inputs are held out at random", file=sys.stderr)
         parts = np.sort(order[held:]), np.sort(order[:held])
         first, second = (
             Dataset(known.x[rows], known.y[rows], rows=known.rows[rows]) for rows in parts
         )
         return first, second
-    test, is_text = test or train, whole.y.dtype.kind == "U"
+    test = test or train
+    is_text = whole.y.dtype.kind == "U"
     other = tester.read(test, "test", labelled=True, text_labels=is_text, like=whole)
     tester = replace(tester, balanced=tester.balanced and tester.count is not None)
     new = tester.prepared(other, tester.chosen(other, test), net, test)
-    if as_inputs(new.x, str(test)).shape[1:] != known.x.shape[1:]:
+    as_inputs(new.x, str(test))
+    if new.x.ndim != known.x.ndim or new.x.shape[-1] != known.x.shape[-1]:
         raise InputError(
             f"each input in {test} has shape {new.x.shape[1:]}, and each in {train} has "
-            f"{known.x.shape[1:]}; they must agree"
+            f"{known.x.shape[1:]}; they must agree in their channels and their number of axes"
         )
     if new.y is not None and is_text != (new.y.dtype.kind == "U") and new.y.dtype.kind != "f":
         return known._replace(y=known.y.astype(str)), new._replace(y=new.y.astype(str))
     return known, new
 
 
-def _are_classes(y: Array) -> bool:
-    """Text, and whole numbers that repeat."""
-    if y.dtype.kind not in "iu" or y.size != len(y):
-        return y.dtype.kind in "USb" and y.size == len(y)
-    return len(np.unique(y)) <= min(len(y) // 2, _MOST_CLASSES)
+def _are_classes(y: Array, rows: int) -> bool:
+    """Text, and whole numbers that repeat, if there is one for each row of the kernel."""
+    if y.size != rows:
+        return False
+    if y.dtype.kind in "iu":
+        return len(np.unique(y)) <= min(rows // 2, _MOST_CLASSES)
+    return y.dtype.kind in "USb"
 
 
 def _warn_of_labels(classes: Array, test: Array | None) -> None:
     spellings: dict[str, Any] = {}
     for label in classes.tolist():
         plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(". ")
-        if (first := spellings.setdefault(plain, label)) != label:
+        first = spellings.setdefault(plain, label)
+        if first != label:
             warnings.warn(
                 f"the labels {shown(first)} and {shown(label)} differ only in letter case or "
                 "spelling, and count as two classes",
                 stacklevel=1,
             )
-    if test is not None and (unseen := set(test.ravel().tolist()) - set(classes.tolist())):
+    if test is None:
+        return
+    unseen = set(test.ravel().tolist()) - set(classes.tolist())
+    if unseen:
         warnings.warn(
             f"the test labels {shown(sorted(unseen))} are not among the training set's, so those "
             "inputs count as wrong",
@@ -200,7 +221,8 @@ def _warn_of_labels(classes: Array, test: Array | None) -> None:
 
 
 def _given(covariance: Any, grid: dict[str, list[float]]) -> tuple[Covariance, Noise]:
-    if several := [name for name, values in grid.items() if len(values) > 1]:
+    several = [name for name, values in grid.items() if len(values) > 1]
+    if several:
         raise InputError(f"--{several[0].replace('_', '-')} lists several values; give --choose-by")
     values: dict[str, Any] = {name: value for name, (value,) in grid.items()}
     absolute = values.pop("noise_var", None)
@@ -218,11 +240,13 @@ def _chosen(
     resources: Resources,
 ) -> tuple[Covariance, Noise]:
     """`data` is in random order."""
-    x, y, validation = data.x, data.y, None
+    x, y = data.x, data.y
     assert y is not None
+    validation = None
     if one_of("criterion", by, CRITERIA) == "validation":
         held = _held_out(len(x), holdout)
-        x, y, validation = x[held:], y[held:], (x[:held], y[:held])
+        validation = x[:held], y[:held]
+        x, y = x[held:], y[held:]
     grid = grid | {"scheduler": resources.scheduler, "threads": resources.threads}
     selection = select(covariance, x, y, by=by, validation=validation, classify=classify, **grid)
     print(selection)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,71 +14,113 @@ from widelimit.cli.data.dataset import Dataset
 from widelimit.kernels.inference.posterior import Posterior
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.targets import Targets
+from widelimit.kernels.inference.tiles import described
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.visible import visible
 
-TABLES, PICTURES = ("csv", "npz"), ("png", "svg", "pdf")
-_NAMED_CLASSES, _COUNTED_CLASSES, _DRAWN_OUTPUTS = 50, 20, 6
+TABLES = ("csv", "npz")
+PICTURES = ("png", "svg", "pdf")
+_NAMED_CLASSES = 50
+_COUNTED_CLASSES = 20
+_DRAWN_OUTPUTS = 6
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _CONVERTED = re.compile(rf"true|false|({_MONTHS})[a-z]*[-/ .]?\d.*", re.IGNORECASE)
 
 
 class Result(NamedTuple):
+    """A prediction and its data. A *row* is a test input, or one of its kept `pixels`."""
+
     posterior: Posterior
     train: Dataset
     test: Dataset
     prediction: Prediction
     truth: Targets | None
+    pixels: tuple[int, ...] = ()
 
     @property
     def mean(self) -> Array:
-        return self.prediction.mean.reshape(len(self.test.x), -1)
+        """(rows, outputs)."""
+        return np.reshape(self.prediction.mean, (len(self.test.x) * math.prod(self.pixels), -1))
+
+    @property
+    def variance(self) -> Array:
+        """(rows,)."""
+        assert self.prediction.variance is not None
+        return np.ravel(self.prediction.variance)
+
+    @property
+    def inputs(self) -> Array:
+        """Where each test input is in its file."""
+        return np.arange(len(self.test.x)) if self.test.rows is None else self.test.rows
 
 
 def summary(result: Result) -> str:
-    count, truth, variance = len(result.mean), result.truth, result.prediction.variance
+    """The test error, in a sentence."""
+    inputs = len(result.test.x)
+    rows = len(result.mean)
+    truth = result.truth
     if truth is None:
-        return f"Predicted {count:,} inputs. They have no labels, so there is no error to report"
+        return f"Predicted {inputs:,} inputs. They have no labels, so there is no error to report"
     rate, squared = truth.losses(result.mean)
     if truth.classes is not None:
+        # Inputs are independent, and the pixels of one are not.
+        rates = truth.misclassified(result.mean).reshape(inputs, -1).mean(axis=1)
+        wrong = "pixels wrong" if result.pixels else "wrong"
         return (
-            f"Test error {rate:.2%} (standard error {np.sqrt(rate * (1 - rate) / count):.2%}): "
-            f"{round(rate * count):,} of {count:,} wrong"
+            f"Test error {rate:.2%} (standard error {np.sqrt(rates.var() / inputs):.2%}): "
+            f"{round(rate * rows):,} of {rows:,} {wrong}"
         )
-    assert variance is not None
-    spread = np.sqrt(variance + result.posterior.noise_var + result.posterior.jitter)[:, None]
-    covered = np.mean(np.abs(truth.values - result.mean) <= 1.96 * spread)
+    spread = np.sqrt(result.variance + result.posterior.noise_var + result.posterior.jitter)
+    covered = np.mean(np.abs(truth.values - result.mean) <= 1.96 * spread[:, None])
     return (
-        f"Test root mean squared error {np.sqrt(squared):.6g} on {count:,} inputs; {covered:.0%} "
-        "of the targets lie in their 95% interval, noise included"
+        f"Test root mean squared error {np.sqrt(squared):.6g} on {described(inputs, rows)}; "
+        f"{covered:.0%} of the targets lie in their 95% interval, noise included"
     )
 
 
 def write(result: Result, path: Path) -> None:
-    found, classes, test = result.prediction, result.posterior.classes, result.test
-    assert found.variance is not None
-    rows = np.arange(len(test.x)) if test.rows is None else test.rows
+    """The predictions as .npz, or else as CSV."""
     with files.replacing(path) as file:
         if path.suffix.lower() == ".npz":
-            arrays = {"input": rows, "mean": found.mean, "variance": found.variance}
-            arrays |= {"predicted": found.labels, "classes": classes, "true": test.y}  # type: ignore[dict-item]
-            kept: dict[str, Any] = {name: a for name, a in arrays.items() if a is not None}
-            np.savez(file, **kept)
+            np.savez(file, **_arrays(result))
             return
-        names = range(result.mean.shape[1]) if classes is None else classes.tolist()
-        suffixes = [visible(f"_{name}") for name in names] if len(names) > 1 else [""]
-        columns: dict[str, Any] = {"input": rows}
-        if found.labels is not None:
-            columns["predicted"] = map(as_text, found.labels.tolist())
-            if test.y is not None:
-                columns["true"] = map(as_text, test.y.ravel().tolist())
-        elif result.truth is not None:
-            columns |= dict(zip((f"true{s}" for s in suffixes), result.truth.values.T, strict=True))
-        columns |= dict(zip((f"mean{s}" for s in suffixes), result.mean.T, strict=True))
-        columns["sd"] = np.sqrt(found.variance)
+        columns = _columns(result)
         text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
         csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
         text.detach()
+
+
+def _arrays(result: Result) -> dict[str, Any]:
+    arrays = {
+        "input": result.inputs,
+        "mean": result.prediction.mean,
+        "variance": result.prediction.variance,
+        "predicted": result.prediction.labels,
+        "classes": result.posterior.classes,
+        "true": result.test.y,
+    }
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _columns(result: Result) -> dict[str, Any]:
+    classes = result.posterior.classes
+    names = range(result.mean.shape[1]) if classes is None else classes.tolist()
+    suffixes = [visible(f"_{name}") for name in names] if len(names) > 1 else [""]
+    pixel_count = math.prod(result.pixels)
+    columns: dict[str, Any] = {"input": np.repeat(result.inputs, pixel_count)}
+    if result.pixels:
+        columns["pixel"] = np.tile(np.arange(pixel_count), len(result.inputs))
+    if result.prediction.labels is not None:
+        columns["predicted"] = map(as_text, np.ravel(result.prediction.labels).tolist())
+        if result.test.y is not None:
+            columns["true"] = map(as_text, result.test.y.ravel().tolist())
+    elif result.truth is not None:
+        for suffix, values in zip(suffixes, result.truth.values.T, strict=True):
+            columns[f"true{suffix}"] = values
+    for suffix, values in zip(suffixes, result.mean.T, strict=True):
+        columns[f"mean{suffix}"] = values
+    columns["sd"] = np.sqrt(result.variance)
+    return columns
 
 
 def as_text(label: object) -> object:
@@ -89,13 +132,14 @@ def as_text(label: object) -> object:
 
 
 def draw(result: Result, path: Path) -> None:
+    """A confusion matrix, a fit along one line, or else predictions against targets."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 5.6), layout="constrained")
     axes = figure.subplots()
     if result.posterior.classes is not None:
         _confusion(axes, result, result.posterior.classes)
-    elif result.train.x[0].size == 1:
+    elif not result.pixels and result.train.x[0].size == result.test.x[0].size == 1:
         _fit(axes, result)
     else:
         _against_truth(axes, result)
@@ -104,17 +148,21 @@ def draw(result: Result, path: Path) -> None:
 
 
 def _confusion(axes: Any, result: Result, classes: Array) -> None:
-    size, predicted = len(classes), result.mean.argmax(axis=1)
+    size = len(classes)
+    predicted = result.mean.argmax(axis=1)
+    counted = "pixels" if result.pixels else "inputs"
     if result.truth is None:
         axes.bar(range(size), np.bincount(predicted, minlength=size))
-        axes.set(xlabel="predicted class", ylabel="inputs")
+        axes.set(xlabel="predicted class", ylabel=counted)
     else:
-        counts, seen = np.zeros((size, size), int), result.truth.values.max(axis=1) > 0
+        counts = np.zeros((size, size), int)
+        seen = result.truth.values.max(axis=1) > 0
         np.add.at(counts, (result.truth.values.argmax(axis=1)[seen], predicted[seen]), 1)
-        axes.figure.colorbar(axes.imshow(counts, cmap="Blues"), ax=axes, label="inputs")
-        for (row, column), count in np.ndenumerate(counts) if size <= _COUNTED_CLASSES else ():
-            colour = "white" if 2 * count > counts.max() else "black"
-            axes.text(column, row, count or "", ha="center", va="center", color=colour, size=8)
+        axes.figure.colorbar(axes.imshow(counts, cmap="Blues"), ax=axes, label=counted)
+        if size <= _COUNTED_CLASSES:
+            for (row, column), count in np.ndenumerate(counts):
+                colour = "white" if 2 * count > counts.max() else "black"
+                axes.text(column, row, count or "", ha="center", va="center", color=colour, size=8)
         axes.set(xlabel="predicted class", ylabel="true class")
     axes.set_title(summary(result), size=10)
     if size <= _NAMED_CLASSES:
@@ -127,7 +175,8 @@ def _confusion(axes: Any, result: Result, classes: Array) -> None:
 
 def _fit(axes: Any, result: Result) -> None:
     train, test = result.train.x.ravel(), result.test.x.ravel()
-    low, high = float(min(train.min(), test.min())), float(max(train.max(), test.max()))
+    low = float(min(train.min(), test.min()))
+    high = float(max(train.max(), test.max()))
     margin = 0.15 * (high - low) or 1
     grid = np.linspace(low - margin, high + margin, 300)
     curve = result.posterior.predict(grid.reshape(-1, *result.train.x.shape[1:]))
@@ -135,7 +184,8 @@ def _fit(axes: Any, result: Result) -> None:
     assert result.train.y is not None
     spread = 1.96 * np.sqrt(curve.variance)
     for n, mean in enumerate(curve.mean.reshape(len(grid), -1).T[:_DRAWN_OUTPUTS]):
-        colour, hidden = f"C{n}", "_" * bool(n)  # a legend skips what starts so
+        colour = f"C{n}"
+        hidden = "_" if n else ""  # a legend skips what starts so
         axes.plot(grid, mean, colour, label=f"{hidden}posterior mean")
         band = {"color": colour, "alpha": 0.25, "label": f"{hidden}95% interval, without noise"}
         axes.fill_between(grid, mean - spread, mean + spread, **band)
@@ -147,12 +197,14 @@ def _fit(axes: Any, result: Result) -> None:
 
 
 def _against_truth(axes: Any, result: Result) -> None:
-    assert result.prediction.variance is not None
-    spread, truth = 1.96 * np.sqrt(result.prediction.variance), result.truth
+    spread = 1.96 * np.sqrt(result.variance)
+    truth = result.truth
     for n, mean in enumerate(result.mean.T[:_DRAWN_OUTPUTS]):
         across = np.arange(len(mean)) if truth is None else truth.values[:, n]
         axes.errorbar(across, mean, spread, fmt=".", elinewidth=0.6)
     if truth is not None:
         axes.axline((truth.values.mean(),) * 2, slope=1, color="0.5", linewidth=0.8)
-    axes.set(xlabel="input" if truth is None else "target")
+        axes.set(xlabel="target")
+    else:
+        axes.set(xlabel="pixel" if result.pixels else "input")
     axes.set(ylabel="posterior mean, with its 95% interval without noise")

@@ -61,9 +61,9 @@ def verify(
     Exit status: 0 every verdict is the expected one; 1 one is not; 2 bad input; 3 none is wrong
     but some are inconclusive.
     """
-    sources = [model, data, *(Path(name) for name in claim or () if name.lower().endswith(".py"))]
+    claim_files = [Path(name) for name in claim or () if name.lower().endswith(".py")]
     for output in filter(None, (json, html)):
-        files.check_writable(output, *sources)
+        files.check_writable(output, model, data, *claim_files)
     if json and html and json.resolve() == html.resolve():
         raise InputError(f"--json and --html both name {json}; give each its own file")
     if reader.as_arguments() and not data:
@@ -87,7 +87,10 @@ def verify(
                 file.write(json_report.to_json(report).encode())
         if html:
             named = {"--model": model, "--data": data, "--inputs": inputs, "--pixels": pixels}
-            options = [word for key, value in named.items() if value for word in (key, str(value))]
+            options = []
+            for flag, value in named.items():
+                if value:
+                    options += [flag, str(value)]
             page = html_report.to_html(report, options + reader.as_arguments(), progress=True)
             with files.replacing(html) as file:
                 file.write(page.encode(errors="replace"))

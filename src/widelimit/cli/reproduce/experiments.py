@@ -72,6 +72,7 @@ class _Command(NamedTuple):
         backend: str = "numpy",
         tiles: bool = False,
     ) -> None:
+        """Run the experiment, write its files, and exit with the status of its verdicts."""
         start = time.monotonic()
         hashes = [fingerprint(array) for array in data]
         steps = Steps(self.store, repr((self.name, __version__, self.seed, size, hashes)))
@@ -89,11 +90,7 @@ class _Command(NamedTuple):
             "data": hashes,
             "error_rate": findings.ERROR_RATE,
             "seconds": round(time.monotonic() - start, 1),
-            "claims": [
-                {"statement": c.name, "verdict": c.verdict, "quantity": c.detail}
-                | {"estimate": c.estimate, "interval": c.interval, "margin": c.margin}
-                for c in checks
-            ],
+            "claims": [_as_json(check) for check in checks],
             "numbers": outcome.numbers,
         }
         with files.replacing(self.report) as file:
@@ -120,7 +117,8 @@ def on_images(name: str, experiment: Any) -> Callable[..., None]:
         backend: Backend = "auto",
         threads: Threads = None,
     ) -> None:
-        path, size = sets.located(data), experiment.FULL if full else experiment.DEFAULT
+        path = sets.located(data)
+        size = experiment.FULL if full else experiment.DEFAULT
         job = _Command.checked(name, seed, (report, plot, store), path)
         where = devices.resolve(backend)
         counts = (
@@ -130,7 +128,9 @@ def on_images(name: str, experiment: Any) -> Callable[..., None]:
         task = sets.task(path, counts, size.pixels, seed)
         size = size._replace(train_count=len(task.train.x), test_count=len(task.test.x))
         classes = np.unique(task.train.y)
-        arrays = [a for side in task for a in (side.x, np.searchsorted(classes, side.y))]
+        arrays = []
+        for side in task:
+            arrays += [side.x, np.searchsorted(classes, side.y)]
         tiles = full and experiment.LONG_KERNELS
         job.carry_out(
             lambda run: experiment.reproduce(run, size, task), size, arrays, threads, where, tiles
@@ -166,11 +166,25 @@ def posteriors(
     """Matthews et al.: a finite Bayesian network against its GP."""
     job = _Command.checked("posteriors", seed, (report, plot, store), snelson, yacht)
     given = bayesian.problems(sets.table(snelson), sets.table(yacht), seed)
-    if absent := [flag for flag, path in (("--snelson", snelson), ("--yacht", yacht)) if not path]:
+    absent = [flag for flag, path in (("--snelson", snelson), ("--yacht", yacht)) if not path]
+    if absent:
         print(f"Some problems are left out; for them give {' and '.join(absent)}", file=sys.stderr)
     size = bayesian.FULL if full else bayesian.DEFAULT
-    arrays = [a for problem in given.values() for a in (*problem.train, problem.test_x)]
+    arrays: list[Array] = []
+    for problem in given.values():
+        arrays += [*problem.train, problem.test_x]
     job.carry_out(lambda run: bayesian.reproduce(run, size, given), size, arrays, threads)
+
+
+def _as_json(check: Check) -> dict[str, Any]:
+    return {
+        "statement": check.name,
+        "verdict": check.verdict,
+        "quantity": check.detail,
+        "estimate": check.estimate,
+        "interval": check.interval,
+        "margin": check.margin,
+    }
 
 
 def _show(checks: list[Check]) -> None:
@@ -178,13 +192,18 @@ def _show(checks: list[Check]) -> None:
     for check in checks:
         assert check.margin
         low, high = check.margin
-        rule = f"> {low:g}" if high == math.inf else terminal.margin(check.margin)
+        if low == -math.inf:
+            rule = f"< {high:g}"
+        elif high == math.inf:
+            rule = f"> {low:g}"
+        else:
+            rule = terminal.margin(check.margin)
         rows.add_row(
             check.name,
             terminal.coloured(check.verdict),
             f"{check.estimate:.3g}",
             " .. ".join(f"{end:.3g}" for end in check.interval or ()),
-            f"< {high:g}" if low == -math.inf else rule,
+            rule,
             check.detail,
         )
     console = terminal.PlainConsole(140)

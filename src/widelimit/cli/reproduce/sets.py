@@ -30,6 +30,7 @@ Data = Annotated[
 
 
 def located(data: Path | None) -> Path:
+    """What --data names, or else Debian's Fashion-MNIST."""
     if data is None and not DEBIAN_FASHION_MNIST.is_dir():
         raise InputError("give --data, or install Debian's package dataset-fashion-mnist")
     return data or DEBIAN_FASHION_MNIST
@@ -50,6 +51,7 @@ def without_options() -> Iterator[None]:
 
 @without_options()
 def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
+    """The labelled training set and test set."""
     train = reader.read(data, has_options=False)
     if not sources.has_test_set(data):
         raise InputError(
@@ -67,7 +69,7 @@ def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
 @without_options()
 def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, seed: int) -> Task:
     """Balanced subsets, downsampled and then standardised (Appendix G)."""
-    reader = DataOptions(standardise=True, downsample=(pixels and str(pixels)) or None)
+    reader = DataOptions(standardise=True, downsample=str(pixels) if pixels else None)
     sides = []
     for whole, count, name in zip(
         both_sets(data, reader), counts, ("training", "test"), strict=True
@@ -91,7 +93,8 @@ def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, 
     if train.x.shape[1:] != test.x.shape[1:]:
         shapes = (by(side.x.shape[1:]) for side in sides)
         raise InputError("the training images are {} and the test images {}".format(*shapes))
-    if unknown := set(test.y.tolist()) - set(train.y.tolist()):
+    unknown = set(test.y.tolist()) - set(train.y.tolist())
+    if unknown:
         raise InputError(
             f"the test set of {data} has the class {min(unknown)!r}, which training lacks"
         )

@@ -26,6 +26,7 @@ class Steps:
         files.check_writable(self.folder / "step.npz")
 
     def remembered(self, key: str, compute: Callable[[], Step]) -> Step:
+        """The step of that key, from its file or else from `compute`."""
         path = self.folder / f"{_name(key)}.npz"
         if path.exists():
             try:
@@ -34,7 +35,8 @@ class Steps:
             except InputError:
                 warnings.warn(f"the step {path} is damaged, so it is done again", stacklevel=1)
                 drafts.remove([path])
-        step, archive = compute(), io.BytesIO()
+        step = compute()
+        archive = io.BytesIO()
         np.savez_compressed(archive, **step)  # type: ignore[arg-type]
         files.create_once(path, archive.getvalue())
         return step

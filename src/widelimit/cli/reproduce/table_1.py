@@ -23,7 +23,9 @@ from widelimit.verify.reproductions import table_1
 from widelimit.verify.reproductions.experiment import LabelledInputs
 
 FORMAT = 1
-_SHORT_COUNT, _SHORT_SEARCH, _FULL_SEARCH = 5000, 2000, 5000
+_SHORT_COUNT = 5000
+_SHORT_SEARCH = 2000
+_FULL_SEARCH = 5000
 
 
 def table_one(
@@ -46,7 +48,9 @@ def table_one(
     threads: Threads = None,
 ) -> None:
     """Novak et al., Table 1: the test error of FCN-GP and CNN-GP."""
-    data, dataset = sets.located(data), dataset or (None if data else "fashion-mnist")
+    if not dataset and not data:
+        dataset = "fashion-mnist"
+    data = sets.located(data)
     published = table_1.PUBLISHED[one_of("dataset", dataset, table_1.PUBLISHED)] if dataset else {}
     families = [one_of("model", only, table_1.DTYPES)] if only else list(table_1.DTYPES)
     if report:
@@ -54,15 +58,20 @@ def table_one(
     folder = None if store is None else local_folder(store)
     if folder:  # found out before the search, which takes minutes
         require_zarr()
-    searched = (_FULL_SEARCH if full else _SHORT_SEARCH) if search_count is None else search_count
-    count = _SHORT_COUNT if count is None and not full else count
-    train, some, validation, test = _sets(data, count, test_count, searched)
-    where, grid = Resources(folder, scheduler, threads), table_1.PAPER if full else table_1.SHORT
+    if search_count is None:
+        search_count = _FULL_SEARCH if full else _SHORT_SEARCH
+    if count is None and not full:
+        count = _SHORT_COUNT
+    train, some, validation, test = _sets(data, count, test_count, search_count)
+    where = Resources(folder, scheduler, threads)
+    grid = table_1.PAPER if full else table_1.SHORT
     results = {}
     for family in families:
-        name, key = f"{family.upper()}-GP", table_1.search_key(family, grid, some, validation)
+        name = f"{family.upper()}-GP"
+        key = table_1.search_key(family, grid, some, validation)
         saved = folder / f"search-{key}.json" if folder else None
-        if not (trials := _saved(saved)):
+        trials = _saved(saved)
+        if not trials:
             print(f"{name}: choosing on {len(some.x):,} training inputs", file=sys.stderr)
             trials = table_1.search(family, grid, some, validation, backend, where)
             if saved:
@@ -94,15 +103,18 @@ def _sets(
     most, _ = table_1.sizes(len(whole.x))
     count = most if count is None else min(whole_number("count", count), most)
     tested = None if test_count is None else whole_number("test-count", test_count)
-    searched, found = whole_number("search-count", searched), []
+    searched = whole_number("search-count", searched)
     net = table_1.network("cnn", "relu", 1, 1)
     parts = slice(count), slice(min(searched, most)), slice(most, most + searched), slice(tested)
     names = np.unique(np.concatenate([whole.y.ravel(), other.y.ravel()]))
+    found = []
     for source, rows in zip((whole, whole, whole, other), parts, strict=True):
         x, y, *_ = reader.prepared(source, rows, net, data)
         assert y is not None
         found.append(LabelledInputs(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
-    if missing := set(found[2].y) - set(found[1].y):
+    _, search, validation, _ = found
+    missing = set(validation.y) - set(search.y)
+    if missing:
         raise InputError(
             f"the class {names[min(missing)]} is among the last inputs of {data}, which validate, "
             "and not among the first. Shuffle the training set, or raise --search-count"
@@ -128,7 +140,8 @@ def _described(best: dict[str, Any]) -> str:
 def _show(results: dict[str, dict[str, Any]]) -> None:
     rows = table("model", "chosen", "training inputs", "test error", "the paper's, at full size")
     for name, found in results.items():
-        rate, paper = found["wrong"] / found["test_inputs"], found["published_percent"]
+        rate = found["wrong"] / found["test_inputs"]
+        paper = found["published_percent"]
         error = math.sqrt(rate * (1 - rate) / found["test_inputs"])
         cells = f"{found['training_inputs']:,}", f"{rate:.2%} +- {error:.2%}"
         rows.add_row(name, _described(found), *cells, "" if paper is None else f"{paper:.2f}%")
