@@ -1,14 +1,15 @@
 """The exact mean of a finite network's kernels over its weights, where they are polynomials.
 
-A rule of degree 5 gives the Gaussian mean of any polynomial up to that degree from O(d^2) points
-(Stroud 1971). Each point is one explicit network, so the result has no noise, and takes nothing
-from the kernels' rules.
+A rule of degree 5 gives the Gaussian mean of any polynomial up to that degree from O(d^2) points.
+Each point is one explicit network, so the result has no noise, and takes nothing from the kernels'
+rules.
 """
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork, conditional_kernels
@@ -24,20 +25,31 @@ class Rule(NamedTuple):
     weights: Array  # (count,)
 
 
-def degree_3(dimension: int) -> Rule:
-    """The points with one coordinate of +-sqrt(dimension)."""
-    axes = np.sqrt(dimension) * np.eye(dimension)
-    return Rule(np.vstack([axes, -axes]), np.full(2 * dimension, 1 / (2 * dimension)))
+def degree_2(dimension: int) -> Rule:
+    """The vertices of a regular simplex, on the sphere of radius sqrt(dimension)."""
+    count = dimension + 1
+    return Rule(np.sqrt(count) * linalg.helmert(count).T, np.full(count, 1 / count))
 
 
 def degree_5(dimension: int) -> Rule:
-    """The origin, and the points with one or two coordinates of +-sqrt(3)."""
-    axes = np.sqrt(3) * np.eye(dimension)
-    first, second = np.triu_indices(dimension, 1)
-    pairs = np.vstack([axes[first] + axes[second], axes[first] - axes[second]])
-    points = np.vstack([np.zeros(dimension), axes, -axes, pairs, -pairs])
-    weights = [1 + dimension * (dimension - 7) / 18, (4 - dimension) / 18, 1 / 36]
-    return Rule(points, np.repeat(weights, [1, 2 * dimension, 2 * len(pairs)]))
+    """The origin, and the directions of a simplex's vertices and of its edges' midpoints.
+
+    Those lie on the sphere of radius sqrt(dimension + 2), each with its opposite. The dimension
+    must be 2 or more.
+    """
+    vertices = degree_2(dimension).points
+    first, second = np.triu_indices(len(vertices), 1)
+    directions = np.vstack([vertices, vertices[first] + vertices[second]])
+    on_sphere = np.sqrt(dimension + 2) * directions / linalg.norm(directions, axis=1)[:, None]
+
+    divisor = ((dimension + 1) * (dimension + 2)) ** 2
+    of_vertex = dimension**2 * (7 - dimension) / (2 * divisor)
+    of_midpoint = 2 * (dimension - 1) ** 2 / divisor
+    weights = np.repeat([of_vertex, of_midpoint], [len(vertices), len(first)])
+    return Rule(
+        np.vstack([np.zeros(dimension), on_sphere, -on_sphere]),
+        np.concatenate([[2 / (dimension + 2)], weights, weights]),
+    )
 
 
 def mean_kernels(
@@ -59,7 +71,7 @@ def mean_kernels(
     *sizes, readout = network.normals_by_layer
     groups = [sum(sizes[:quartic_layers]), *sizes[quartic_layers:]]
     # Each normal has a partner, the direction in which it moves for the NTK.
-    rules = [degree_5(2 * groups[0]), *(degree_3(2 * size) for size in groups[1:])]
+    rules = [degree_5(2 * groups[0]), *(degree_2(2 * size) for size in groups[1:])]
     counts = [len(rule.weights) for rule in rules]
     every_point = np.indices(counts).reshape(len(rules), -1)
 
