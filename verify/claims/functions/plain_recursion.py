@@ -1,18 +1,25 @@
 """The kernel recursion on one dense matrix over all inputs and pixels, for small inputs.
 
-It shares no rule, graph or index arithmetic with the kernels.
+It reads a network as its model file does, and shares no program or index arithmetic with the
+kernels. It knows only the types in the few fixed networks of these claims, so a new layer needs no
+step here.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.layer_tables import to_table
+from widelimit.kernels.model.layers import Layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions.plain_integrals import NAMED
+
+Table: TypeAlias = dict[str, Any]  # a layer, as in a model file
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(96)
 
@@ -26,6 +33,7 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, x: Array) -> "State":
+        """The kernels of inputs of shape (count, *pixels, channels)."""
         units = x.reshape(-1, x.shape[-1])
         kernel = units @ units.T / x.shape[-1]
         return cls(kernel, np.zeros_like(kernel), x.shape[1:-1])
@@ -36,102 +44,144 @@ class State(NamedTuple):
         return len(self.nngp) // math.prod(self.pixels)
 
     def mapped(self, linear: Callable[[Array], Array], pixels: tuple[int, ...]) -> "State":
+        """Both kernels through one linear map, which leaves these pixels."""
         return State(linear(self.nngp), linear(self.ntk), pixels)
 
-    def through(self, layers: Sequence[nn.Layer]) -> "State":
-        state = self
-        for layer in layers:
-            state = _step(state, layer)
-        return state
+    def through(self, layers: Sequence[Layer]) -> "State":
+        """The kernels after these layers."""
+        return _through(self, [to_table(layer) for layer in layers])
 
 
-def _step(state: State, layer: nn.Layer) -> State:
-    kernel, tangent, pixels = state
-    match layer:
-        case nn.Dense():
-            return _weighted(state, layer)
-        case nn.Conv():
-            return _weighted(_filtered(state, layer), layer)
-        case nn.Local():
-            shared = _weighted(_filtered(state, layer), layer)
-            same_pixel = np.tile(np.eye(math.prod(shared.pixels)), (state.inputs, state.inputs))
-            return shared.mapped(lambda k: k * same_pixel, shared.pixels)
-        case nn.Activation():
-            products, slopes = _activated(layer.name, kernel)
-            return State(products, slopes * tangent, pixels)
-        case nn.AvgPool():
-            reads, pooled = _reads(state, layer, (1,) * len(pixels))
-            units = np.eye(len(kernel) + 1, len(kernel))
-            means = sum(units[read] for read in reads) / len(reads)
-            return state.mapped(lambda k: means @ k @ np.transpose(means), pooled)
-        case nn.LayerNorm():
-            deviations = np.sqrt(np.diag(kernel))
-            return state.mapped(lambda k: k / np.outer(deviations, deviations), pixels)
-        case nn.Dropout(rate=rate):
-            return state.mapped(lambda k: k + np.diag(np.diag(k)) * rate / (1 - rate), pixels)
-        case nn.Residual():
-            first, second = state.through(layer.layers), state.through(layer.shortcut)
-            return State(first.nngp + second.nngp, first.ntk + second.ntk, first.pixels)
-        case nn.Repeat():
-            return state.through(layer.layers * layer.times)
-        case nn.Flatten():
-            size = math.prod(pixels)
-            return _read_out(state, np.eye(size) / size)
-        case nn.GlobalAvgPool():
-            size = math.prod(pixels)
-            return _read_out(state, np.ones((size, size)) / size**2)
-        case nn.Pixel():
-            chosen = np.zeros(pixels)
-            chosen[tuple(layer.index)] = 1
-            return _read_out(state, np.outer(chosen, chosen))
-        case nn.Project():
-            weights = np.ravel(np.asarray(layer.weights))
-            return _read_out(state, np.outer(weights, weights))
-    raise NotImplementedError(f"the plain recursion has no step for {layer}")
+def _through(state: State, tables: Sequence[Table]) -> State:
+    for table in tables:
+        keys = dict(table)
+        state = _STEPS[keys.pop("type")](state, **keys)
+    return state
 
 
-def _weighted(state: State, layer: nn.WithWeights) -> State:
-    kernel = layer.bias_var + layer.weight_var * state.nngp
-    return State(kernel, kernel + layer.weight_var * state.ntk, state.pixels)
+def _dense(state: State, weight_var: float, bias_var: float) -> State:
+    kernel = bias_var + weight_var * state.nngp
+    return State(kernel, kernel + weight_var * state.ntk, state.pixels)
 
 
-def _filtered(state: State, layer: nn.Filtered) -> State:
-    reads, pixels = _reads(state, layer, layer.dilations)
+def _conv(
+    state: State,
+    weight_var: float,
+    bias_var: float,
+    filter: Sequence[int],
+    filter_var: ArrayLike | None = None,
+    **window: Any,
+) -> State:
+    reads, pixels = _reads(state, filter, **window)
     shares = np.full(len(reads), 1 / len(reads))
-    if layer.filter_var is not None:
-        shares = np.ravel(layer.filter_var)
+    if filter_var is not None:
+        shares = np.ravel(filter_var)
 
     def summed(kernel: Array) -> Array:
         padded = np.pad(kernel, (0, 1))
         terms = (share * padded[read][:, read] for share, read in zip(shares, reads, strict=True))
         return np.asarray(sum(terms))
 
-    return state.mapped(summed, pixels)
+    return _dense(state.mapped(summed, pixels), weight_var, bias_var)
+
+
+def _local(state: State, **keys: Any) -> State:
+    shared = _conv(state, **keys)
+    same_pixel = np.tile(np.eye(math.prod(shared.pixels)), (state.inputs, state.inputs))
+    return shared.mapped(lambda k: k * same_pixel, shared.pixels)
+
+
+def _activation(name: str, state: State) -> State:
+    products, slopes = _activated(name, state.nngp)
+    return State(products, slopes * state.ntk, state.pixels)
+
+
+def _avg_pool(state: State, window: Sequence[int], stride: Sequence[int], padding: str) -> State:
+    reads, pixels = _reads(state, window, stride, padding, dilation=[1] * len(window))
+    units = np.eye(len(state.nngp) + 1, len(state.nngp))
+    means = sum(units[read] for read in reads) / len(reads)
+    return state.mapped(lambda k: means @ k @ np.transpose(means), pixels)
+
+
+def _layer_norm(state: State) -> State:
+    deviations = np.sqrt(np.diag(state.nngp))
+    return state.mapped(lambda k: k / np.outer(deviations, deviations), state.pixels)
+
+
+def _dropout(state: State, rate: float) -> State:
+    return state.mapped(lambda k: k + np.diag(np.diag(k)) * rate / (1 - rate), state.pixels)
+
+
+def _residual(state: State, layers: Sequence[Table], shortcut: Sequence[Table]) -> State:
+    """Of branches that are uncorrelated, because one ends in weights."""
+    first = _through(state, layers)
+    second = _through(state, shortcut)
+    return State(first.nngp + second.nngp, first.ntk + second.ntk, first.pixels)
+
+
+def _repeat(state: State, times: int, layers: Sequence[Table]) -> State:
+    return _through(state, list(layers) * times)
+
+
+def _flatten(state: State) -> State:
+    size = math.prod(state.pixels)
+    return _read_out(state, np.eye(size) / size)
+
+
+def _global_avg_pool(state: State) -> State:
+    return _project(state, np.full(state.pixels, 1 / math.prod(state.pixels)))
+
+
+def _pixel(state: State, index: Sequence[int]) -> State:
+    chosen = np.zeros(state.pixels)
+    chosen[tuple(index)] = 1
+    return _project(state, chosen)
+
+
+def _project(state: State, weights: Array) -> State:
+    return _read_out(state, np.outer(weights, weights))
+
+
+# Each takes its keys as arguments, so a key that it does not know cannot be passed over.
+_STEPS: dict[str, Callable[..., State]] = {
+    "dense": _dense,
+    "conv": _conv,
+    "local": _local,
+    "avg_pool": _avg_pool,
+    "layer_norm": _layer_norm,
+    "dropout": _dropout,
+    "residual": _residual,
+    "repeat": _repeat,
+    "flatten": _flatten,
+    "global_avg_pool": _global_avg_pool,
+    "pixel": _pixel,
+    "project": _project,
+    **{name: functools.partial(_activation, name) for name in NAMED},
+}
 
 
 def _reads(
-    state: State, layer: nn.Filtered | nn.Pool, dilations: Sequence[int]
+    state: State, sizes: Sequence[int], stride: Sequence[int], padding: str, dilation: Sequence[int]
 ) -> tuple[list[Array], tuple[int, ...]]:
     """For each position of the window, the row that each output reads; and the output's pixels.
 
     Padding reads row -1.
     """
-    sizes = layer.filter if isinstance(layer, nn.Filtered) else layer.window
-    padding, positions, pixels = [(0, 0)], [], []
-    for n, size, stride, dilation in zip(
-        state.pixels, sizes, layer.strides, dilations, strict=True
-    ):
-        span = (size - 1) * dilation + 1
-        outputs = (n - span) // stride + 1 if layer.padding == "valid" else math.ceil(n / stride)
-        missing = max((outputs - 1) * stride + span - n, 0)
-        padding.append((missing // 2, missing - missing // 2))
-        positions.append([at * dilation + stride * np.arange(outputs) for at in range(size)])
+    margins = [(0, 0)]
+    positions = []
+    pixels = []
+    for side, size, step, gap in zip(state.pixels, sizes, stride, dilation, strict=True):
+        span = (size - 1) * gap + 1
+        outputs = (side - span) // step + 1 if padding == "valid" else math.ceil(side / step)
+        missing = max((outputs - 1) * step + span - side, 0)
+        margins.append((missing // 2, missing - missing // 2))
+        positions.append([at * gap + step * np.arange(outputs) for at in range(size)])
         pixels.append(outputs)
     rows = np.arange(len(state.nngp)).reshape(-1, *state.pixels)
-    if layer.padding == "circular":
-        rows = np.pad(rows, padding, mode="wrap")
+    if padding == "circular":
+        rows = np.pad(rows, margins, mode="wrap")
     else:
-        rows = np.pad(rows, padding, constant_values=-1)
+        rows = np.pad(rows, margins, constant_values=-1)
     inputs = np.arange(state.inputs)
     reads = [rows[np.ix_(inputs, *position)].ravel() for position in itertools.product(*positions)]
     return reads, tuple(pixels)
