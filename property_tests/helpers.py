@@ -52,6 +52,8 @@ def edited(net, change):
 
     def edit(table):
         inner = {key: [*map(edit, table[key])] for key in ("layers", "shortcut") if key in table}
+        if "branches" in table:
+            inner["branches"] = [[*map(edit, branch)] for branch in table["branches"]]
         return change(table | inner)
 
     return wl.Network.from_dict({"layers": [*map(edit, net.to_dict()["layers"])]})

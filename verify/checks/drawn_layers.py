@@ -127,9 +127,13 @@ class Drawer:
         chain.append(Activation(self._draw(st.sampled_from(names))))
 
     def _perhaps_another(self, chain: _Chain) -> None:
-        """A layer that has no weights of its own, and is no activation."""
+        if self._palette.others and self._chance(1, 3):
+            self._another(chain)
+
+    def _another(self, chain: _Chain) -> None:
+        """A layer that has no weights of its own, and is no activation, if one may stand there."""
         names = [name for name in self._palette.others if _may_stand(name, chain.place)]
-        if not names or not self._chance(1, 3 + chain.place.depth):
+        if not names:
             return
         layer = self._layer(self._draw(st.sampled_from(names)), chain.place, self._sides(chain))
         if layer is None:
@@ -150,20 +154,21 @@ class Drawer:
     def _branch(self, place: _Place, *, weights_first: bool = False) -> list[Layer]:
         """Layers that give the pixels that they take. Without weights they leave it correlated."""
         chain = _Chain(place._replace(depth=place.depth + 1), keeps_pixels=True)
+        weights, activation, another = self._weights, self._activation, self._another
+        outlines: list[list[Callable[[_Chain], None]]] = [
+            [],
+            [activation],
+            [another],
+            [another, activation],
+            [weights, activation],
+            [activation, weights],
+            [self._down_and_up],
+            [activation, weights, another],
+        ]
         if weights_first:
-            self._weights(chain)
-        elif self._chance(1, 4):
-            return []
-        if place.pixels and self._chance(1, 4):
-            self._down_and_up(chain)
-        self._perhaps_another(chain)
-        if self._chance(1, 2):
-            self._activation(chain)
-        if self._chance(1, 2):
-            self._weights(chain)
-            if self._chance(1, 3):
-                self._activation(chain)
-            self._perhaps_another(chain)
+            weights(chain)
+        for add_to in outlines[self._draw(st.integers(0, len(outlines) - 1))]:
+            add_to(chain)
         return chain.layers
 
     def _down_and_up(self, chain: _Chain) -> None:
@@ -171,7 +176,7 @@ class Drawer:
         names = [*self._palette.weighted, *self._palette.others]
         names = [name for name in dict.fromkeys(names) if LAYER_TYPES[name].trials.have_pixels]
         names = [name for name in names if LAYER_TYPES[name].trials.follows == "anything"]
-        if not names:
+        if not names or not chain.place.pixels:
             return
         detour = _Chain(chain.place)
         self._add(detour, names)
@@ -202,8 +207,8 @@ class Drawer:
                     ranges.append((key, range(least, most + 1)))
                 case trials.PerPixel():
                     values[key] = self._draw(generators).uniform(-0.3, 1, place.pixels)
-                case trials.OneBranch(repeated):
-                    values[key] = self._branch(place, weights_first=repeated)
+                case trials.OneBranch(repeated_by):
+                    values[key] = self._branch(place, weights_first=repeated_by is not None)
                     if kind.keys(name)[key] and not values[key]:
                         values[key] = self._branch(place, weights_first=True)
                 case trials.ManyBranches(independent):

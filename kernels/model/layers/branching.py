@@ -63,7 +63,7 @@ class Repeat(Container):
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1}
-    trials = Trials({"times": Among((1, 2), tried=2), "layers": OneBranch(repeated=True)})
+    trials = Trials({"times": Among((1, 2), tried=2), "layers": OneBranch(repeated_by="times")})
 
     times: int
     layers: tuple[Layer, ...]

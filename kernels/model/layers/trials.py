@@ -73,10 +73,10 @@ class PerBranch:
 class OneBranch:
     """A list of layers that acts on the layer's input. It may be empty unless the key is required.
 
-    One that is `repeated` acts on its own output too.
+    If it is run several times in a row, `repeated_by` is the key that says how often.
     """
 
-    repeated: bool = False
+    repeated_by: str | None = None
 
 
 @dataclass(frozen=True)
