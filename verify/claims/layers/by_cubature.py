@@ -1,28 +1,25 @@
-"""Linear layers, held exactly: beside a quadratic activation, a mean over weights is a cubature."""
+"""Polynomial layers, held exactly: the mean of a kernel over the weights is then a cubature."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from widelimit.kernels.exact import nngp, ntk
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layers import LAYER_TYPES
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.channels import width_step
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.sampling import cubature
-from widelimit.verify.claims.layers import cases
-from widelimit.verify.claims.layers.cases import Case, Table
+from widelimit.verify.claims.layers import cases, polynomial_cases
+from widelimit.verify.claims.layers.cases import Case
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Findings
 from widelimit.verify.engine.statistical_tests import Examiner
 
-# Its map C reads both variances and the covariance, so a mistake in any of the three shows.
-_QUADRATIC: Table = {"type": "activation", "expr": "x + x**2/2"}
-_Kernel = Callable[..., Array]
-_MARGINS: dict[_Kernel, float] = {nngp: 1e-9, ntk: 1e-7}  # their documented accuracies
+Kernel = Callable[..., Array]
+MARGINS: dict[Kernel, float] = {nngp: 1e-9, ntk: 1e-7}  # their documented accuracies
 _SHAPES: dict[int, list[tuple[int, ...]]] = {
     0: [(3,)],
     1: [(9, 2), (5, 1)],
@@ -31,89 +28,109 @@ _SHAPES: dict[int, list[tuple[int, ...]]] = {
 _MOST_NORMALS = 48  # the cubature's points grow as the square of this
 
 
-class _Trial(NamedTuple):
+class Averaged(NamedTuple):
+    """A case on some inputs, and the exact means of its finite networks' kernels."""
+
     case: Case
     network: Network
     x: Array
-    means: dict[_Kernel, Array]  # of the finite networks' kernels, by the function that claims each
+    means: dict[Kernel, Array]  # by the function that claims each
 
 
 def examine(name: str, lab: Examiner) -> Findings:
+    """Hold one type of layer to its finite networks, on each number of pixel axes."""
     generator = np.random.default_rng(lab.seed_for("inputs"))
     findings = Findings()
     for axes in cases.axes_of(name):
-        trials = [_run(case, axes, generator) for case in _cases(name, axes)]
-        for function in _MARGINS:
-            findings.evidence.append(_worst(lab, function, axes, trials))
-    # The last to follow the activation has every key set, and stays valid without any one.
-    full = [trial for trial in trials if _QUADRATIC in trial.case.before][-1]
-    findings.controls.extend(_controls(lab, full))
+        usual = [averaged(case, axes, generator) for case in polynomial_cases.around(name, axes)]
+        switches = [
+            (key, averaged(case, axes, generator))
+            for key, case in polynomial_cases.switched(name, axes)
+        ]
+        findings.evidence += evidence(lab, axes, usual + [each for _, each in switches])
+
+    # The controls are on the most axes, and on the last case of each kind.
+    fullest = max(reversed(usual), key=_suits_controls)
+    findings.controls.append(just_past(lab, fullest))
+    for mistake, table in cases.mistakes(fullest.case.table):
+        findings.controls += _mistaken(lab, fullest, mistake, table)
+    for key, each in dict(switches).items():
+        table = cases.without(each.case.table, key)
+        findings.controls += _mistaken(lab, each, f"{key} ignored", table)
     return findings
 
 
-def _cases(name: str, axes: int) -> Iterator[Case]:
-    """The layer on either side of the activation.
+def _suits_controls(each: Averaged) -> tuple[int, bool]:
+    """Every key should be set. After the activation, the layer stays valid without any one."""
+    return len(each.case.table), polynomial_cases.QUADRATIC in each.case.before
 
-    Layers with weights may not follow each other before it, or narrow networks would be biased.
+
+def averaged(
+    case: Case, axes: int, generator: np.random.Generator, nominal_width: int | None = None
+) -> Averaged:
+    """The case on the largest inputs that the cubature can afford.
+
+    With a `nominal_width`, the NTK is that of the standard parameterisation.
     """
-    stem = cases.stem(axes)
-    for table in cases.tables(name, axes):
-        for readout in cases.readouts_after(name, axes):
-            yield Case(table, [stem, _QUADRATIC], [], readout)
-            if issubclass(LAYER_TYPES[name], nn.WithWeights) or "shortcut" in table:
-                yield Case(table, [], [_QUADRATIC], readout)
-            elif "layers" not in table:
-                yield Case(table, [stem], [_QUADRATIC], readout)
-            elif name == "residual":
-                block = table | {"layers": [_QUADRATIC, *table["layers"]]}
-                yield Case(block, [stem], [], readout)
-
-
-def _run(case: Case, axes: int, generator: np.random.Generator) -> _Trial:
-    """On the largest inputs that the cubature can afford."""
     for shape in _SHAPES[axes]:
         network = case.network(shape[:-1])
-        if network is None:
+        written_out = case.network(shape[:-1], written_out=True)
+        if network is None or written_out is None:
             continue
-        finite = FiniteNetwork(_written_out(network), shape, width=1)
+        finite = FiniteNetwork(written_out, shape, width=width_step(written_out))
         if finite.normals - finite.readout_normals <= _MOST_NORMALS:
             x = generator.normal(size=(2, *shape))
-            side_by_side = 2 if "shortcut" in case.table and not case.before else 1
-            kernel, tangent = cubature.mean_kernels(finite, x, side_by_side)
-            return _Trial(case, network, x, {nngp: kernel, ntk: tangent})
+            quartic = _quartic_layers(written_out)
+            kernel, tangent = cubature.mean_kernels(finite, x, quartic, nominal_width=nominal_width)
+            return Averaged(case, network, x, {nngp: kernel, ntk: tangent})
     raise LookupError(f"no inputs suit the network {case}")
 
 
-def _written_out(network: Network) -> Network:
-    """Kernels and finite networks share the code that unrolls a repeat, so this does it again."""
-    layers: list[nn.Layer] = []
-    for layer in network.layers:
-        if isinstance(layer, nn.Repeat):
-            layers += layer.layers * layer.times
-        else:
-            layers.append(layer)
-    return Network(*layers)
+def _quartic_layers(network: Network) -> int:
+    """How many layers with weights run before the last activation. The cubature needs one."""
+    seen = 0
+    quartic = 1
+    for layer in every_layer(network):
+        if layer.has_weights:
+            seen += 1
+        elif layer.is_activation:
+            quartic = seen
+    return quartic
 
 
-def _worst(lab: Examiner, function: _Kernel, axes: int, trials: list[_Trial]) -> Check:
-    differences = [_difference(lab, function, trial, trial.network) for trial in trials]
-    worst = int(np.argmax(differences))
-    name = f"{axes} pixel axes: {function.__name__} - the networks' mean"
-    detail = f"architectures tried: {len(trials)}. The worst is {trials[worst].case}"
-    return decide.between(name, differences[worst], (0, _MARGINS[function]), detail)
+def evidence(lab: Examiner, axes: int, all_averaged: Sequence[Averaged]) -> Iterator[Check]:
+    """For the NNGP kernel and for the NTK, the check of the case that is furthest off."""
+    for function, margin in MARGINS.items():
+        differences = [_difference(lab, function, each, each.network) for each in all_averaged]
+        worst = int(np.argmax(differences))
+        name = f"{axes} pixel axes: {function.__name__} - the networks' mean"
+        detail = (
+            f"architectures tried: {len(all_averaged)}. The worst is {all_averaged[worst].case}"
+        )
+        yield decide.between(name, differences[worst], (0, margin), detail)
 
 
-def _difference(lab: Examiner, function: _Kernel, trial: _Trial, network: Network) -> float:
-    claimed = function(network, trial.x, backend=lab.backend, progress=False)
-    return decide.relative_difference(trial.means[function], claimed)
+def just_past(lab: Examiner, each: Averaged) -> Check:
+    """The control whose kernel is too large by one and a half margins."""
+    margin = MARGINS[nngp]
+    wrong = (1 + 1.5 * margin) * lab.kernel(each.network, each.x)
+    difference = decide.relative_difference(each.means[nngp], wrong)
+    return decide.between("a kernel just past the margin", difference, (0, margin), str(each.case))
 
 
-def _controls(lab: Examiner, trial: _Trial) -> Iterator[Check]:
-    margin, detail = (0, _MARGINS[nngp]), str(trial.case)
-    wrong = (1 + 1.5 * margin[1]) * lab.kernel(trial.network, trial.x)
-    difference = decide.relative_difference(trial.means[nngp], wrong)
-    yield decide.between("a kernel just past the margin", difference, margin, detail)
-    for mistake, table in cases.mistakes(trial.case.table):
-        case = dataclasses.replace(trial.case, table=table)
-        if network := case.network(trial.x.shape[1:-1]):
-            yield decide.between(mistake, _difference(lab, nngp, trial, network), margin, detail)
+def _mistaken(lab: Examiner, each: Averaged, mistake: str, table: cases.Table) -> Iterator[Check]:
+    """The control that takes the kernels of another layer, if that fits the inputs.
+
+    It is on the NTK, since a mistake such as training a frozen layer changes nothing else.
+    """
+    network = dataclasses.replace(each.case, table=table).network(each.x.shape[1:-1])
+    if network is not None:
+        difference = _difference(lab, ntk, each, network)
+        yield decide.between(mistake, difference, (0, MARGINS[ntk]), str(each.case))
+
+
+def _difference(lab: Examiner, function: Kernel, each: Averaged, network: Network) -> float:
+    claimed = function(network, each.x, backend=lab.backend, progress=False)
+    if claimed.shape != each.means[function].shape:
+        return np.inf
+    return decide.relative_difference(each.means[function], claimed)

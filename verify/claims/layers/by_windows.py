@@ -1,9 +1,10 @@
-"""Max pooling has no exact kernel. It is held to the windows of average pooling, which has one."""
+"""A layer that takes maxima has no exact kernel. It is held to the windows of one that has."""
 
 import math
 
 import numpy as np
 
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.sampling.monte_carlo import sample
@@ -17,6 +18,7 @@ _PIXELS = {1: (8,), 2: (5, 7)}
 
 
 def examine(name: str, lab: Examiner) -> Findings:
+    """Hold one type of layer to the windows of the type that its `largest_of` names."""
     generator = np.random.default_rng(lab.seed_for("inputs"))
     findings = Findings()
     for axes in cases.axes_of(name):
@@ -34,7 +36,8 @@ def examine(name: str, lab: Examiner) -> Findings:
 def _difference(lab: Examiner, table: Table, windows_of: Table, x: Array) -> float:
     pixels = math.prod(x.shape[1:])
     lit_in_turn = np.eye(pixels).reshape(pixels, *x.shape[1:])
-    inside = _pooled(lab, windows_of | {"type": "avg_pool"}, lit_in_turn) > 0  # (pixels, windows)
+    averaging = windows_of | {"type": LAYER_TYPES[table["type"]].trials.largest_of}
+    inside = _pooled(lab, averaging, lit_in_turn) > 0  # (pixels, windows)
     largest = np.where(inside, x.reshape(len(x), pixels, 1), -np.inf).max(axis=1)
     found = _pooled(lab, table, x)
     return float(np.abs(found - largest).max()) if found.shape == largest.shape else math.inf

@@ -1,0 +1,202 @@
+"""What no one layer shows: nested joins, composed activations, ragged lists, the standard NTK."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels.exact import nngp, ntk
+from widelimit.kernels.model.inputs import as_object_array
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.support.arrays import Array
+from widelimit.limits.networks.finite import FiniteNetwork, Pass
+from widelimit.limits.sampling import cubature
+from widelimit.verify.claims.layers import by_cubature, by_sampling, cases
+from widelimit.verify.claims.layers.by_cubature import MARGINS, Averaged
+from widelimit.verify.claims.layers.cases import Case, Table
+from widelimit.verify.claims.layers.polynomial_cases import DENSE, OTHER_QUADRATIC, QUADRATIC, blur
+from widelimit.verify.engine import decide
+from widelimit.verify.engine.claim import Check, Claim, Findings
+from widelimit.verify.engine.statistical_tests import Examiner
+
+_claim = functools.partial(
+    Claim, source="widelimit's model files", section="Whole networks", formula="", order=1
+)
+
+_STEM = cases.stem(1)
+_HALVE: Table = {"type": "avg_pool", "window": [2]}
+_DOUBLE: Table = {"type": "conv_transpose", "filter": [3], "stride": 2, "bias_var": 0.2}
+_NOMINAL_WIDTH = 7
+
+
+def _join(name: str, *branches: Sequence[Table]) -> Table:
+    return {"type": name, "branches": branches}
+
+
+def _on_signals(*layers: Table) -> Iterator[Case]:
+    """These layers on one pixel axis, with each readout."""
+    *before, last = layers
+    for readout in cases.READOUTS:
+        yield Case(last, before, [], readout)
+
+
+def _held_exactly(lab: Examiner, every_case: Sequence[Case]) -> Findings:
+    generator = np.random.default_rng(lab.seed_for("inputs"))
+    all_averaged = [by_cubature.averaged(case, 1, generator) for case in every_case]
+    return _findings(lab, 1, all_averaged)
+
+
+def _findings(lab: Examiner, axes: int, all_averaged: Sequence[Averaged]) -> Findings:
+    evidence = list(by_cubature.evidence(lab, axes, all_averaged))
+    return Findings(evidence, [by_cubature.just_past(lab, all_averaged[-1])])
+
+
+def _nested(lab: Examiner) -> Findings:
+    eight_pixels: Table = {"type": "resize", "shape": [8], "method": "linear"}
+    u_net = _join("concat", [], [_HALVE, QUADRATIC, _DOUBLE])
+    blocks = _join("concat", [], [blur(1)])
+    # Both branches have two blocks, but they do not meet at the same channel.
+    crossed = _join(
+        "sum",
+        [_join("concat", [_join("concat", [], [])], [blur(1)])],
+        [_join("concat", [QUADRATIC], [_join("concat", [], [blur(1)])])],
+    )
+    every_case = [
+        *_on_signals(_STEM, eight_pixels, u_net),
+        *_on_signals(_STEM, blocks, _join("sum", [], [QUADRATIC, DENSE])),
+        *_on_signals(_STEM, blocks, _join("sum", [QUADRATIC], [blur(1)])),
+        *_on_signals(_STEM, crossed),
+        *_on_signals(_STEM, _join("sum", [_join("sum", [], [blur(1)]), QUADRATIC], [])),
+        *_on_signals(_join("sum", [_join("product", [_STEM], [DENSE])], [DENSE])),
+    ]
+    return _held_exactly(lab, every_case)
+
+
+NESTED_JOINS = _claim(
+    id="nested-joins",
+    statement="Joins inside joins, sums after concats and a U-Net have the NNGP and the NTK of "
+    "their finite networks.",
+    methods=("exact",),
+    calls=("nngp", "ntk"),
+    examine=_nested,
+)
+
+
+def _composed(lab: Examiner) -> Findings:
+    """The exact cases compose to quadratics, and no two of their functions commute."""
+    shifted: Table = {"type": "activation", "expr": "1 + 2*x"}
+    halved: Table = {"type": "scale", "factor": 0.5}
+    exact = [
+        *_on_signals(_STEM, shifted, QUADRATIC),
+        *_on_signals(_STEM, QUADRATIC, halved, shifted),
+        *_on_signals(_STEM, _join("product", [], [shifted])),
+    ]
+    sampled = Case({"type": "relu"}, [cases.stem(0), {"type": "sin"}], [], None)
+    return _held_exactly(lab, exact) + by_sampling.examine_cases(lab, [(0, sampled)])
+
+
+COMPOSED_ACTIVATIONS = _claim(
+    id="composed-activations",
+    statement="Two activations in a row, and a product of two of one value, have the NNGP and the "
+    "NTK of their finite networks.",
+    methods=("exact", "statistical"),
+    calls=("nngp", "ntk"),
+    examine=_composed,
+)
+
+
+class _OnEachInput(FiniteNetwork):
+    """A network of width 1 that runs the same weights on each input of a ragged list."""
+
+    def __init__(self, network: Network, x: Sequence[Array]) -> None:
+        super().__init__(network, x[0].shape, width=1)
+        self._by_input = [FiniteNetwork(network, each.shape, width=1) for each in x]
+
+    def forward(self, x: Array, normals: Array, *_: Any, **__: Any) -> Pass:
+        inputs = zip(self._by_input, x, strict=True)
+        passes = [network.forward(each[None], normals) for network, each in inputs]
+        return Pass(*(np.concatenate(parts, axis=1) for parts in zip(*passes, strict=True)))
+
+
+def _ragged(lab: Examiner) -> Findings:
+    generator = np.random.default_rng(lab.seed_for("inputs"))
+    findings = Findings()
+    for axes, sizes in {1: [(7,), (4,), (7,), (3,)], 2: [(3, 4), (4, 3), (5, 5)]}.items():
+        x = as_object_array([generator.normal(size=(*pixels, 1)) for pixels in sizes])
+        all_averaged = []
+        for case in _cases_for_any_size(axes):
+            network = case.network(sizes[0])
+            assert network is not None
+            kernel, tangent = cubature.mean_kernels(_OnEachInput(network, list(x)), x, 1)
+            all_averaged.append(Averaged(case, network, x, {nngp: kernel, ntk: tangent}))
+        findings += _findings(lab, axes, all_averaged)
+    return findings
+
+
+def _cases_for_any_size(axes: int) -> Iterator[Case]:
+    before = [cases.stem(axes), QUADRATIC]
+    strided = {"type": "conv", "filter": [3, 2][:axes], "stride": 2, "bias_var": 0.2}
+    resized = {"type": "resize", "shape": [4] * axes, "method": "linear"}
+    yield Case(strided, before, [], "global_avg_pool")
+    yield Case(strided | {"padding": "circular"}, before, [], "global_sum_pool")
+    yield Case(resized, before, [], "flatten")
+    yield Case(_join("sum", [QUADRATIC], [blur(axes), OTHER_QUADRATIC]), before[:1], [], "pixel")
+
+
+RAGGED_INPUTS = _claim(
+    id="ragged-inputs",
+    statement="On a list of inputs whose sizes differ, the NNGP and the NTK are those of finite "
+    "networks that run the same weights on each.",
+    methods=("exact",),
+    calls=("nngp", "ntk"),
+    examine=_ragged,
+)
+
+
+def _standard(lab: Examiner) -> Findings:
+    generator = np.random.default_rng(lab.seed_for("inputs"))
+    no_bias: Table = {"type": "dense", "weight_var": 1.4}
+    unequal: Table = {"type": "local", "filter": [2], "stride": 3, "filter_var": [0.3, 0.7]}
+    every_case = [
+        *_on_signals(no_bias, QUADRATIC, _STEM),
+        *_on_signals(_STEM, QUADRATIC, unequal | {"bias_var": 0.2}),
+        *_on_signals(_STEM | {"trainable": False}, QUADRATIC, _DOUBLE),
+        *_on_signals(_STEM, _join("concat", [], [QUADRATIC]), DENSE),
+    ]
+    findings = Findings()
+    for case in every_case:
+        each = by_cubature.averaged(case, 1, generator, nominal_width=_NOMINAL_WIDTH)
+        name = f"{case}: ntk - the networks' mean"
+        findings.evidence.append(_standard_check(lab, name, each, _NOMINAL_WIDTH))
+    findings.controls.append(_standard_check(lab, "a width of one more", each, _NOMINAL_WIDTH + 1))
+    findings.controls.append(
+        _standard_check(lab, "an NTK just past the margin", each, _NOMINAL_WIDTH, margins_off=1.5)
+    )
+    return findings
+
+
+def _standard_check(
+    lab: Examiner, name: str, each: Averaged, width: int, margins_off: float = 0
+) -> Check:
+    claimed = ntk(
+        each.network,
+        each.x,
+        parameterization="standard",
+        width=width,
+        backend=lab.backend,
+        progress=False,
+    )
+    margin = MARGINS[ntk]
+    difference = decide.relative_difference(each.means[ntk], (1 + margins_off * margin) * claimed)
+    return decide.between(name, difference, (0, margin), f"at width {_NOMINAL_WIDTH}")
+
+
+STANDARD_PARAMETERIZATION = _claim(
+    id="standard-parameterization",
+    statement="In the standard parameterisation, `ntk` is the mean NTK of finite networks whose "
+    "parameters are the weights and biases themselves.",
+    methods=("exact",),
+    calls=("ntk",),
+    examine=_standard,
+)
