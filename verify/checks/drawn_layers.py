@@ -6,7 +6,7 @@ What is drawn has a formula, unless a layer without one is asked for: a layer is
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
