@@ -53,7 +53,9 @@ class Range:
 
     @classmethod
     def of(cls, variances: Array) -> "Range":
-        xp, positive = devices.of(variances), variances[variances > 0]
+        """The octaves that an array of variances reaches."""
+        xp = devices.of(variances)
+        positive = variances[variances > 0]
         if not positive.size:
             return cls(frozenset(), has_zero=True, peak=0)
         counts = xp.bincount(xp.frexp(positive)[1] + (_LEAST_OCTAVE - 1))
@@ -62,17 +64,21 @@ class Range:
 
     @property
     def low(self) -> int:
+        """The lowest octave."""
         return min(self.octaves, default=0)
 
     @property
     def high(self) -> int:
+        """The highest octave."""
         return max(self.octaves, default=0)
 
     def filled(self) -> "Range":
         """Without narrow gaps, and with a coarse lower end, so that layers share their series."""
         found = {self.high, *range(self.low // 4 * 4, min(self.low, 0))}  # small ones cost little
         for low, high in itertools.pairwise(sorted(self.octaves)):
-            found.update(range(low, high) if high - low <= _NARROW_GAP else [low])
+            found.add(low)
+            if high - low <= _NARROW_GAP:
+                found.update(range(low, high))
         return Range(frozenset(found), self.has_zero)
 
     def __str__(self) -> str:
@@ -100,10 +106,12 @@ class Map:
 
     @property
     def error(self) -> float:
+        """The most that it may be off, relative to the diagonal."""
         return self.uncertainty.worst if self.uncertainty else 0
 
     @property
     def noise(self) -> float:
+        """The most that rounding alone does at correlation 1, relative to the diagonal."""
         return float(self.uncertainty.noise.max()) if self.uncertainty else 0
 
     def doubted(self) -> "Map":
@@ -114,6 +122,7 @@ class Map:
         return replace(self, steps=(series.correlation_step(), *self.steps, *doubt))
 
     def on(self, source: int, target: int) -> list[Step]:
+        """Its steps, reading the register `source` and leaving their result in `target`."""
         moved = {KERNEL: source, TANGENT: target}
         return [
             replace(
@@ -137,9 +146,18 @@ def depends_on_range(function: sp.Expr) -> bool:
 
 
 def choose(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: float = 1) -> Map:
-    """The map whose error is within `slack` times the usual, or else the best there is."""
+    """K -> E[phi(u) phi(v)], within `slack` times the usual error, or else the best there is.
+
+    Args:
+        function: phi, an expression in x.
+        variances: Those that the map will meet. It may be None unless `depends_on_range`.
+        dtype: Of the floats that will run the steps.
+        slack: How many times the usual error is acceptable.
+    """
+    if variances is not None:
+        variances = variances.filled()
     with _lock:
-        return _choose(function, variances and variances.filled(), dtype, slack)
+        return _choose(function, variances, dtype, slack)
 
 
 @functools.lru_cache(1024)
@@ -158,7 +176,8 @@ def _tolerable(dtype: np.dtype, slack: float) -> float:
 
 
 def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: float) -> Map:
-    form, candidates = closed_form(function), []
+    form = closed_form(function)
+    candidates = []
     tolerable = _tolerable(dtype, slack)
     if form is not None and can_lower(form):
         if variances is None:
@@ -171,17 +190,21 @@ def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: fl
             if unbeaten and error.anywhere.max() <= slack * _ROUNDING[dtype.itemsize]:
                 return candidates[-1]
     variances = variances or Range(frozenset(range(-4, 4)), has_zero=True)
-    aim, eps = slack * AIM[dtype.itemsize], float(np.finfo(dtype).eps)
     try:
-        octaves = sorted(variances.octaves)
-        candidates.append(
-            Map(function, *series.steps(function, octaves, aim, eps, thin=slack < ROUGH))
-        )
+        candidates.append(_by_series(function, variances, dtype, slack))
     except InputError:
         if not candidates:
             raise
     # An error at any correlation is worse than one near +-1.
     return min(candidates, key=lambda c: (max(_errors(c).anywhere.max(), tolerable), c.error))
+
+
+def _by_series(function: sp.Expr, variances: Range, dtype: np.dtype, slack: float) -> Map:
+    aim = slack * AIM[dtype.itemsize]
+    eps = float(np.finfo(dtype).eps)
+    octaves = sorted(variances.octaves)
+    steps, uncertainty = series.steps(function, octaves, aim, eps, thin=slack < ROUGH)
+    return Map(function, steps, uncertainty)
 
 
 def _closed(function: sp.Expr, form: sp.Expr, variances: Range, dtype: np.dtype) -> Map:

@@ -27,6 +27,7 @@ class Atom(NamedTuple):
     blur: sp.Expr | None = None
 
     def at(self, point: sp.Expr) -> sp.Expr:
+        """The atom as an expression in `point`."""
         smooth = point**self.power * sp.exp(self.rate * point - self.curvature * point**2)
         if self.blur is None:
             return smooth
@@ -34,19 +35,22 @@ class Atom(NamedTuple):
 
     @property
     def has_exponential(self) -> bool:
+        """Whether its exponential factor is other than 1."""
         return bool(self.rate != 0 or self.curvature != 0)
 
 
 def decompose(function: sp.Expr) -> dict[Atom, sp.Expr]:
-    """Each atom's coefficient."""
+    """The atoms that sum to the function, each with its coefficient.
+
+    Raises:
+        NoClosedFormError: If it is no sum of at most MOST_ATOMS atoms.
+    """
     split = pieces(function)
-    sides = [b for n, b in enumerate(split.branches) if n == 0 or b != split.branches[n - 1]]
     for number, edge in enumerate(split.edges):
         if edge != 0 and split.branches[number] != split.branches[number + 1]:
             raise NoClosedFormError(f"its pieces meet at x = {float(edge):.6g}, not only at 0")
-    left, right = sides[0], sides[-1]
     try:
-        atoms = _atoms(left, right)
+        atoms = _atoms(split.branches[0], split.branches[-1])
     except NoClosedFormError:
         raise NoClosedFormError(f"no rule covers {_obstacle(function)}") from None
     if len(atoms) > MOST_ATOMS:
@@ -78,15 +82,19 @@ def _obstacle(function: sp.Expr) -> sp.Expr:
 
 
 def _atom(term: sp.Expr, signed: bool) -> tuple[sp.Expr, Atom]:
+    """The coefficient and the atom of a term, which if `signed` is multiplied by sign(x)."""
     coefficient, rest = term.as_independent(x, as_Add=False)
-    power, exponent, blurs = 0, sp.S.Zero, [sp.S.Zero] * signed
+    power = 0
+    exponent = sp.S.Zero
+    blurs = [sp.S.Zero] if signed else []
     for factor in sp.Mul.make_args(rest):
         base, times = factor.as_base_exp()
         if base == x and times.is_Integer and times > 0:
             power = int(times)
         elif base == sp.E and times.is_polynomial(x) and sp.degree(times, x) <= 2:
             exponent += times
-        elif isinstance(factor, sp.erf) and not (slope := factor.args[0] / x).has(x):
+        elif isinstance(factor, sp.erf) and not (factor.args[0] / x).has(x):
+            slope = factor.args[0] / x
             coefficient *= sp.sign(slope)
             blurs.append(1 / (2 * slope**2))
         elif factor != 1:

@@ -23,7 +23,8 @@ _FEW_CUTS = 100  # more would make the check slow
 _CHECKED_AT = ((0.7, 0.6, 1.9), (2.3, -0.35, 0.4), (0.9, 0.98, 1.1))  # k11, correlation, k22
 
 u, v = sp.symbols("u v", real=True)
-phi, E = sp.Function("phi"), sp.Function("E")
+phi = sp.Function("phi")
+E = sp.Function("E")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Attempt:
+    """The closed form, or None if the rules find none, with the lines that say why."""
+
     closed_form: sp.Expr | None
     lines: tuple[Line, ...]
 
@@ -48,6 +51,7 @@ def stored(function: sp.Expr) -> sp.Expr | None:
 
 
 def closed_form(function: sp.Expr) -> sp.Expr | None:
+    """E[phi(u) phi(v)] in k11, k12 and k22, stored or derived; None if there is none."""
     form = stored(function)
     return attempt(function).closed_form if form is None else form
 
@@ -99,7 +103,7 @@ def _rule(f: Atom, g: Atom) -> str:
     if _is_polar(f, g):
         return "Polar integration"
     if f.blur is not None and g.blur is not None:
-        return "Price's theorem" + " and Stein's lemma" * bool(f.power + g.power)
+        return "Price's theorem and Stein's lemma" if f.power or g.power else "Price's theorem"
     if f.blur is not None or g.blur is not None:
         return "Stein's lemma"
     exponential = f.has_exponential or g.has_exponential

@@ -51,11 +51,13 @@ def expectation(
     k11, k12, k22 = (np.asarray(devices.on_host(k), float) for k in (k11, k12, k22))
     k11, k22 = np.maximum(k11, 0), np.maximum(k22, 0)
     correlation = _correlation(k11, k12, k22)
-    shape, c = correlation.shape, correlation.ravel()
+    shape = correlation.shape
+    c = correlation.ravel()
     if not c.size:
         return xp.zeros(shape)
 
-    aim, strongest = _AIM * tolerance, float(np.abs(c).max())
+    aim = _AIM * tolerance
+    strongest = float(np.abs(c).max())
     left = _Side(first, k11, shape, strongest, aim)
     right = _Side(second, k22, shape, strongest, aim)
     values, errors = _series(left, right, c, aim)
@@ -86,6 +88,8 @@ def _correlation(k11: Array, k12: Array, k22: Array) -> Array:
 
 class _Side:
     """One function's Hermite coefficients, relative to its norm, over the octaves that occur.
+
+    There are enough of them to meet the `aim` at the `strongest` correlation, if any number can.
 
     Attributes:
         variances: The distinct variances, in order.
@@ -191,7 +195,8 @@ def _series(left: _Side, right: _Side, c: Array, aim: float) -> tuple[Array, Arr
     remaining = np.cumsum(_bound_by_block(*sizes)[::-1], axis=0)[::-1]
     slipped = _bound_by_block(slips[0], sizes[1]) + _bound_by_block(sizes[0], slips[1])
 
-    values, errors = np.zeros_like(c), left.errors[left.rows] + right.errors[right.rows]
+    values = np.zeros_like(c)
+    errors = left.errors[left.rows] + right.errors[right.rows]
     errors += _truncation(left, right, of_right, c) + _truncation(right, left, of_left, c)
     active = np.arange(len(c))
     for block, orders in enumerate(slices(0, length, _BLOCK)):
@@ -203,9 +208,9 @@ def _series(left: _Side, right: _Side, c: Array, aim: float) -> tuple[Array, Arr
         errors[active] += np.where(finished, rest_of_sum, np.abs(power) * slipped[at])
         active, power = active[~finished], power[~finished]
         for part in slices(0, len(active), _AT_ONCE):
-            entries, is_first = active[part], block == 0
-            r1, s1 = left.interpolated(of_left[:, :, orders], entries, first_block=is_first)
-            r2, s2 = right.interpolated(of_right[:, :, orders], entries, first_block=is_first)
+            entries = active[part]
+            r1, s1 = left.interpolated(of_left[:, :, orders], entries, first_block=block == 0)
+            r2, s2 = right.interpolated(of_right[:, :, orders], entries, first_block=block == 0)
             terms = r1 * (r2 + s2) + s1 * r2
             values[entries] += power[part] * polyval(c[entries], terms, tensor=False)
     return values, errors
@@ -233,9 +238,8 @@ def _of_kinks(left: _Side, right: _Side, c: Array) -> Array:
     """E[S(u) S'(v)], where S and S' are the parts that were taken out."""
     total = np.zeros_like(c)
     for a, b in itertools.product(left.kinks, right.kinks):
-        at_zero = a.distance == b.distance == 0
-        formula = kinks.formula(len(a.weights), len(b.weights), at_zero=at_zero)
-        add = array_code.function(formula, ("k12", "other", "left", "right", "orientation"))
+        arguments = ("k12", "other", "left", "right", "orientation")
+        add = array_code.function(kinks.formula(a, b), arguments)
         for part in slices(0, len(c), _AT_ONCE):
             of_u = kinks.terms_of_both(a, b, left.variances[left.places[part]])
             of_v = kinks.terms_of_both(a, b, right.variances[right.places[part]])

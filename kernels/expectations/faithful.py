@@ -44,13 +44,15 @@ def values(function: sp.Expr, points: Array, sd: float) -> Array:
     noisy = _noisy(function, centre)
     if not noisy.any():
         return found
-    found, binades = found.copy(), np.frexp(points)[1]
+    found = found.copy()
+    binades = np.frexp(points)[1]
     sampled = np.clip(binades - centre - _BINADES[0], 0, len(_BINADES) - 1)
     for side, noisy_side in zip((-1, 1), noisy, strict=True):
         doubted = noisy_side[sampled] & (side * points > 0)
         for binade in np.unique(binades[doubted]).tolist():
             at = doubted & (binades == binade)
-            if (series := _series(function, side, binade)) is not None:
+            series = _series(function, side, binade)
+            if series is not None:
                 found[at] = chebyshev.chebval(4 * np.ldexp(side * points[at], -binade) - 3, series)
             elif at.sum() <= _MOST_PRECISE:
                 found[at] = _precisely(function, points[at])
@@ -66,8 +68,9 @@ def _noisy(function: sp.Expr, centre: int) -> Array:
     low, high = bounds(function, points, points)
     with np.errstate(all="ignore"):
         size = np.max(np.maximum(low, -high) * weights, initial=0, where=np.isfinite(high - low))
-        # Where the density has underflowed, an overflow says nothing.
-        doubted = (~((high - low) * weights <= _LOOSENESS * _NOISE * size) & (weights > 0)).any(-1)
+        is_tight = (high - low) * weights <= _LOOSENESS * _NOISE * size
+    # Where the density has underflowed, an overflow says nothing.
+    doubted = (~is_tight & (weights > 0)).any(axis=-1)
     errors = np.zeros_like(points)
     for side, binade in np.argwhere(doubted).tolist():
         sizes, errors[side, binade] = _sampled(function, 2 * side - 1, centre + _BINADES[binade])
@@ -85,9 +88,8 @@ def _sampled(function: sp.Expr, side: int, binade: int) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.abs(on_arrays(function)(points) - true), nan=np.inf)
         if (errors > _NOISE * np.abs(true)).any():
-            errors -= 8 * np.nanmax(
-                np.abs(_precisely(function, np.nextafter(points, 0)) - true), initial=0
-            )
+            moved = np.abs(_precisely(function, np.nextafter(points, 0)) - true)
+            errors -= 8 * np.nanmax(moved, initial=0)
     return np.where(exists, np.abs(true), 0), np.where(exists, errors, 0)
 
 

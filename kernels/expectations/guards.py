@@ -1,11 +1,12 @@
 """Steps that follow a map which may be inaccurate: to hold it in bounds, and to show its error.
 
-Both act on the map's result, in the register TANGENT (see maps.Map).
+Both act on the map's result, in the register TANGENT (see activation_maps.Map).
 """
 
 import functools
 from typing import Any
 
+import numpy as np
 import sympy as sp
 
 from widelimit.kernels.expectations import moments, series
@@ -22,8 +23,11 @@ _SIGNED = _signed, sp.Piecewise((-rules.other, k12 < 0), (rules.other, True))
 
 
 def steps(function: sp.Expr) -> tuple[Step, ...]:
-    """A unit's covariance with itself becomes E phi^2, which is known to all its digits. Any other
-    is held within the Cauchy-Schwarz bound, sqrt(E phi(u)^2 E phi(v)^2)."""
+    """Steps that hold a map's result within what any covariance obeys.
+
+    A unit's covariance with itself becomes E phi^2, which is known to all its digits. Any other
+    is held within the Cauchy-Schwarz bound, sqrt(E phi(u)^2 E phi(v)^2).
+    """
     table = functools.partial(moments.norm_table, function)
     bound = Step(Formula((), left[0] * right[0]), TANGENT, CHAIN, table=table, rows=range(1))
     held = sp.Piecewise((k12, sp.Abs(k12) < rules.other), (_signed, True))
@@ -35,8 +39,10 @@ def doubt(function: sp.Expr, uncertainty: Uncertainty, *, in_full: bool) -> tupl
 
     They need the correlation, in its register.
     """
-    anywhere = uncertainty.anywhere if in_full else uncertainty.noise
-    near = uncertainty.near if in_full else 0 * uncertainty.near
+    if in_full:
+        anywhere, near = uncertainty.anywhere, uncertainty.near
+    else:
+        anywhere, near = uncertainty.noise, np.zeros_like(uncertainty.near)
 
     def table(variances: Array) -> Any:
         norm = moments.norm_table(function, variances)[0]

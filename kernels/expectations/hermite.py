@@ -30,6 +30,10 @@ class Octave(NamedTuple):
 
 @functools.lru_cache(256)
 def integrate(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: int) -> Octave:
+    """E[r(sd z) h_n(z)] for n < count, where r is phi less its kinks and h_n is orthonormal.
+
+    It is taken at each of `octaves.points(octave)`. `count` is a multiple of FEWEST.
+    """
     norm, norm_error = moments.norms(function, octave)
     if not norm.any():
         return Octave(np.zeros((count, len(norm))), 0, norm_error, 0)
@@ -37,16 +41,8 @@ def integrate(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: in
     fitted = moments.over_octave(function, octave, mesh.FINE)
     resolved = len(fitted.cuts) <= _MOST_CUTS
     cuts = fitted.cuts if resolved else landmarks.cuts(function, float(sd[0, 0]))[:_MOST_CUTS]
-    reach = max(fitted.reach, _KINKS_REACH if kinks else 0)
-    width = min(1.5, 16 / math.sqrt(count))  # 20 radians of the fastest Hermite function
-    # It is far quicker if the same nodes in z serve every variance.
-    if landmarks.is_centred(function):
-        cuts = cuts[None] / sd[-1]
-    elif len(cuts) < reach / width:
-        cuts = np.unique(cuts / sd)[None]
-    else:
-        cuts = cuts / sd
-    z, roots = panels.root_rule(cuts, reach, width)
+    reach = max(fitted.reach, _KINKS_REACH) if kinks else fitted.reach
+    z, roots = _rule(function, cuts, sd, reach, count)
 
     def amplitude(values: Array) -> Array:
         return np.asarray(panels.weighted(values, roots) / norm[:, None])
@@ -61,7 +57,7 @@ def integrate(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: in
 
         error = np.abs(np.vecdot(whole, whole) - 1) + norm_error
         for kink, part in zip(kinks, parts, strict=True):
-            left_out = np.abs(part) * ~kink.is_felt(sd)
+            left_out = np.where(kink.is_felt(sd), 0, np.abs(part))
             error += np.vecdot(left_out, left_out + 2 * np.abs(whole))
         if not resolved:
             error += np.sqrt(np.abs(missing))
@@ -69,6 +65,21 @@ def integrate(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: in
         cancellation = _ROUNDINGS * square + magnitude**2
     found = (max(missing.max(), 0), error.max(), cancellation.max())
     return Octave(np.nan_to_num(smooth), *np.nan_to_num(found, nan=np.inf).tolist())
+
+
+def _rule(
+    function: sp.Expr, cuts: Array, sd: Array, reach: float, count: int
+) -> tuple[Array, Array]:
+    """Nodes in z and the roots of their weights: a row for each `sd`, or one row for all."""
+    width = min(1.5, 16 / math.sqrt(count))  # 20 radians of the fastest Hermite function
+    # It is far quicker if the same nodes in z serve every variance.
+    if landmarks.is_centred(function):
+        cuts = cuts[None] / sd[-1]
+    elif len(cuts) < reach / width:
+        cuts = np.unique(cuts / sd)[None]
+    else:
+        cuts = cuts / sd
+    return panels.root_rule(cuts, reach, width)
 
 
 def _coefficients(amplitudes: Array, z: Array, roots: Array, count: int) -> Array:
@@ -99,6 +110,8 @@ def of_kinks(function: sp.Expr, kinks: tuple[Kink, ...], octave: int, count: int
     """The coefficients of the kinks, laid out and scaled as those of the rest."""
     norm = moments.norms(function, octave).values
     found = np.zeros((count, len(norm)))
-    for kink in kinks if norm.any() else ():
+    if not norm.any():
+        return found
+    for kink in kinks:
         found += kink.hermite(octaves.points(octave), count) / norm
     return found

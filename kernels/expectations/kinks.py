@@ -36,17 +36,20 @@ _NODES, _WEIGHTS = (half[10:] for half in np.polynomial.legendre.leggauss(20))
 
 @dataclass(frozen=True)
 class Kink:
+    """S(x), the sum over k of weights[k] (facing x - distance)_+^k / k!."""
+
     distance: float  # from 0
     facing: int  # 1 or -1
     weights: tuple[float, ...]  # by order
 
     def at(self, x: Array) -> Array:
+        """S at those points."""
         beyond = self.facing * x - self.distance
         powers = [weight / math.factorial(k) for k, weight in enumerate(self.weights)]
         return np.where(beyond > 0, np.polynomial.polynomial.polyval(beyond, powers), 0)
 
     def is_felt(self, sd: Array) -> Array:
-        """Elsewhere it is left out."""
+        """Whether it is within reach at each standard deviation. Elsewhere it is left out."""
         return self.distance < _OUT_OF_REACH * sd
 
     def magnitude(self, sd: Array) -> Array:
@@ -62,24 +65,24 @@ class Kink:
         xp = devices.of(variances)
         sd = xp.sqrt(variances)
         felt = self.is_felt(sd)
-        distance = self.distance / xp.where(felt, sd, 1) * felt
-        terms: Array = xp.stack([distance, *(w * sd**k * felt for k, w in enumerate(self.weights))])
+        distance = self.distance / xp.where(felt, sd, 1)
+        weights = [weight * sd**k for k, weight in enumerate(self.weights)]
+        terms: Array = xp.where(felt, xp.stack([distance, *weights]), 0)
         return terms
 
     def hermite(self, variances: Array, count: int) -> Array:
         """E[S(sd z) h_n(z)] for n < count, with h_n orthonormal. Exact, by parts."""
         h, *weights = self.terms(variances)
         waves = np.empty((count, len(h)))  # the density times h_n, at the kink
-        before, waves[0] = np.zeros_like(h), np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+        waves[0] = np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
         for n in range(1, count):
-            before, waves[n] = (
-                waves[n - 1],
-                (h * waves[n - 1] - math.sqrt(n - 1) * before) / math.sqrt(n),
-            )
+            two_before = waves[n - 2] if n > 1 else 0
+            waves[n] = (h * waves[n - 1] - math.sqrt(n - 1) * two_before) / math.sqrt(n)
         tails = [waves[0], ndtr(-h)]  # E (z - h)_+^k / k!, from k = -1
         for k in range(1, len(weights)):
             tails.append((tails[-2] - h * tails[-1]) / k)
-        result, orders = np.zeros_like(waves), np.arange(count, dtype=float)[:, None]
+        result = np.zeros_like(waves)
+        orders = np.arange(count, dtype=float)[:, None]
         for k, weight in enumerate(weights):
             for n in range(k + 1):
                 result[n] += weight * tails[k - n + 1] / math.sqrt(math.factorial(n))
@@ -91,9 +94,13 @@ class Kink:
 @functools.lru_cache(256)
 def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
     """The kinks of the function's derivatives up to `order`."""
-    split, found = pieces(function), []
-    for number, edge in enumerate(split.edges if len(split.edges) <= _MOST_KINKS else ()):
-        facing, weights = -1 if edge < 0 else 1, []
+    split = pieces(function)
+    if len(split.edges) > _MOST_KINKS:
+        return ()
+    found = []
+    for number, edge in enumerate(split.edges):
+        facing = -1 if edge < 0 else 1
+        weights = []
         for k in range(order + 1):
             if k > 1 and split.is_too_long(number, k):
                 break
@@ -115,9 +122,18 @@ def terms_of_both(first: Kink, second: Kink, variances: Array) -> Array:
     return both
 
 
+def formula(first: Kink, second: Kink) -> Formula:
+    """k12 + E[S1(u) S2(v)], from `terms_of_both` on each side.
+
+    `other` is the correlation, and `orientation` is the product of the two facings.
+    """
+    at_zero = first.distance == second.distance == 0
+    return _formula(len(first.weights), len(second.weights), at_zero=at_zero)
+
+
 @functools.cache
-def formula(first: int, second: int, *, at_zero: bool) -> Formula:
-    """k12 + E[S1(u) S2(v)] for two kinks with that many weights; `other` is the correlation.
+def _formula(first: int, second: int, *, at_zero: bool) -> Formula:
+    """For two kinks with that many weights.
 
     The terms are those of the first kink and then of the second. F[k, l] is
     E[(z - h)_+^k (z' - g)_+^l] / (k! l!), by Stein's lemma; order -1 is a delta function.
@@ -146,28 +162,27 @@ def formula(first: int, second: int, *, at_zero: bool) -> Formula:
         ratio = name(sp.Piecewise((b, flat), (a, True)) / safe)
         spreads = (name(1 + sp.Float(node**2, 17) * ratio**2) for node in _NODES)
         parts = ((1 - sp.exp(-(long**2) * spread / 2)) / spread for spread in spreads)
-        area = name(
-            ratio
-            / (2 * sp.pi)
-            * sum(sp.Float(w, 17) * p for w, p in zip(_WEIGHTS, parts, strict=True))
-        )
+        weighted = (sp.Float(w, 17) * part for w, part in zip(_WEIGHTS, parts, strict=True))
+        area = name(ratio / (2 * sp.pi) * sum(weighted))
         return name(sp.Piecewise((area, flat), (centre(a) * centre(b) - area, True)))
 
-    h, g = (sp.S.Zero,) * 2 if at_zero else (left[0], right[first + 1])
+    h, g = (sp.S.Zero, sp.S.Zero) if at_zero else (left[0], right[first + 1])
     c = name(orientation * rules.other)
     s = name(sp.sqrt(nonnegative((1 - c) * (1 + c))) + sp.Float(1e-17))
 
     def given(edge: sp.Expr, beyond: sp.Expr, count: int) -> tuple[sp.Expr, list[sp.Expr]]:
         """F with a delta function at `edge`, for each order of the other factor."""
         mean = name(c * edge - beyond)
-        score, weight = name(mean / s), density(edge)
+        score = name(mean / s)
+        weight = density(edge)
         moments = [name(sp.S.Half + centre(score))]
         for k in range(1, count):
             before = s**2 * moments[-2] if k > 1 else s * density(score)
             moments.append(name((mean * moments[-1] + before) / k))
         return score, [weight * moment for moment in moments]
 
-    (score_h, at_h), (score_g, at_g) = given(h, g, second), given(g, h, first)
+    score_h, at_h = given(h, g, second)
+    score_g, at_g = given(g, h, first)
     orthant = triangle(h, -score_h) + triangle(g, -score_g) - (centre(h) + centre(g)) / 2
     F = {(0, 0): name(orthant + sp.S.Half - sp.acos(c) / (2 * sp.pi))}  # Nicholson (1943)
     F |= {(-1, n): value for n, value in enumerate(at_h)}

@@ -24,6 +24,8 @@ _SINGULAR = 1e-7  # in standard deviations; from there, halving closes in on a s
 
 
 class Landmark(NamedTuple):
+    """A point near which the function changes over about that width."""
+
     centre: float
     width: float  # 0 where the function is singular
 
@@ -76,4 +78,5 @@ def _width(argument: sp.Expr, centre: float, *, relative: bool) -> float:
     middle = sides[0, 0]
     with np.errstate(all="ignore"):
         close = (np.abs(sides - middle) < (abs(middle) if relative else 1)).all(axis=0)
-    return float(_STEPS[max(int(np.argmin(np.append(close, False))) - 1, 0)])
+    first_far = int(np.argmin(np.append(close, False)))
+    return float(_STEPS[max(first_far - 1, 0)])

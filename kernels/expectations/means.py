@@ -15,7 +15,7 @@ from widelimit.kernels.expectations import faithful, hermite, moments, octaves
 from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.kernels.model.functions.pieces import is_scale_free
 from widelimit.kernels.support import devices
-from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.errors import AccuracyWarning, shown
 
 _WARNED_OF = 5e-12  # of sqrt(E phi^2)
@@ -33,7 +33,8 @@ def mean(function: sp.Expr, variances: Array) -> Any:
         A float64 array like `variances`, right to about 1e-12 of sqrt(E phi^2), or else with an
         AccuracyWarning.
     """
-    xp, variances = devices.of(variances), _as_float64(variances)
+    xp = devices.of(variances)
+    variances = _as_float64(variances)
     if is_scale_free(function):
         below, above = _slopes(function)
         return xp.asarray((above - below) / math.sqrt(2 * math.pi) * xp.sqrt(variances))
@@ -53,7 +54,8 @@ def gain(function: sp.Expr, variances: Array) -> Any:
         A float64 array like `variances`, right to about 1e-12 of sqrt(E phi^2 / q), or else with an
         AccuracyWarning.
     """
-    xp, variances = devices.of(variances), _as_float64(variances)
+    xp = devices.of(variances)
+    variances = _as_float64(variances)
     if is_scale_free(function):
         return xp.full_like(variances, sum(_slopes(function)) / 2)
     sd = xp.sqrt(xp.where(variances > 0, variances, 1))
@@ -85,8 +87,7 @@ def _coefficient(function: sp.Expr, order: int, variances: Array, at_zero: float
 
     flat = variances.ravel()
     found = devices.of(variances).empty_like(flat)
-    for start in range(0, len(flat), _AT_ONCE):
-        part = slice(start, start + _AT_ONCE)
+    for part in slices(0, len(flat), _AT_ONCE):
         found[part] = octaves.interpolate(shape, norms, flat[part], np.array([at_zero], float))[0]
 
     worst = max(errors, key=errors.__getitem__, default=None)

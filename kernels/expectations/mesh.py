@@ -32,6 +32,8 @@ FOURTH = Resolution(power=4, tolerance=1e-9, negligible=1e-12, width=4.5, most=2
 
 
 class Mesh(NamedTuple):
+    """Where to cut a function's integral at one variance, and what that integral came to."""
+
     cuts: Array  # in x, where panels must end, beside being no wider than the resolution's
     reach: float  # in standard deviations
     norm: float  # (E phi^power)^(1 / power); infinite if phi overflows where the mass lies
@@ -41,7 +43,7 @@ class Mesh(NamedTuple):
 
 @functools.lru_cache(4096)
 def fitted(function: sp.Expr, sd: float, resolution: Resolution = FINE) -> Mesh:
-    """For u ~ N(0, sd^2)."""
+    """The mesh for phi(u), where u ~ N(0, sd^2)."""
     power, width = resolution.power, resolution.width
     if sd == 0:
         return Mesh(np.zeros(0), width, abs(faithful.at_zero(function)), 0, 1)
@@ -58,7 +60,8 @@ def fitted(function: sp.Expr, sd: float, resolution: Resolution = FINE) -> Mesh:
     ends = np.union1d(even, features[np.abs(features) < even[-1]])
     peaks = np.abs(amplitude(panels.nodes(ends[:-1], ends[1:]))).max(axis=1)
     kept = _finite_run(peaks, middle=int(np.searchsorted(ends, 0)))
-    ends, peaks = ends[kept.start : kept.stop + 1], peaks[kept]
+    ends = ends[kept.start : kept.stop + 1]
+    peaks = peaks[kept]
     peak = peaks.max(initial=0)
     cut_short = max(-ends[0], ends[-1]) < 9 * sd or min(-ends[0], ends[-1]) == 0
     harmless = max(1e-16 ** (1 / power) * peak, VANISHING ** (2 / power))  # at either end
@@ -79,15 +82,17 @@ def fitted(function: sp.Expr, sd: float, resolution: Resolution = FINE) -> Mesh:
     narrow = found.high - found.low < 0.99 * width * sd
     cuts = np.unique(np.concatenate([found.low[narrow], found.high[narrow], features]))
     return Mesh(
-        cuts[np.abs(cuts) < reach * sd],
-        round(float(reach), 9),
-        float(peak * (mass / sd / math.sqrt(2 * math.pi)) ** (1 / power)),
-        float((found.errors.sum(axis=1) / found.sizes.sum(axis=1))[-1]),
-        float(second_moment / mass),
+        cuts=cuts[np.abs(cuts) < reach * sd],
+        reach=round(float(reach), 9),
+        norm=float(peak * (mass / sd / math.sqrt(2 * math.pi)) ** (1 / power)),
+        error=float((found.errors.sum(axis=1) / found.sizes.sum(axis=1))[-1]),
+        spread=float(second_moment / mass),
     )
 
 
 def _finite_run(peaks: Array, middle: int) -> slice:
     """The panels on both sides of 0, up to the first in which the function has no finite value."""
     bad = np.flatnonzero(~np.isfinite(peaks))
-    return slice(bad[bad < middle].max(initial=-1) + 1, bad[bad >= middle].min(initial=len(peaks)))
+    start = bad[bad < middle].max(initial=-1) + 1
+    stop = bad[bad >= middle].min(initial=len(peaks))
+    return slice(start, stop)

@@ -22,6 +22,8 @@ _GOOD_ENOUGH = 1e-13
 
 
 class Norms(NamedTuple):
+    """A function's norm over one octave of the variance."""
+
     values: Array  # sqrt(E phi^2) at the octave's points; all 0 where it underflows
     error: float  # relative, of E phi^2 anywhere in the octave
 
@@ -68,18 +70,25 @@ def over_octave(function: sp.Expr, octave: int, resolution: mesh.Resolution) -> 
     if high.norm == math.inf:
         raise _out_of_range(octave)
     error = max(low.error, high.error) if low.norm > mesh.VANISHING else high.error
-    cuts, reach = np.union1d(low.cuts, high.cuts), max(low.reach, high.reach)
+    cuts = np.union1d(low.cuts, high.cuts)
+    reach = max(low.reach, high.reach)
     return high._replace(cuts=cuts, reach=reach, error=error)
 
 
 @functools.lru_cache(4096)
 def norms(function: sp.Expr, octave: int) -> Norms:
-    variances, form = octaves.points(octave), closed_form(function)
+    """sqrt(E phi^2) at `octaves.points(octave)`.
+
+    Raises:
+        InputError: If it overflows there.
+    """
+    form = closed_form(function)
     if form is None:
         values, error = _by_quadrature(function, octave)
     else:
-        squares = (exactly(form, q, q, q) for q in variances.tolist())
-        values, error = np.array([float(abs(square) ** 0.5) for square in squares]), 0
+        squares = (exactly(form, q, q, q) for q in octaves.points(octave).tolist())
+        values = np.array([float(abs(square) ** 0.5) for square in squares])
+        error = 0
     if not np.isfinite(values).all():
         raise _out_of_range(octave)
     if values.min() < mesh.VANISHING**2:
@@ -88,13 +97,14 @@ def norms(function: sp.Expr, octave: int) -> Norms:
 
 
 def norm_table(function: sp.Expr, variances: Array, tolerance: float = 0) -> Any:
-    """sqrt(E phi^2), with a first axis of length 1."""
-    blank = float(np.nan_to_num(abs(faithful.at_zero(function)), posinf=0))
+    """sqrt(E phi^2) at each variance, to a relative `tolerance`, as (1, *variances.shape)."""
+    blank = abs(faithful.against_blank(function))
     return octaves.factor(lambda n: norms(function, n).values, variances, blank, tolerance)[None]
 
 
 def _by_quadrature(function: sp.Expr, octave: int) -> tuple[Array, float]:
-    fitted, values = over_octave(function, octave, mesh.FINE), []
+    fitted = over_octave(function, octave, mesh.FINE)
+    values = []
     sds = np.sqrt(octaves.points(octave))[:, None]
     for sd in np.array_split(sds, 1 + min(len(fitted.cuts) // 1024, len(sds) - 1)):
         z, roots = panels.root_rule(fitted.cuts / sd, fitted.reach, mesh.FINE.width)

@@ -20,7 +20,7 @@ def points(octave: int) -> Array:
 
 
 def series(samples: Array) -> Array:
-    """The coefficients, along the last axis."""
+    """The Chebyshev coefficients of samples at an octave's `points`, along the last axis."""
     return np.asarray(samples @ _TO_CHEBYSHEV.T)
 
 
@@ -35,14 +35,17 @@ def factor(norms: Callable[[int], Array], variances: Array, zero: float, toleran
     It may change by many decades in an octave, so it is interpolated in its logarithm, to within
     `tolerance`.
     """
-    xp, positive = devices.of(variances), variances > 0
+    xp = devices.of(variances)
+    positive = variances > 0
     fraction, exponent = xp.frexp(xp.where(positive, variances, variances.max() or 1))
     lowest = int(exponent.min())
     place = (exponent - lowest).ravel()
     counts = xp.bincount(place)
-    middles, logarithms = np.zeros(len(counts)), np.zeros((len(POINTS), len(counts)))
-    for number in xp.flatnonzero(counts).tolist() if positive.any() else ():
-        middles[number], logarithms[:, number] = _in_logarithms(norms(lowest + number - 1))
+    middles = np.zeros(len(counts))
+    logarithms = np.zeros((len(POINTS), len(counts)))
+    if positive.any():
+        for number in xp.flatnonzero(counts).tolist():
+            middles[number], logarithms[:, number] = _in_logarithms(norms(lowest + number - 1))
     degree = np.flatnonzero(np.abs(logarithms).max(axis=1) > tolerance).max(initial=0)
     first, *others = xp.asarray(logarithms[: degree + 1])
     at = 2 * xp.log2(fraction.ravel()) + 1
@@ -56,7 +59,9 @@ def factor(norms: Callable[[int], Array], variances: Array, zero: float, toleran
 def _in_logarithms(samples: Array) -> tuple[float, Array]:
     """The middle sample, and the series of the logarithm of the others over it."""
     middle = float(samples[len(POINTS) // 2])
-    return middle, series(np.log(samples / middle)) if middle else np.zeros_like(samples)
+    if not middle:
+        return middle, np.zeros_like(samples)
+    return middle, series(np.log(samples / middle))
 
 
 def interpolate(
@@ -66,11 +71,12 @@ def interpolate(
 
     In an octave each is its series in `shapes`, times the `factor` whose samples are `norms`.
     """
-    xp, flat = devices.of(variances), variances.ravel()
+    xp = devices.of(variances)
+    flat = variances.ravel()
     order = xp.argsort(flat)
     fraction, exponent = xp.frexp(flat[order])
-    start = int((flat == 0).sum())
-    basis = xp.ones((len(POINTS), len(flat) - start))
+    start = int(xp.count_nonzero(flat == 0))  # the zeros come first
+    basis = xp.ones((len(POINTS), len(flat) - start))  # Chebyshev polynomials
     basis[1] = 2 * xp.log2(fraction[start:]) + 1
     twice = 2 * basis[1]
     for degree in range(2, len(basis)):
@@ -81,7 +87,8 @@ def interpolate(
     for low, high in itertools.pairwise([0, *changes.tolist(), len(flat) - start]):
         if low == high:
             continue
-        octave, part = int(exponent[start + low]) - 1, basis[:, low:high]
+        octave = int(exponent[start + low]) - 1
+        part = basis[:, low:high]
         middle, logarithm = _in_logarithms(norms(octave))
         part *= xp.exp(xp.asarray(logarithm) @ part)
         table[:, start + low : start + high] = xp.asarray(middle * shapes(octave)) @ part

@@ -31,6 +31,7 @@ def evenly(reach: float, width: float) -> Array:
 
 
 def nodes(low: Array, high: Array) -> Array:
+    """The Gauss-Legendre nodes of each panel, along a new last axis."""
     return np.asarray((low + high)[..., None] / 2 + (high - low)[..., None] / 2 * NODES)
 
 
@@ -54,7 +55,7 @@ def normal_rule(cuts: Array, reach: float, width: float) -> tuple[Array, Array]:
 
 
 def weighted(values: Array, weights: Array) -> Array:
-    """An empty panel has its nodes on an edge, where the function may have no value."""
+    """values * weights, but 0 in an empty panel, which lies on an edge and may have no value."""
     with np.errstate(all="ignore"):
         return np.where(weights > 0, values * weights, 0)
 
@@ -73,7 +74,8 @@ def refined(
     """
     low, high = ends[:-1], ends[1:]
     finished: list[Panels] = []
-    settled_size, count = 0.0, len(low)
+    settled_size = 0.0
+    count = len(low)
     for halving in range(_HALVINGS + 1):
         middle, half = (low + high) / 2, (high - low) / 2
         values = integrands(middle[:, None] + half[:, None] * _HALVES)
@@ -84,7 +86,7 @@ def refined(
         errors = np.abs(sums[..., 0] - integrals)
         whole_size = np.maximum(settled_size + sizes.sum(axis=1, keepdims=True), floor)
         coarse = (errors > tolerance * whole_size).any(axis=0)
-        count += int(coarse.sum())
+        count += int(np.count_nonzero(coarse))
         stuck = coarse & ((half < _NARROWEST * np.abs(middle)) | (halving == _HALVINGS))
         stuck |= coarse & (count > most)
         errors[:, stuck] *= 10  # convergence is slow there, so one change understates the rest

@@ -13,6 +13,7 @@ _angle, _sine, _cosine = sp.symbols("angle sine cosine")
 
 
 def expectation(m: int, n: int) -> Terms:
+    """E[u^m sign(u) v^n sign(v)], in k11, k12 and k22."""
     if (m + n) % 2:
         return {}
     radial = 2 ** ((m + n) // 2) * sp.factorial((m + n) // 2)
@@ -32,8 +33,10 @@ def expectation(m: int, n: int) -> Terms:
 
 def _integral(p: int, q: int) -> sp.Expr:
     """The integral of sin^p cos^q from 0 to the angle, by parts."""
+    if p == q == 0:
+        return _angle
     if p == 0:
-        return (_sine * _cosine ** (q - 1) + (q - 1) * _integral(0, q - 2)) / q if q else _angle
+        return (_sine * _cosine ** (q - 1) + (q - 1) * _integral(0, q - 2)) / q
     if p == 1:
         return (1 - _cosine ** (q + 1)) / (q + 1)
     return ((p - 1) * _integral(p - 2, q) - _sine ** (p - 1) * _cosine ** (q + 1)) / (p + q)

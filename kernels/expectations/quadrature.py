@@ -13,15 +13,18 @@ from widelimit.kernels.model.functions.pieces import pieces
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError
 
-_PROMISE, _ROUNDING = 1e-9, 2e-15  # of the diagonal
+_PROMISE = 1e-9  # of the diagonal
+_ROUNDING = 2e-15
 _MOST_VALUES = 10**8  # of phi, in one integral: a few seconds
 _VALUES_AT_ONCE = 2**18
 _BENDS = np.array([-9, -3, -1, 1, 3, 9])
 
 
 class Integral(NamedTuple):
+    """The `value` of an expectation, and an estimate of its absolute `error`."""
+
     value: float
-    error: float  # an estimate of its distance from the truth
+    error: float
 
 
 class Unit(NamedTuple):
@@ -32,6 +35,7 @@ class Unit(NamedTuple):
 
     @property
     def mesh(self) -> mesh.Mesh:
+        """The panels that follow it."""
         return mesh.fitted(self.function, self.sd)
 
     def at(self, z: Array) -> Array:
@@ -46,7 +50,8 @@ def diagonal(function: sp.Expr, k11: float, k22: float) -> float:
 
 def checked(function: sp.Expr, k11: float, k12: float, k22: float) -> Integral:
     """The expectation, for a user: with a warning if its error is more than is promised."""
-    found, scale = expectation(function, k11, k12, k22), diagonal(function, k11, k22)
+    found = expectation(function, k11, k12, k22)
+    scale = diagonal(function, k11, k22)
     if not math.isfinite(found.value):
         raise InputError(
             f"at variance {max(k11, k22):.3g} the activation overflows float64, or has no real "

@@ -61,15 +61,17 @@ def _difference(a: sp.Expr, b: sp.Expr) -> sp.Expr:
 def uncertainty(
     function: sp.Expr, form: sp.Expr, reached: Sequence[int], dtype: np.dtype
 ) -> Uncertainty:
-    """For variances in the octaves that are `reached`, from the lowest up."""
+    """The form's rounding error at variances in the `reached` octaves, from the lowest up."""
     examined = spread_over(reached, _MOST_OCTAVES)
     anywhere = np.array([_between(function, form, n, n, dtype) for n in examined])
     at_one = np.array([_at_one(function, form, n, dtype) for n in examined])
     # Unequal variances may cancel where equal ones do not.
-    excess, middle = 1.0, len(examined) // 2
+    excess = 1.0
+    middle = len(examined) // 2
     for i, j in ((0, -1), (0, middle), (middle, -1)):
         found = _between(function, form, examined[i], examined[j], dtype)
-        if math.isfinite(expected := math.sqrt(anywhere[i]) * math.sqrt(anywhere[j])):
+        expected = math.sqrt(anywhere[i]) * math.sqrt(anywhere[j])
+        if math.isfinite(expected):
             excess = max(excess, found / expected)
     anywhere *= excess
     at_one = np.minimum(at_one, _GUARDED)
@@ -79,15 +81,15 @@ def uncertainty(
 
 def against_blank(function: sp.Expr, form: sp.Expr, octave: int, dtype: np.dtype) -> float:
     """The error where a variance is 0 and phi(0) is not. A form cannot know phi(0) at a jump."""
-    blank, variance = faithful.at_zero(function), octaves.points(octave)[0]
+    blank = faithful.at_zero(function)
+    variance = octaves.points(octave)[0]
     beside = faithful.values(function, np.array([-_ALMOST_BLANK, _ALMOST_BLANK]), _ALMOST_BLANK)
     if not math.isclose(blank, beside.mean(), rel_tol=1e-14):
         return 1
     found = _in_floats(form, [(0, 0, 0), (0, 0, variance)], dtype)
     true = blank**2, float(moments.exactly(form, _ALMOST_BLANK, 0, variance))
-    return _largest(
-        found, true, abs(blank) * np.array([abs(blank), _norm(function, octave)]), dtype
-    )
+    scales = abs(blank) * np.array([abs(blank), _norm(function, octave)])
+    return _largest(found, true, scales, dtype)
 
 
 @functools.lru_cache(2**14)
@@ -121,7 +123,8 @@ def _largest(
     found: Array, true: Sequence[float], scales: Sequence[float] | Array, dtype: np.dtype
 ) -> float:
     """Values that are out of the dtype's range are refused elsewhere."""
-    limits, scales = np.finfo(dtype), np.array(scales)
+    limits = np.finfo(dtype)
+    scales = np.array(scales)
     with np.errstate(all="ignore"):
         errors = np.abs(found - np.array(true)) / np.maximum(scales, limits.tiny / limits.eps)
     errors = np.nan_to_num(errors[scales < limits.max / 4], nan=math.inf, posinf=math.inf)

@@ -40,18 +40,26 @@ class _Gaussian(NamedTuple):
         mean_u, mean_v, uu, uv, vv = self
         total = uu + noise
         weight = sp.exp(sp.cancel(-(mean_u**2) / (2 * total))) / root(2 * sp.pi * total)
-        updated = (mean_u * noise, mean_v * total - mean_u * uv, uu * noise, uv * noise)
-        return weight, _Gaussian(*(sp.cancel(n / total) for n in (*updated, vv * total - uv**2)))
+        means = (mean_u * noise, mean_v * total - mean_u * uv)
+        covariances = (uu * noise, uv * noise, vv * total - uv**2)
+        return weight, _Gaussian(*(sp.cancel(n / total) for n in (*means, *covariances)))
 
 
 def expectation(f: Atom, g: Atom) -> Terms:
-    weight, law = sp.S.One, _Gaussian(sp.S.Zero, sp.S.Zero, k11, k12, k22)
+    """E[f(u) g(v)], in k11, k12 and k22.
+
+    Raises:
+        NoClosedFormError: If it needs the bivariate normal distribution function.
+    """
+    weight = sp.S.One
+    law = _Gaussian(sp.S.Zero, sp.S.Zero, k11, k12, k22)
     for atom in (f, g):
         if atom.curvature != 0:
             factor, law = law.observed(1 / (2 * atom.curvature))
             weight *= factor * root(sp.pi / atom.curvature)
         factor, law = law.tilted(atom.rate)
-        weight, law = weight * factor, law.swapped()
+        weight *= factor
+        law = law.swapped()
     return combined([(weight, _moment(law, f.power, g.power, f.blur, g.blur))])
 
 

@@ -22,7 +22,9 @@ def combined(parts: Iterable[tuple[sp.Expr, Terms]]) -> Terms:
     """The sum of factor x terms over the parts."""
     total: Terms = defaultdict(lambda: sp.S.Zero)
     for factor, terms in parts:
-        for product, coefficient in terms.items() if factor != 0 else ():
+        if factor == 0:
+            continue
+        for product, coefficient in terms.items():
             transcendental, rational = _separated(factor * product)
             total[transcendental] += rational * coefficient
     # Left nested, the coefficients of high moments would grow exponentially.
@@ -65,14 +67,16 @@ def _by_euler(product: sp.Expr) -> list[sp.Expr]:
     for factor in sp.Mul.make_args(product):
         if isinstance(factor, sp.exp) and factor.has(sp.I):
             exponent = factor.args[0].expand()
-            real, angle = exponent.subs(sp.I, 0), sp.factor(exponent.coeff(sp.I))
+            real = exponent.subs(sp.I, 0)
+            angle = sp.factor(exponent.coeff(sp.I))
             rest = product.xreplace({factor: sp.exp(real)})
             return [rest * sp.cos(angle), sp.I * rest * sp.sin(angle)]
     return [product]
 
 
 def _separated(product: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
-    transcendental, rational, exponent = sp.S.One, sp.S.One, sp.S.Zero
+    transcendental = rational = sp.S.One
+    exponent = sp.S.Zero
     for factor in sp.Mul.make_args(product):
         base, power = factor.as_base_exp()
         if factor.is_number:

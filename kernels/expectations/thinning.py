@@ -19,17 +19,25 @@ _DENSITIES = (8, 16, 32)  # terms in each doubling
 _TOO_SHORT = 24
 
 
-class Rule(NamedTuple):
+class Selection(NamedTuple):
+    """The terms that stand for a whole series, each with its weight."""
+
     indices: Array
     weights: Array
     error: float = 0  # as a share of what was allowed
 
 
-def whole(count: int) -> Rule:
-    return Rule(np.arange(count), np.ones(count))
+class _Samples(NamedTuple):
+    terms: Array  # (pairs of variances, orders)
+    powers: Array  # (orders, values of y), each over the error that is allowed there
 
 
-def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: float) -> Rule:
+def whole(count: int) -> Selection:
+    """All of the first `count` terms."""
+    return Selection(np.arange(count), np.ones(count))
+
+
+def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: float) -> Selection:
     """A rule for the sum over m < count of sign table[m, a] table[m, b] y^m, over all `tables`.
 
     It must hold for every two columns a and b, and for y from 0 to 1, to within `aim`. Near
@@ -39,35 +47,35 @@ def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: f
         return whole(count)
     length = len(tables[0][1])
 
-    def samples(columns: slice, powers: int) -> tuple[Array, Array]:
+    def samples(columns: slice, powers: int) -> _Samples:
         a, b = np.triu_indices(tables[0][1][:, columns].shape[1])
         products = sum(sign * t[:, columns][:, a] * t[:, columns][:, b] for sign, t in tables)
         y = np.append(1 - np.geomspace(0.03 / count, 1, powers), 1)
         allowed = aim + near * y ** (2 ** (SQUARINGS - 1))
-        return np.transpose(products), y ** np.arange(length)[:, None] * (aim / allowed)
+        return _Samples(np.transpose(products), y ** np.arange(length)[:, None] * (aim / allowed))
 
-    fit, check = samples(slice(0, None, 2), 30), samples(slice(1, None, 2), 43)
+    fit = samples(slice(0, None, 2), 30)
+    check = samples(slice(1, None, 2), 43)
     for density in _DENSITIES:
         gaps = _gaps(density, count)
         indices = np.cumsum(gaps) - gaps
         if len(indices) > 0.8 * count:
             break
         known = indices[indices < length]
-        design = (fit[0][:, None, known] * fit[1][known].T).reshape(-1, len(known))
+        design = (fit.terms[:, None, known] * fit.powers[known].T).reshape(-1, len(known))
         start = gaps[: len(known)].astype(float)
         # The least change that fits keeps the weights near the gaps, and so keeps rounding small.
-        residual = (fit[0] @ fit[1]).ravel() - design @ start
+        residual = (fit.terms @ fit.powers).ravel() - design @ start
         cut = aim / 100 / np.linalg.norm(design * start, 2)
         weights = start * (1 + np.linalg.lstsq(design * start, residual, rcond=cut)[0])
         error = max(
             np.abs(terms[:, known] * weights @ powers[known] - terms @ powers).max()
             for terms, powers in (fit, check)
         )
-        if (
-            error <= aim
-            and np.abs(design * weights).sum(axis=1).max() < 4 * np.abs(fit[0]).sum(axis=1).max()
-        ):
-            return Rule(known, weights, error / aim)
+        thinned_size = np.abs(design * weights).sum(axis=1).max()
+        whole_size = np.abs(fit.terms).sum(axis=1).max()
+        if error <= aim and thinned_size < 4 * whole_size:
+            return Selection(known, weights, error / aim)
     return whole(count)
 
 

@@ -26,6 +26,7 @@ class Uncertainty:
 
     @property
     def worst(self) -> float:
+        """The largest error, at any of the variances and any correlation."""
         return float(np.max(self.anywhere + self.near))
 
     def at(self, errors: Array, variances: Array) -> Array:
