@@ -45,14 +45,18 @@ _OCTAVES = (0, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 100)  # from 0, in bo
 
 
 def module(function: sp.Expr, form: sp.Expr) -> str:
+    """The source that `Derivation.code` returns, for phi and its closed form."""
     *_, spelling = rounding.spellings(form)
     formula = lower(spelling)
     body = array_code.ARRAYS.body(Formula(formula.lines, formula.result), "result =")
+    helpers = ""
+    if any("saturate" in line for line in body):
+        helpers = f"{array_code.SATURATE}\n\n"
     return _MODULE.format(
         promise=activation_maps.PROMISE[8],
         apart=_sound_variances(function, spelling, near=False),
         near=_sound_variances(function, spelling, near=True),
-        helpers=f"{array_code.SATURATE}\n\n" if any("saturate" in line for line in body) else "",
+        helpers=helpers,
         terms=", ".join(map(array_code.ARRAYS.code, formula.terms)),
         body="\n    ".join(body),
     )
@@ -66,7 +70,8 @@ def _sound_variances(function: sp.Expr, form: sp.Expr, *, near: bool) -> tuple[f
             found = rounding.uncertainty(function, form, [octave], np.dtype(float))
         except InputError:  # it overflows
             return False
-        return bool((found.worst if near else found.anywhere.max()) <= activation_maps.PROMISE[8])
+        error = found.worst if near else found.anywhere.max()
+        return bool(error <= activation_maps.PROMISE[8])
 
     octaves = sorted({*_OCTAVES, *(-octave for octave in _OCTAVES)})
     runs = [list(run) for sound, run in itertools.groupby(octaves, is_sound) if sound]

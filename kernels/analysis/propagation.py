@@ -30,13 +30,22 @@ _CRITICAL = 1e-6  # chi this near 1 is 1: a depth scale of a million layers
 class FixedPoint:
     """Where depth takes the variance and the correlation, and how fast.
 
-    A deviation from q* or from c* falls by a factor e over its depth scale. If `variance` is 0 or
-    infinite, the rest are taken at 1e-30 or 1e30, or where the activation overflows.
+    If `variance` is 0 or infinite, the rest are taken at 1e-30 or 1e30, or where the activation
+    overflows.
+
+    Attributes:
+        phase: "ordered", "critical" or "chaotic", as chi is below 1, within 1e-6 of it, or above.
+        variance: q*, which solves q = bias_var + weight_var E[phi(u)^2] for u ~ N(0, q).
+        correlation: c*, which the correlation of two distinct inputs approaches.
+        chi: weight_var E[phi'(u)^2] at q*. It is infinite for an activation that jumps.
+        variance_depth_scale: The layers over which a deviation from q* falls by a factor e. It is
+            infinite if the deviation does not fall geometrically.
+        correlation_depth_scale: The same for a deviation from c*.
     """
 
-    phase: str  # "ordered", "critical" or "chaotic", by chi
-    variance: float  # q*
-    correlation: float  # c*
+    phase: str
+    variance: float
+    correlation: float
     chi: float
     variance_depth_scale: float
     correlation_depth_scale: float
@@ -46,8 +55,12 @@ class FixedPoint:
 class CriticalPoint:
     """The variances at which `variance` is a fixed point and chi is 1.
 
-    It is `stable` unless depth drives nearby variances away from it, on either side, as for SiLU
-    and GELU.
+    Attributes:
+        weight_var: 1 / E[phi'(u)^2], for u ~ N(0, q*).
+        bias_var: q* - weight_var E[phi(u)^2].
+        variance: q*.
+        stable: False if depth drives nearby variances away from q*, on either side, as it can for
+            SiLU and GELU.
     """
 
     weight_var: float
@@ -64,13 +77,27 @@ def mean_square_slope(function: sp.Expr, q: float) -> Integral:
 
 
 def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoint:
-    """The point of the critical line at which q* is `fixed_variance`.
+    """Solve weight_var E[phi'(u)^2] = 1 and bias_var + weight_var E[phi(u)^2] = q*.
 
-    >>> point = critical_point("erf")
-    >>> round(point.weight_var, 7), round(point.bias_var, 7)
-    (1.7562037, 0.1841397)
+    Here u ~ N(0, q*). The solution is the point of the critical line whose fixed point is q*.
+
+    Args:
+        activation: phi, as a name, text in x, a SymPy expression or an `Activation`.
+        fixed_variance: q*.
+
+    Returns:
+        The two variances, right to 1e-6 or else with an `AccuracyWarning`.
+
+    Raises:
+        InputError: If E[phi'(u)^2] is 0 or infinite, or the bias variance would be negative.
+
+    Examples:
+        >>> point = critical_point("erf")
+        >>> round(point.weight_var, 7), round(point.bias_var, 7)
+        (1.7562037, 0.1841397)
     """
-    function, q = function_of(activation), variance("fixed_variance", fixed_variance)
+    function = function_of(activation)
+    q = variance("fixed_variance", fixed_variance)
     slope = _checked(mean_square_slope(function, q or SMALLEST), function, q)
     if not 0 < slope < math.inf:
         raise InputError(
@@ -78,7 +105,9 @@ def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoin
         )
     square = moments.mean_square(function, q)
     bias_var = q - _checked(square, function, q) / slope
-    noise = 10 * ROUNDING * q + (square.error / slope if square.value < math.inf else 0)
+    noise = 10 * ROUNDING * q
+    if square.value < math.inf:
+        noise += square.error / slope
     if bias_var < -noise:
         raise InputError(
             f"{function} has no critical point at q* = {q:g}: it would take a bias variance of "
@@ -91,27 +120,56 @@ def critical_point(activation: Any, fixed_variance: float = 1.0) -> CriticalPoin
 def fixed_point(
     activation: Any, *, weight_var: float, bias_var: float = 0.0, initial_variance: float = 1.0
 ) -> FixedPoint:
-    """The fixed point that pre-activations of variance `initial_variance` approach.
+    """Follow q -> bias_var + weight_var E[phi(u)^2], with u ~ N(0, q), to its fixed point q*.
 
-    >>> point = fixed_point("relu", weight_var=1, bias_var=0.5)
-    >>> point.phase, round(point.variance, 9), round(point.chi, 9)
-    ('ordered', 1.0, 0.5)
+    Args:
+        activation: phi, as a name, text in x, a SymPy expression or an `Activation`.
+        weight_var: The weight variance of every layer.
+        bias_var: The bias variance of every layer.
+        initial_variance: q at the first layer. It decides between several fixed points.
+
+    Returns:
+        q*, the correlation c*, chi and the depth scales, right to 1e-6 or else with an
+        `AccuracyWarning`.
+
+    Examples:
+        >>> point = fixed_point("relu", weight_var=1, bias_var=0.5)
+        >>> point.phase, round(point.variance, 9), round(point.chi, 9)
+        ('ordered', 1.0, 0.5)
     """
     function = function_of(activation)
-    weight_var, bias_var = variance("weight_var", weight_var), variance("bias_var", bias_var)
+    weight_var = variance("weight_var", weight_var)
+    bias_var = variance("bias_var", bias_var)
     layer = VarianceMap(function, weight_var, bias_var)
     q, settled, error = layer.settle(variance("initial_variance", initial_variance))
     if error > ACCURACY:
         _warn(f"the fixed point of {function} is so shallow that q* = {q:.3g}", error)
-    chi = weight_var and weight_var * _checked(mean_square_slope(function, q), function, q)
-    phase = "critical" if abs(chi - 1) <= _CRITICAL else "ordered" if chi < 1 else "chaotic"
+    chi = 0.0
+    if weight_var:
+        chi = weight_var * _checked(mean_square_slope(function, q), function, q)
+
     # Where the variance vanishes or explodes, a correlation is taken relative to the new one.
-    after = q if settled == q else layer.next(q).value or q
-    correlation, slope = 1.0, chi * (q / after)
+    after = q
+    if settled != q:
+        after = layer.next(q).value or q
+    correlation = 1.0
+    slope = chi * (q / after)  # of the correlation's map, there
     if slope > 1 + _CRITICAL:
         correlation, slope = _chaotic_correlation(layer, q, after) or (correlation, slope)
-    scales = _depth_scale(layer.slope(q)), _depth_scale(slope)
-    return FixedPoint(phase, settled, correlation, chi, *scales)
+    return FixedPoint(
+        phase=_phase(chi),
+        variance=settled,
+        correlation=correlation,
+        chi=chi,
+        variance_depth_scale=_depth_scale(layer.slope(q)),
+        correlation_depth_scale=_depth_scale(slope),
+    )
+
+
+def _phase(chi: float) -> str:
+    if abs(chi - 1) <= _CRITICAL:
+        return "critical"
+    return "ordered" if chi < 1 else "chaotic"
 
 
 def _chaotic_correlation(layer: VarianceMap, q: float, after: float) -> tuple[float, float] | None:
@@ -156,4 +214,8 @@ def _warn(what: str, error: float) -> None:
 def _depth_scale(factor: float) -> float:
     """The layers over which a deviation falls by e; infinite if it does not fall."""
     size = abs(factor)
-    return math.inf if not size < 1 - _CRITICAL else -1 / math.log(size) if size > ROUNDING else 0.0
+    if size <= ROUNDING:
+        return 0.0
+    if size < 1 - _CRITICAL:
+        return -1 / math.log(size)
+    return math.inf
