@@ -38,9 +38,11 @@ _MEMORY_FILES = (
 def memory_left() -> Iterator[int]:
     """The bytes that may still be allocated, under each cap that is set."""
     for group, files in _limited_groups(_PROCESS):
-        if limit := _limit(group / files.limit):
+        limit = _limit(group / files.limit)
+        if limit:
             yield limit - _in_use(group, files)
-    if allowed := _slurm_memory():
+    allowed = _slurm_memory()
+    if allowed:
         own = psutil.Process().memory_info()
         yield allowed - own.rss + getattr(own, "shared", 0)  # pages of files can be dropped
     if sys.platform == "linux":  # macOS does not enforce these, and Windows has none
@@ -55,7 +57,8 @@ def memory_left() -> Iterator[int]:
 def cores() -> Iterator[int]:
     """The cores that may be kept busy, under each cap that is set."""
     yield from _quotas(_PROCESS)
-    if allowed := _slurm_cores():
+    allowed = _slurm_cores()
+    if allowed:
         yield allowed
 
 

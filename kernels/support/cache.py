@@ -57,6 +57,7 @@ def load_file(path: Path, dtype: str = "float64") -> ModuleType:
 
 
 def for_dtype(source: str, dtype: str) -> str:
+    """The source with its constant DTYPE set to `dtype`."""
     return source.replace('DTYPE = "float64"', f'DTYPE = "{dtype}"')
 
 

@@ -19,7 +19,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 BACKENDS = ("auto", "numpy", "numba", "cupy")
-_BYTES_IN_A_SHARE, _MOST_SHARES = 2**31, 64
+_BYTES_IN_A_SHARE = 2**31
+_MOST_SHARES = 64
 _LEAST_FLOAT32_VARIANCE = 1e-19
 _INSTALL = "In the widelimit checkout run: pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
 _NOT_INSTALLED = f"needs CuPy, which is not installed. {_INSTALL}"
@@ -107,6 +108,7 @@ def for_other_threads(xp: Any, work: Callable[Arguments, Result]) -> Callable[Ar
 
 
 def for_backend(backend: str) -> Any:
+    """The array module of a back end that `resolve` returned."""
     return importlib.import_module("cupy") if backend == "cupy" else np
 
 
@@ -118,14 +120,17 @@ def of(*arrays: object) -> Any:
 
 
 def on_host(array: Any) -> Any:
+    """The array as NumPy's, copied from the GPU if it is there."""
     return array if of(array) is np else array.get()
 
 
 def special(xp: Any) -> Any:
+    """SciPy's special functions, for the arrays of `xp`."""
     return scipy.special if xp is np else importlib.import_module("cupyx.scipy.special")
 
 
 def free_memory(xp: Any) -> int:
+    """The bytes that can still be allocated on the device."""
     if xp is np:
         return hardware.free_memory()
     pool = xp.get_default_memory_pool()
@@ -136,6 +141,7 @@ def free_memory(xp: Any) -> int:
 
 
 def require_memory(xp: Any, size: int, what: str, alternatives: str) -> None:
+    """Refuse `what`, if its `size` in bytes is more than the device has free."""
     if xp is np:
         hardware.require_memory(size, what, alternatives)
     elif size > (available := free_memory(xp)):
@@ -170,4 +176,6 @@ def threads(xp: Any) -> int:
 
 def shares(xp: Any) -> int:
     """How many times more than a CPU core the device should be given at once."""
-    return 1 if xp is np else min(max(free_memory(xp) // _BYTES_IN_A_SHARE, 1), _MOST_SHARES)
+    if xp is np:
+        return 1
+    return min(max(free_memory(xp) // _BYTES_IN_A_SHARE, 1), _MOST_SHARES)

@@ -7,6 +7,7 @@ from widelimit.kernels.support.errors import InputError
 
 
 def imported(module: str, extra: str, feature: str) -> Any:
+    """The module, or an InputError that names the `extra` to install for the `feature`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -23,14 +23,19 @@ class Progress:
         self, text: str, total: float, *, show: bool, delay: float = 2, report: Report | None = None
     ) -> None:
         self._report = report
-        self._text, self._total, self._done, self._ceiling = visible(text), total, 0.0, total
+        self._text = visible(text)
+        self._total = total
+        self._done = 0.0
+        self._ceiling = total
         self._due = time.monotonic() + delay if show else float("inf")
         self._bar: progress.Progress | None = None
         self._lock = threading.Lock()
 
     def advance(self, amount: float) -> None:
+        """Count that much more of the total as done. Any thread may call it."""
         with self._lock:
-            before, self._done = self._done, min(self._done + amount, self._ceiling)
+            before = self._done
+            self._done = min(before + amount, self._ceiling)
             if self._report:
                 self._report((self._done - before) / self._total)
             if time.monotonic() >= self._due:
@@ -39,7 +44,8 @@ class Progress:
     @contextlib.contextmanager
     def stage(self, text: str) -> Iterator[None]:
         """One unit of the total, which is complete at the end however far it has advanced."""
-        self._text, self._ceiling = visible(text), self._done + 1
+        self._text = visible(text)
+        self._ceiling = self._done + 1
         self.advance(0)
         yield
         self._done = self._ceiling

@@ -15,7 +15,9 @@ class OutOfTime(BaseException):
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
     """Raise OutOfTime in the block. Unlike an alarm signal, this works on any thread."""
-    thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), True
+    thread = ctypes.c_ulong(threading.get_ident())
+    lock = threading.Lock()
+    running = True
 
     def interrupt() -> None:
         with lock:

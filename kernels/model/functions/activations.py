@@ -90,10 +90,8 @@ class _Printer(SciPyPrinter):  # type: ignore[misc]
     def _print_Piecewise(self, expr: sp.Piecewise) -> str:
         text = "numpy.nan"
         for case in reversed(expr.args):
-            value, condition = (
-                self._print(case.expr),
-                self._print(case.cond.replace(sp.ITE, _either)),
-            )
+            value = self._print(case.expr)
+            condition = self._print(case.cond.replace(sp.ITE, _either))
             text = value if condition == "True" else f"numpy.where({condition}, {value}, {text})"
         return text
 

@@ -49,13 +49,20 @@ def _require_kernel(function: sp.Expr, name: str) -> None:
 
 @functools.lru_cache(256)
 def is_continuous(function: sp.Expr) -> bool:
+    """Whether the limits from both sides agree at every edge. The value there may differ."""
+
     def gap(edge: sp.Expr) -> Any:
         values = [_beside(function, edge, step) for step in (-1e-40, 1e-40, 1e-50)]
         return max(abs(value - values[0]) for value in values)
 
     split = pieces(function)
-    jumps = ((edge, split.jump(number, 0)) for number, edge in enumerate(split.edges))
-    return all(jump == 0 if jump is not None else gap(edge) < 1e-3 for edge, jump in jumps)
+    for number, edge in enumerate(split.edges):
+        jump = split.jump(number, 0)
+        # A branch may have no value at the edge itself, as x log|x| has none at 0.
+        meets = gap(edge) < 1e-3 if jump is None else jump == 0
+        if not meets:
+            return False
+    return True
 
 
 def has_linear_envelope(function: sp.Expr) -> bool:

@@ -93,12 +93,13 @@ def _read(text: str, names: _Names) -> sp.Expr:
             f"{getattr(error, 'msg', 'cannot be parsed')}. Write a formula in x, with * for every "
             "product, such as 2*x*tanh(x)"
         ) from None
-    return _Reader(text, names).number(tree.body, 0)
+    return _TreeWalker(text, names).number(tree.body, 0)
 
 
-class _Reader:
+class _TreeWalker:
     def __init__(self, text: str, names: _Names) -> None:
-        self.text, self.names = text, {**_CONSTANTS, **names}
+        self.text = text
+        self.names = {**_CONSTANTS, **names}
 
     def number(self, node: ast.expr, depth: int) -> sp.Expr:
         if depth > MAX_NESTING:
@@ -135,7 +136,9 @@ class _Reader:
         arguments = [_tame(self.number(node, depth)) for node in nodes]
         if name in ("max", "min") and len(arguments) >= 2:
             return (sp.Max if name == "max" else sp.Min)(*arguments)
-        if name in _ONE_ARGUMENT and 1 <= len(arguments) <= 1 + (name == "heaviside"):
+        if name == "heaviside" and len(arguments) == 2:  # the second is its value at 0
+            return sp.Heaviside(*arguments)
+        if name in _ONE_ARGUMENT and len(arguments) == 1:
             return _ONE_ARGUMENT[name](*arguments)
         if name in ACTIVATIONS and 1 <= len(arguments) <= 1 + len(ACTIVATIONS[name].defaults):
             entry = ACTIVATIONS[name]

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
-from numpy.typing import NDArray
 from scipy import special
 
-Array: TypeAlias = NDArray[Any]  # as in inputs.py, which needs the layers, and they need this
+from widelimit.kernels.support.arrays import Array
 
 _ROUNDING = 4 * np.finfo(float).eps  # more than a library function's error
 _MONOTONE: dict[type, Callable[[Array], Array]] = {
@@ -26,11 +25,14 @@ _MONOTONE: dict[type, Callable[[Array], Array]] = {
 
 
 class Bounds(NamedTuple):
+    """The ends of intervals that hold a function's values."""
+
     low: Array
     high: Array
 
     @property
     def may_be_zero(self) -> Array:
+        """Whether each interval holds 0."""
         return (self.low <= 0) & (self.high >= 0)
 
 
@@ -57,9 +59,8 @@ def bounds(function: sp.Expr, low: Array, high: Array) -> Bounds:
             either: Bounds | Array = _spanning(*of(value), *found)
             if isinstance(when, sp.Lt | sp.Le | sp.Gt | sp.Ge):
                 margin = of(when.gts - when.lts)
-                either = np.where(
-                    margin.low > 0, of(value), np.where(margin.high < 0, found, either)
-                )
+                either = np.where(margin.high < 0, found, either)
+                either = np.where(margin.low > 0, of(value), either)
             found = Bounds(*either)
         return found
 

@@ -62,9 +62,12 @@ class Evaluator:
     def __init__(
         self, xp: Any, special: Any, detached: Callable[[Any], Any] = lambda value: value
     ) -> None:
-        self._xp, self._special, self._detached = xp, special, detached
+        self._xp = xp
+        self._special = special
+        self._detached = detached
 
     def __call__(self, function: sp.Expr, x: Any) -> Any:
+        """The function's values at the array `x`."""
         return self._plain(with_stable_idioms(function), x)
 
     def _plain(self, expr: sp.Expr, x: Any) -> Any:
@@ -97,7 +100,8 @@ class Evaluator:
         return self._call(expr, parts)
 
     def _call(self, expr: sp.Expr, parts: list[_Scaled]) -> _Scaled:
-        xp, name = self._xp, type(expr).__name__
+        xp = self._xp
+        name = type(expr).__name__
         mantissa, exponent = parts[0]
         if expr.is_Pow:
             power = float(expr.exp)
@@ -151,6 +155,6 @@ class Evaluator:
 
     def _holds(self, condition: sp.Basic, x: Any) -> Any:
         if condition in (sp.true, sp.false):
-            return self._xp.full_like(x, float(bool(condition))) > 0
+            return self._xp.full_like(x, 1.0 if condition else 0.0) > 0
         side = self._plain if condition.is_Relational else self._holds
         return functools.reduce(CONDITIONS[condition.func], (side(a, x) for a in condition.args))

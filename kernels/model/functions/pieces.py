@@ -56,6 +56,7 @@ class Pieces:
 
 @functools.lru_cache(1024)
 def pieces(function: sp.Expr) -> Pieces:
+    """The function's edges, up to `roots.MOST` + 1 of those nearest 0, and its branches."""
     found = roots.distinct([root for switch in set(_switches(function)) for root in zeros(switch)])
     edges = sorted(found)
     ends = [sp.Rational(edge) for edge in edges] or [sp.S.Zero]
@@ -78,7 +79,7 @@ def zeros(expr: sp.Expr, touching: bool = True) -> tuple[sp.Expr, ...]:
 
 @functools.lru_cache(256)
 def is_scale_free(function: sp.Expr) -> bool:
-    """As ReLU is, and its map with it."""
+    """Whether phi(a x) = a phi(x) for a > 0, as for ReLU. Its map then scales too."""
     split = pieces(function)
     return not any(split.edges) and all((branch / x).is_number for branch in split.branches)
 
@@ -107,7 +108,8 @@ def _by_chain_rule(expr: sp.Expr) -> sp.Expr:
     if isinstance(expr, sp.Piecewise):
         return sp.Piecewise(*((_by_chain_rule(value), when) for value, when in expr.args))
     names = [sp.Dummy(real=True) if part.has(x) else part for part in expr.args]
-    outer, parts = expr.func(*names), dict(zip(names, expr.args, strict=True))
+    outer = expr.func(*names)
+    parts = dict(zip(names, expr.args, strict=True))
     varying = (name for name in names if name.is_Dummy)
     return sp.Add(*(outer.diff(n).xreplace(parts) * _by_chain_rule(parts[n]) for n in varying))
 
@@ -140,7 +142,8 @@ def _branch(expr: sp.Expr, point: sp.Expr) -> sp.Expr:
     if any(map(precise.mp.isnan, values)):
         return sp.nan
     if isinstance(expr, sp.Max | sp.Min):
-        return parts[values.index(max(values) if isinstance(expr, sp.Max) else min(values))]
+        choose = max if isinstance(expr, sp.Max) else min
+        return parts[values.index(choose(values))]
     if isinstance(expr, sp.Abs):
         return parts[0] if values[0] >= 0 else -parts[0]
     return expr.func(int(precise.mp.sign(values[0])), *parts[1:])

@@ -17,7 +17,8 @@ from widelimit.kernels.support.locks import fork_safe_lock
 mp = mpmath.MPContext()
 lock = fork_safe_lock()
 
-_DIGITS, _MOST_DIGITS = 40, 1500
+_DIGITS = 40
+_MOST_DIGITS = 1500
 _AGREEMENT = 1e-25
 _NOTHING = 1e-300
 _HUGE = 1e60  # exp(exp(1e12)) would not fit in memory, and sin of it would need as many digits

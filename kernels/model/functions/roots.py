@@ -14,14 +14,16 @@ import sympy as sp
 
 from widelimit.kernels.model.functions import precise
 from widelimit.kernels.model.functions.activations import on_arrays, x
-from widelimit.kernels.model.functions.intervals import Array, bounds
+from widelimit.kernels.model.functions.intervals import bounds
+from widelimit.kernels.support.arrays import Array
 
 MOST = 64  # of a function like sin x; one more is found, to show that there are more
 NUDGE = 1e-14  # relative; more than the error of a zero that is a Float
 _DECADES = np.concatenate([np.arange(-150, -30, 30), np.arange(-30, 31), np.arange(60, 151, 30)])
 _ENDS = 10.0**_DECADES * (1 + 1e-4 * np.pi)  # off round numbers
 _MOST_PARTS = 128  # of one decade; there bounds are too loose to help, and the signs must serve
-_PARTS, _ROUNDS = 8, 18  # which narrows a decade to the spacing of floats
+_PARTS = 8
+_ROUNDS = 18  # which narrows a decade to the spacing of floats
 
 
 @functools.lru_cache(1024)
@@ -77,6 +79,7 @@ def _crossings(expr: sp.Expr, low: float, high: float) -> list[float]:
 
 @functools.lru_cache(1024)
 def _isolating(expr: sp.Expr, start: float, end: float) -> Array:
+    """Points in order, between each two of which there is at most one zero, if bounds can tell."""
     slope = expr.diff(x)
     low: Array = np.append(-_ENDS[1:], _ENDS[:-1])
     high: Array = np.append(-_ENDS[:-1], _ENDS[1:])
@@ -85,7 +88,8 @@ def _isolating(expr: sp.Expr, start: float, end: float) -> Array:
     low, high = low[decade], high[decade]
     for _ in range(_ROUNDS):
         unsettled = bounds(expr, low, high).may_be_zero & bounds(slope, low, high).may_be_zero
-        unsettled &= np.bincount(decade, unsettled)[decade] <= _MOST_PARTS
+        counts = np.bincount(decade[unsettled], minlength=2 * len(_ENDS))
+        unsettled &= counts[decade] <= _MOST_PARTS
         if not unsettled.any():
             break
         low, high, decade = low[unsettled], high[unsettled], decade[unsettled]
