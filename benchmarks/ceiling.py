@@ -12,8 +12,8 @@ from widelimit.kernels.backends.numba import runner as numba
 from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network, every_layer
-from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.fitting import fitted_plan
+from widelimit.kernels.runtime.sides import sides_of
 from widelimit.kernels.support import hardware
 
 SLOTS, CALLS = 512, 200_000
@@ -36,7 +36,7 @@ def _repeat(step, buffers, places, terms, constants):
 def maps_a_second(net, dtype):
     activation = next(layer for layer in every_layer(net) if isinstance(layer, nn.Activation))
     net, dtype = Network(nn.Dense(), activation), np.dtype(dtype)
-    sides = gram.sides_of(net, [[1.0]], None)
+    sides = sides_of(net, [[1.0]], None)
     plan = fitted_plan(Graph(net, (1,)), sides, dtype, "numba", tangent=False, progress=False)
     loop = numba._loop([p for p in plan.head if p.node.layer == activation], dtype)
     step = numba.load(loop.source).step.ctypes

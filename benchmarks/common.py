@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.kernels.compiler.graph import Graph
-from widelimit.kernels.model import layers
 from widelimit.kernels.support.hardware import cores
 from widelimit.verify import datasets
 
@@ -42,8 +41,8 @@ def hardware():
 def maps(net, shape):
     """How many times one pair of inputs needs the activation's map, by the recursion as written."""
     graph = Graph(net, shape)
-    pooled = any(isinstance(n.layer, layers.AvgPool | layers.GlobalAvgPool) for n in graph.nodes)
-    nodes = (node for node in graph.nodes if isinstance(node.layer, layers.Activation))
+    pooled = graph.crosses_pixels or graph.poolings
+    nodes = (node for node in graph.nodes if node.functions)
     return sum(math.prod(node.shape) ** (2 if pooled else 1) for node in nodes)
 
 

@@ -14,6 +14,7 @@ from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime import gram, memory
 from widelimit.kernels.runtime.exact_covariance import Exact
+from widelimit.kernels.runtime.sides import arrays_of, numbered
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, one_of, whole_number
@@ -136,12 +137,12 @@ def matrix(exact: Exact, x1: ArrayLike, x2: ArrayLike | None, resources: Resourc
     """The whole kernel, in tiles only if a store or a cluster needs them."""
     backend = devices.resolve(exact.backend, x1, x2)
     home = devices.of(x1, x2)
-    arrays = gram.arrays_of(exact.net, x1, x2)
+    arrays = arrays_of(exact.net, x1, x2)
     memory.require_result(arrays, exact.dtype, home)
     if resources.store is None and resources.scheduler is None:
         here = replace(exact, backend=backend)
         with hardware.using(resources.threads):
-            return here.between(gram.numbered(arrays), home, None, progress=resources.progress)
+            return here.between(numbered(arrays), home, None, progress=resources.progress)
 
     arrays = [devices.on_host(x) for x in arrays]
     height, width = (int(exact.row_counts(x).sum()) for x in (arrays[0], arrays[-1]))

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels.backends import runner
-from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.compiler.plan import Placed
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.equations import printed
+from widelimit.kernels.recursion.tangent import with_tangents
 from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.fitting import fitted_plan
+from widelimit.kernels.runtime.sides import sides_of
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.errors import one_of
-from widelimit.kernels.support.formulas.lowering import constants
+from widelimit.kernels.support.formulas.lowering import scalars
 
 _REGISTERS = ("correlation", "partial sum", "slope")
 
@@ -26,42 +29,78 @@ def generated_source(
     dtype: DTypeLike = "float64",
     ntk: bool = False,
 ) -> str:
-    """The steps that compute the kernel of `x`, in order, and then the code of each.
+    """The steps that compute a kernel, in order, and then the code of each.
 
-    `backend` is "numpy", "numba", or "cupy" (also "cuda"), for which no GPU is needed. The inputs
-    matter because a series is fitted to their variances.
+    Args:
+        net: The network.
+        x: Inputs of shape (count, *pixels, channels). They matter because a series is fitted to
+            their variances.
+        backend: "numpy", "numba", or "cupy" (also "cuda"), for which no GPU is needed.
+        dtype: "float64" or "float32".
+        ntk: Whether the NTK is carried beside the NNGP kernel.
+
+    Returns:
+        The source as text, with the steps in its opening comment. A job for the dense executor has
+        no generated code, and gives a comment with its equations.
     """
     backend = one_of("backend", backend, ("numpy", "numba", "cupy", "cuda")).replace("cuda", "cupy")
-    sides, real = gram.sides_of(net, devices.on_host(x), None), real_type(dtype)
-    graph = Graph(net, sides[0].x.shape[1:], crop=True)
-    with hardware.using(None):
-        plan = fitted_plan(graph, sides, real, "numpy", tangent=ntk, progress=True)
-
-    calls, code = runner.module(backend).listing(plan)
-    order = ["The steps, in order. Lines in a row that name one function may share its loop:"]
-    order += ["  the input: K = x1 @ x2.T / channels, by BLAS"] * (not plan.body)
-    order += [f"  {p.node.label}: {_call(p, number)}" for group, number in calls for p in group]
-    for number, group in {number: group for group, number in calls}.items():
-        order += [f"In step{number}, {note}" for note in _terms(group)]
     comment = "//" if backend == "cupy" else "#"
-    return "".join(f"{comment} {line}\n" for line in order) + f"\n{code}"
+    sides = sides_of(net, x if isinstance(x, Sequence) else devices.on_host(x), None)
+    graph = gram.graph_on_planes(net, sides)
+    if graph is None:
+        lines, code = _for_the_dense_executor(net, ntk), ""
+    else:
+        with hardware.using(None):
+            plan = fitted_plan(graph, sides, real_type(dtype), "numpy", tangent=ntk, progress=True)
+        calls, code = runner.module(backend).listing(plan)
+        lines = _in_order(calls, has_pixels=bool(plan.body))
+    return "".join(f"{comment} {line}\n" for line in lines) + f"\n{code}"
+
+
+def _for_the_dense_executor(net: Network, ntk: bool) -> list[str]:
+    equations = Recursion(net).equations
+    if ntk:
+        equations = with_tangents(equations)
+    heading = "The dense executor runs these equations on whole arrays, so no code is generated:"
+    return [heading, *(f"  {line}" for line in printed(equations))]
+
+
+def _in_order(calls: list[tuple[Sequence[Placed], int]], *, has_pixels: bool) -> list[str]:
+    lines = ["The steps, in order. Lines in a row that name one function may share its loop:"]
+    if not has_pixels:
+        lines.append("  the input: K = x1 @ x2.T / channels, by BLAS")
+    for group, number in calls:
+        lines += [f"  {placed.node.label}: {_call(placed, number)}" for placed in group]
+    for number, group in {number: group for group, number in calls}.items():
+        lines += [f"In step{number}, {note}" for note in _terms(group)]
+    return lines
 
 
 def _call(placed: Placed, number: int) -> str:
-    def register(index: int) -> str:
-        depth, tangent = divmod(index - len(_REGISTERS), 2)
-        return _REGISTERS[index] if depth < 0 else ("K", "NTK")[tangent] + "'" * depth
-
     node, step, _ = placed
-    arguments = [register(step.source)] if node.source else []
-    arguments += [] if step.other is None else [f"other={register(step.other)}"]
-    scalars = (name for name in constants(step.formula) if name != "filter_var")
-    arguments += [f"{name}={step.constants[name]}" for name in scalars]
-    return f"{register(step.target)} = step{number}({', '.join(arguments)})"
+    arguments = []
+    if node.inlet is not None:
+        arguments.append(f"kept by stage {node.inlet + 1}")
+    elif node.source:
+        arguments.append(_register(step.source))
+    if step.other is not None:
+        arguments.append(f"other={_register(step.other)}")
+    arguments += [f"{name}={step.constants[name]}" for name in scalars(step.formula)]
+    return f"{_register(step.target)} = step{number}({', '.join(arguments)})"
+
+
+def _register(index: int) -> str:
+    """K and NTK, with a prime for each covariance that is held beside them."""
+    if index < len(_REGISTERS):
+        return _REGISTERS[index]
+    primes, is_tangent = divmod(index - len(_REGISTERS), 2)
+    return ("NTK" if is_tangent else "K") + "'" * primes
 
 
 def _terms(group: Sequence[Placed]) -> list[str]:
     node, step, _ = group[0]
+    if node.interpolates:
+        return ["left and right hold the weights of the interpolation at each pixel"]
     if step.table:
         return ["left and right hold the series' coefficients at each pixel's variance"]
     if node.source is None and step.terms:

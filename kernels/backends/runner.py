@@ -28,7 +28,10 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
-        """What the part adds to the readout, for left[pairs[0]] against right[pairs[1]]."""
+        """What the part adds to the readout, for left[pairs[0]] against right[pairs[1]].
+
+        If the network keeps its pixels, a last axis has the entries that the last stage keeps.
+        """
 
     @abc.abstractmethod
     def head(self, kernels: Array, left: Array, right: Array) -> Array:

@@ -1,149 +1,225 @@
-"""A network on inputs of one shape, as nodes that each apply one rule to earlier nodes.
+"""The recursion on inputs of one shape, as nodes that planes of pixel pairs can run.
 
 The *body* runs from the input to the readout, on pairs of pixels. The *head* runs on the matrix
 that results. A network on vectors has a head alone.
+
+A node that reads its source through windows opens a new *level* of the planes (see planes.py). An
+entrywise node stays at its source's level.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layers import Labelled
-from widelimit.kernels.model.network import Network, unrolled
-from widelimit.kernels.recursion import geometry, layer_rules
-from widelimit.kernels.recursion.geometry import Window, in_place
-from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.primitives import Filter, Interpolation, Pooling, Projection, Sizes
+from widelimit.kernels.recursion import equations, geometry
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
+from widelimit.kernels.recursion.geometry import AxisMap, Window, in_place
+from widelimit.kernels.recursion.shapes import pixel_shapes
+from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import rules
-from widelimit.kernels.support.formulas.rules import k12
+from widelimit.kernels.support.formulas.lowering import with_equal_weights
 
 _FEWEST_CROPPED = 4  # positions at each end; a small filter keeps the loop that is compiled for it
+_MOST_SLOTS_TO_KEEP_PIXELS = 2**22  # all planes are then laid out at once
 
 
-@dataclass(frozen=True, eq=False)
-class Node:
-    label: str
-    layer: nn.Layer | None  # None for the input, a copy at either end of a branch, or a factor
-    rule: sp.Expr
-    constants: Mapping[str, float | list[float]] = field(default_factory=dict)
-    shape: tuple[int, ...] = ()  # of the pixels that the result is indexed by
-    windows: tuple[Window, ...] = ()  # one for each axis, if the node opens a new level
-    level: int = 0  # of the strands
-    depth: int = 0  # how many residual branches enclose it
-    source: "Node | None" = field(default=None, repr=False)  # gives k12 or window
-    other: "Node | None" = field(default=None, repr=False)
+class NotOnPlanes(Exception):
+    """The recursion needs the dense executor. The message says why."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Node(Equation):
+    """An equation, or a part of one, whose constants are floats and whose sizes are known."""
+
+    source: "Node | None" = None
+    other: "Node | None" = None
+    number: int = 0  # in the graph. The nodes of its NTK have the same
+    shape: Sizes = ()  # of the pixels that it is indexed by; for a readout, those that it sums
+    windows: tuple[Window, ...] = ()  # one for each axis, if it opens a level
+    level: int = 0
+    interpolates: tuple[int, AxisMap] | None = None  # the axis, and the map along it
+    inlet: int | None = None  # the earlier stage whose result it reads; see stages.py
+
+    def entrywise(self, rule: sp.Expr, source: Self, other: Self | None = None) -> Self:
+        return replace(super().entrywise(rule, source, other), windows=(), interpolates=None)
+
+    @property
+    def has_uniform_filter(self) -> bool:
+        return isinstance(self.reads, Filter) and self.reads.variances is None
 
 
 class Graph:
     """The nodes of `network` on one input of shape (*pixels, channels), in the order they run.
 
-    With `crop`, a window far larger than its input loses the positions that never meet a pixel.
+    Planes need a single readout, and both pixels of a pair to move alike. Other recursions raise
+    NotOnPlanes.
     """
 
-    def __init__(
-        self, network: Network, input_shape: tuple[int, ...], *, crop: bool = False
-    ) -> None:
-        self._crop = crop
-        layers = _normalised(unrolled(network), has_pixels=len(input_shape) > 1)
-        if layers and isinstance(layers[0].layer, nn.Flatten):
-            layers, input_shape = layers[1:], (math.prod(input_shape),)
-        self.input_shape, pixels = input_shape, input_shape[:-1]
-        self.input = Node("the input", None, rules.INPUT, {"channels": input_shape[-1]}, pixels)
-        self.nodes, self._levels = [self.input], 0
-        self._follow(layers, self.input)
+    def __init__(self, network: Network, input_shape: tuple[int, ...]) -> None:
+        self.recursion = recursion = Recursion(network)
+        self.shapes = pixel_shapes(recursion, input_shape[:-1])
+        self.channels = input_shape[-1]
+        self.nodes: list[Node] = []
+        self.poolings: list[tuple[Node, ...]] = []  # each with a node for each axis
+        self.crosses_pixels = False  # whether the readout needs pairs of different pixels
+        self.only_pixel: Sizes | None = None  # if the readout needs just that one
+        self._levels = 0
+        self._readout: Node | None = None
+
+        first, *others = recursion.equations
+        readers = [equation for equation in others if first in equation.operands]
+        # A flatten at the start makes vectors, whose products BLAS finds.
+        is_flat = all(equation.reads is Contraction.TRACE for equation in readers)
+        if is_flat and not recursion.keeps_pixels:
+            input_shape = (math.prod(input_shape),)
+        self.input_shape = input_shape
+        constants = {"channels": input_shape[-1]}
+        self.input = self._add(first, None, shape=input_shape[:-1], constants=constants)
+        self._node_of = {first: self.input}
+        for equation in others:
+            self._node_of[equation] = self._compiled(equation)
+        if recursion.keeps_pixels:
+            self._keep_pixels()
+
         self.body = [node for node in self.nodes if node.shape]
         self.head = [node for node in self.nodes[1:] if not node.shape]
+        self.output_pixels = self.body[-1].shape if recursion.keeps_pixels else ()
 
-    def _follow(self, layers: Sequence[Labelled], node: Node) -> Node:
-        for label, layer, branches in layers:
-            shape = () if isinstance(node.layer, nn.Readout) else node.shape
-            layer.check_fits(label, shape)
-            try:
-                step = Node(
-                    label,
-                    layer,
-                    layer_rules.rule(layer),
-                    layer_rules.constants(layer, shape),
-                    shape,
+        # The equations whose variances each node gives, and the levels that need them everywhere.
+        self.variances_at: dict[Node, list[Equation]] = {}
+        self.whole_levels: set[int] = set()
+        for moment in equations.moments_in(recursion.equations):
+            if isinstance(moment, equations.Variance):
+                node = self._node_of[moment.equation]
+                self.variances_at.setdefault(node, []).append(moment.equation)
+            elif isinstance(moment, equations.Averaged):
+                (variance,) = moment.of
+                assert isinstance(variance, equations.Variance)
+                if self.shapes[variance.equation.values[0]]:
+                    self.whole_levels.add(self._node_of[variance.equation].level)
+
+    def _add(self, like: Equation, source: Node | None, **changes: Any) -> Node:
+        """A node with the fields of an equation, but for the changes."""
+        values = {field.name: getattr(like, field.name) for field in fields(Equation)}
+        values |= {"constants": like.numbers(), "source": source, "other": None}
+        if source is not None:
+            values |= {"shape": () if source is self._readout else source.shape}
+            values |= {"level": source.level}
+        if windows := changes.get("windows"):
+            self._levels += 1
+            values |= {"shape": tuple(window.outputs for window in windows), "level": self._levels}
+        self.nodes.append(Node(**values | changes, number=len(self.nodes)))
+        return self.nodes[-1]
+
+    def _add_rule(self, like: Equation, source: Node, rule: sp.Expr, **changes: Any) -> Node:
+        """A node that takes only its label from the equation."""
+        plain = Equation(label=like.label, values=like.values, rule=rule)
+        return self._add(plain, source, **changes)
+
+    def _compiled(self, equation: Equation) -> Node:
+        left, right = (self.shapes[value] for value in equation.values)
+        if equation.source is None or left != right:
+            raise NotOnPlanes(f"{equation.label} joins branches that move pixels differently")
+        source = self._node_of[equation.source]
+        match equation.reads:
+            case Filter():
+                return self._filter(equation, equation.reads, source)
+            case Contraction.TRACE if not source.shape or source is self._readout:
+                return source
+            case Contraction.TRACE:
+                return self._read_out(
+                    equation, source, constants={"pixels": math.prod(source.shape)}
                 )
-            except InputError as error:
-                raise InputError(f"{label}: {error}") from None
-            if isinstance(layer, nn.Conv | nn.Local):
-                windows = geometry.windows(layer, shape)
-                if self._crop and any(window.idle >= _FEWEST_CROPPED for window in windows):
-                    step, windows = _cropped(step, windows)
-                node = self._add(step, node, windows)
-            elif isinstance(layer, nn.AvgPool):
-                node = self._pool(step, node, layer)
-            elif isinstance(layer, nn.Residual):
-                node = self._residual(step, node, *branches)
+            case Mixing(left=pixel_map, right=other_map) if pixel_map != other_map:
+                raise NotOnPlanes(f"{equation.label} joins branches that move pixels differently")
+            case Mixing(left=Projection() as projection):
+                return self._projection(equation, projection, source)
+            case Mixing(left=Pooling() | Interpolation() as pixel_map):
+                return self._mix(equation, geometry.axis_maps(pixel_map, source.shape), source)
+        if equation.functions and not equation.is_own:
+            raise NotOnPlanes(f"{equation.label} joins activations that depend on the same weights")
+        if equation.other is None:
+            return self._add(equation, source)
+        return self._join(equation, source, self._node_of[equation.other])
+
+    def _join(self, equation: Equation, source: Node, other: Node) -> Node:
+        """Operands at different levels are first copied to levels that have the same slots."""
+        if source.level == other.level:
+            return self._add(equation, source, other=other)
+        windows = in_place(source.shape)
+        twin = self._add_rule(equation, other, rules.k12, windows=windows)
+        return self._add(equation, source, other=twin, windows=windows)
+
+    def _filter(self, equation: Equation, filter: Filter, source: Node) -> Node:
+        windows = geometry.windows(filter, source.shape)
+        constants = equation.numbers()
+        if any(window.idle >= _FEWEST_CROPPED for window in windows):
+            # Positions that never meet a pixel are dropped. The others keep their variances.
+            useful = tuple(slice(window.idle, window.span - window.idle) for window in windows)
+            kept = np.reshape(constants["coefficients"], filter.size)[useful]
+            constants |= {"filter_size": kept.size, "coefficients": kept.ravel().tolist()}
+            windows = tuple(window.cropped for window in windows)
+        rule = with_equal_weights(equation.rule) if filter.variances is None else equation.rule
+        return self._add(equation, source, rule=rule, constants=constants, windows=windows)
+
+    def _mix(self, equation: Equation, maps: Sequence[AxisMap], node: Node) -> Node:
+        if all(each.window.span == 1 for each in maps):
+            windows = tuple(each.window for each in maps)
+            return self._add_rule(equation, node, rules.k12, windows=windows)
+
+        nodes, factors = [], []
+        for axis, each in enumerate(maps):
+            window = each.window.cropped if each.window.idle >= _FEWEST_CROPPED else each.window
+            windows = (*in_place(node.shape[:axis]), window, *in_place(node.shape[axis + 1 :]))
+            changes: dict[str, Any] = {"constants": {"filter_size": window.positions}}
+            if each.numerators is None:
+                node = self._add_rule(equation, node, rules.POOL, windows=windows, **changes)
+                factors.append(window.span / np.asarray(each.denominators))
             else:
-                node = self._add(step, node, in_place(shape) * isinstance(layer, nn.Readout))
-        return node
-
-    def _pool(self, step: Node, node: Node, layer: nn.AvgPool) -> Node:
-        share = sp.S.One
-        for axis, size in enumerate(layer.window):
-            windows = geometry.pooling(layer, node.shape, axis)
-            if self._crop and windows[axis].idle >= _FEWEST_CROPPED:
-                windows = tuple(window.cropped for window in windows)
-            kept = windows[axis].span
-            node = self._add(replace(step, constants={"filter_size": kept**2}), node, windows)
-            share *= sp.Rational(kept, size) ** 2
-        if share == 1:
+                changes["interpolates"] = axis, each
+                node = self._add_rule(equation, node, rules.INTERPOLATE, windows=windows, **changes)
+            nodes.append(node)
+        if len(factors) < len(maps):
             return node
-        # The padding that was cropped still counts in the mean.
-        return self._add(Node(step.label, None, share * k12, shape=node.shape), node, ())
+        self.poolings.append(tuple(nodes))
+        return self._rescaled(equation, node, factors)
 
-    def _residual(
-        self, join: Node, fork: Node, layers: Sequence[Labelled], shortcut: Sequence[Labelled]
-    ) -> Node:
-        copy = Node(join.label, None, k12, shape=join.shape)
-        end = self._follow(layers, self._add(copy, fork, in_place(join.shape), deeper=True))
-        if end.shape:
-            end = self._add(copy, end, in_place(end.shape))
-        passed = self._follow(shortcut, fork)
-        shape = passed.shape if join.shape else ()
-        join.layer.check_branches(join.label, [end.shape, shape])
-        return self._add(replace(join, other=end), passed, in_place(shape))
-
-    def _add(
-        self, node: Node, source: Node, windows: tuple[Window, ...], *, deeper: bool = False
-    ) -> Node:
-        self._levels += bool(windows)
-        placed = replace(
-            node,
-            shape=tuple(window.outputs for window in windows) or node.shape,
-            windows=windows,
-            level=self._levels if windows else source.level,
-            depth=source.depth + deeper,
-            source=source,
+    def _rescaled(self, equation: Equation, node: Node, factors: list[Array]) -> Node:
+        """The rule of pooling is a mean over the window. Each axis has a factor that mends it."""
+        if all((factor == 1).all() for factor in factors):
+            return node
+        if all(factor.ndim == 0 for factor in factors):
+            share = float(math.prod(factors)) ** 2
+            return self._add_rule(equation, node, rules.SCALE, constants={"share": share})
+        shape = node.shape
+        h = equations.Fixed(
+            (), lambda: np.broadcast_to(math.prod(np.ix_(*map(np.ravel, factors))), shape)
         )
-        self.nodes.append(placed)
-        return placed
+        return self._add_rule(equation, node, rules.PROJECT, moments=(h, h))
 
+    def _projection(self, equation: Equation, projection: Projection, source: Node) -> Node:
+        self.only_pixel = projection.index
+        self.crosses_pixels = projection.index is None
+        h = equations.Fixed((), functools.partial(geometry.projection, projection, source.shape))
+        return self._read_out(equation, source, moments=(h, h))
 
-def _cropped(node: Node, windows: tuple[Window, ...]) -> tuple[Node, tuple[Window, ...]]:
-    """The positions that are left keep their variances."""
-    shares = np.reshape(node.constants["filter_var"], [window.span for window in windows])
-    kept = shares[tuple(slice(window.idle, window.span - window.idle) for window in windows)]
-    constants = {**node.constants, "filter_size": kept.size, "filter_var": kept.ravel().tolist()}
-    return replace(node, constants=constants), tuple(window.cropped for window in windows)
+    def _read_out(self, equation: Equation, source: Node, **changes: Any) -> Node:
+        if self._readout is not None:
+            raise NotOnPlanes(f"{equation.label} reads out more than one covariance")
+        self._readout = self._add(equation, source, windows=in_place(source.shape), **changes)
+        return self._readout
 
-
-def _normalised(layers: tuple[Labelled, ...], *, has_pixels: bool) -> list[Labelled]:
-    """Drop a flatten of vectors, and move an activation in front of the flatten that it follows.
-
-    Flattened units keep their own pixel's variance, so the activation must see each (Eq. 14).
-    """
-    kept: list[Labelled] = []
-    for labelled in layers:
-        if isinstance(labelled.layer, nn.Activation) and isinstance(kept[-1].layer, nn.Flatten):
-            kept.insert(-1, labelled)
-        elif has_pixels or not isinstance(labelled.layer, nn.Flatten):
-            kept.append(labelled)
-        has_pixels &= not isinstance(labelled.layer, nn.Readout)
-    return kept
+    def _keep_pixels(self) -> None:
+        last = self.nodes[-1]
+        if self._levels * sum(size**2 for size in last.shape) > _MOST_SLOTS_TO_KEEP_PIXELS:
+            raise NotOnPlanes("it keeps too many pixels along one axis")
+        self.crosses_pixels = True
+        self._add_rule(last, last, rules.k12, windows=in_place(last.shape))

@@ -1,26 +1,35 @@
-"""The graph as steps on registers, and the planes of pixel pairs that its body runs on."""
+"""The graph as steps on registers, with the NTK beside it and a map for each activation."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import sympy as sp
 
 from widelimit.kernels.compiler.graph import Graph, Node
 from widelimit.kernels.compiler.planes import Link, Planes
+from widelimit.kernels.compiler.registers import allocated
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.functions.conditions import has_tangent_kernel, is_continuous
-from widelimit.kernels.model.functions.pieces import derivative
-from widelimit.kernels.recursion import layer_rules
+from widelimit.kernels.expectations.activation_maps import Map, Range
+from widelimit.kernels.model.functions.conditions import is_continuous
+from widelimit.kernels.recursion import conditioning
+from widelimit.kernels.recursion.equations import Equation
+from widelimit.kernels.recursion.expectation_steps import chosen_map, steps_before
 from widelimit.kernels.recursion.geometry import Window
-from widelimit.kernels.support.errors import InputError
-from widelimit.kernels.support.formulas import rules
-from widelimit.kernels.support.formulas.lowering import lower, with_equal_weights
-from widelimit.kernels.support.formulas.rules import k12
-from widelimit.kernels.support.formulas.steps import KERNEL, SLOPE, TANGENT, Step
+from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
+from widelimit.kernels.recursion.tangent import tangents
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import blamed_on
+from widelimit.kernels.support.formulas.lowering import lower, with_terms_for_each_side
+from widelimit.kernels.support.formulas.steps import CHAIN, KERNEL, SLOPE, TANGENT, Step
+
+_ARGUMENTS = (
+    *("graph", "dtype", "tangent", "standard_width", "ranges"),
+    *("pinned", "wary", "jitter", "result_dtype"),
+)
 
 
 class Placed(NamedTuple):
@@ -35,8 +44,10 @@ class Placed(NamedTuple):
 
 
 class Plan:
-    """With `tangent`, the NTK is carried beside the covariance. For `pinned`, see chaos.py, and
-    for `jitter`, probe.py. Steps run in `dtype`, and the kernel is then stored in `result_dtype`.
+    """Steps run in `dtype`, and the kernel is then stored in `result_dtype`.
+
+    With `tangent`, the NTK is carried beside the covariance: that of the standard parameterisation
+    if there is a `standard_width`. For `pinned`, see equal_inputs.py, and for `jitter`, probe.py.
 
     An activation's steps depend on the variances that reach it. Until `ranges` has those, it has
     no steps, and the plan serves only to find them (see variances.py). A stored closed form waits
@@ -49,30 +60,42 @@ class Plan:
         dtype: np.dtype,
         *,
         tangent: bool = False,
-        ranges: Mapping[Node, activation_maps.Range] | None = None,
+        standard_width: NominalWidth | None = None,
+        ranges: Mapping[Node, Range] | None = None,
         pinned: bool = False,
         wary: bool = False,
         jitter: float = 0,
         result_dtype: np.dtype | None = None,
     ) -> None:
-        self.graph, self.dtype, self.tangent, self.ranges = graph, dtype, tangent, ranges or {}
-        self.pinned, self.wary, self.jitter = pinned, wary, jitter
+        self.graph = graph
+        self.dtype = dtype
+        self.tangent = tangent
+        self.standard_width = standard_width
+        self.ranges = ranges or {}
+        self.pinned = pinned
+        self.wary = wary
+        self.jitter = jitter
         self.result_dtype = dtype if result_dtype is None else result_dtype
-        self.maps: dict[
-            Node, list[activation_maps.Map]
-        ] = {}  # of each activation, and then of its slope
-        self.steps = {node: self._steps(node) for node in (*graph.body, *graph.head)}
-        self.body, self.head = self._placed(graph.body), self._placed(graph.head)
         self.results = [KERNEL, TANGENT] if tangent else [KERNEL]
-        self.registers = TANGENT + 1 + 2 * max(node.depth for node in graph.nodes)
+
+        self._tangents = self._tangent_nodes()
+        # For each activation, its own map and then that of its slope.
+        self.maps = {node: self._maps(node) for node in graph.nodes if node.functions}
+        self.steps: dict[Node, list[Placed]] = {}
+        self.body_registers = allocated(graph.body)
+        self.head_registers = allocated(graph.head)
+        self.body = self._placed(graph.body, self.body_registers)
+        self.head = self._placed(graph.head, self.head_registers)
+        self.registers = (
+            max([KERNEL, *self.body_registers.values(), *self.head_registers.values()]) + 2
+        )
 
         self.magnified = _magnified(graph.nodes)
-
         # The most values that are added up before their sum is divided.
         self.longest_sum = max(math.prod(w.positions for w in n.windows) for n in graph.nodes)
-        self.crosses_pixels = bool(graph.body) and _crosses_pixels(graph.body[-1])
-        planes = planes_of(graph.body) if graph.body else Planes((), (), (), ())
-        self.own_plane, self.slots = planes.own, planes.slots
+        planes = planes_of(graph, graph.body, whole_levels=graph.whole_levels)
+        self.own_plane = planes.own
+        self.slots = planes.slots
 
     @property
     def term_slots(self) -> int:
@@ -81,119 +104,161 @@ class Plan:
 
     def for_distinct_inputs(self) -> "Plan":
         """Without pins, unless an input is run against itself to find its pooled variance."""
-        if self.crosses_pixels:
+        if self.graph.crosses_pixels:
             return self
         return self.changed(pinned=False)
 
     def changed(self, **changes: Any) -> "Plan":
         """The plan with other arguments."""
-        names = ("graph", "dtype", "tangent", "ranges", "pinned", "wary", "jitter", "result_dtype")
-        return Plan(**{name: getattr(self, name) for name in names} | changes)
+        return Plan(**{name: getattr(self, name) for name in _ARGUMENTS} | changes)
 
     def awaits_range(self, node: Node) -> bool:
-        if not isinstance(node.layer, nn.Activation) or node in self.ranges:
+        if node.functions is None or node in self.ranges:
             return False
-        return self.wary or activation_maps.depends_on_range(node.layer.function)
+        return self.wary or activation_maps.depends_on_range(node.functions[0])
 
-    def _placed(self, nodes: list[Node]) -> list[Placed]:
-        placed, start = [], 0
-        for node in nodes:
-            for step in self.steps[node]:
-                size = step.terms * (math.prod(node.shape) + bool(node.shape))
-                placed.append(Placed(node, step, slice(start, start + size)))
-                start += size
-        return placed
+    def bound(self, ranges: Mapping[Node, Range]) -> conditioning.Bound:
+        """On what rounding does to the kernel, where the activations meet those variances."""
+        channels = self.graph.input_shape[-1]
+        return conditioning.bound(
+            self.graph.nodes, ranges, self.maps, self.dtype, channels, tangent=self.tangent
+        )
 
-    def _steps(self, node: Node) -> list[Step]:
-        if isinstance(node.layer, nn.Activation):
-            place, before = register(node), []
-            if self.jitter:
-                before.append(
-                    Step(lower(rules.JITTERED), place, place, None, {"jitter": self.jitter})
-                )
-            if self.pinned:
-                before.append(Step(lower(rules.PINNED), place, place))
-            return before + self._activation(node, node.layer.function)
-        source, target = register(node.source or node), register(node)
-        other = register(node.other) if node.other else None
-        uniform = isinstance(node.layer, nn.Filtered) and node.layer.filter_var is None
-        rule = with_equal_weights(node.rule) if uniform else node.rule
-        forward = Step(lower(rule), source, target, other, node.constants)
+    def on_registers(self, node: Node, registers: Mapping[Equation, int]) -> list[Placed]:
+        """The node's steps and spans, for another allocation of registers."""
+        steps = zip(self._steps(node, registers), self.steps[node], strict=True)
+        return [Placed(part, step, placed.span) for (part, step), placed in steps]
+
+    def _tangent_nodes(self) -> dict[Node, tuple[Node, ...]]:
+        graph = self.graph
         if not self.tangent:
-            return [forward]
-        if node.source is None:
-            return [forward, Step(lower(sp.S.Zero), KERNEL, TANGENT, tangent=True)]
-        own = target if isinstance(node.layer, nn.WithWeights) else other and other + 1
-        formula = lower(layer_rules.tangent(rule))
-        return [forward, Step(formula, source + 1, target + 1, own, node.constants, tangent=True)]
+            return {}
+        if self.standard_width is None:
+            return tangents(graph.nodes)
+        program = graph.recursion.program
+        return tangents(
+            graph.nodes, fan_ins(program, graph.shapes, graph.channels, self.standard_width)
+        )
 
-    def _activation(self, node: Node, function: sp.Expr) -> list[Step]:
-        if self.tangent and not has_tangent_kernel(function):
-            raise InputError(
-                f"{node.label} jumps or is infinitely steep, so its NTK is infinite. Only the NNGP "
-                "kernel exists"
-            )
+    def _maps(self, node: Node) -> list[Map]:
         if self.awaits_range(node):
             return []
-        kernel, variances = register(node), self.ranges.get(node)
-        value = self._map(node, function, variances, slack=1)
-        if not self.tangent:
-            return value.on(kernel, kernel)
-        # By Price's theorem, the map's derivative in k12 is the map of phi'. Where a variance is
-        # 0 the NTK is too, so the slope there does not matter.
-        variances = variances and replace(variances, has_zero=False)
-        slack = activation_maps.TANGENT_SLACK[self.dtype.itemsize]
-        slope = self._map(node, derivative(function), variances, math.sqrt(slack))
-        carry = Step(lower(k12 * rules.other), kernel + 1, kernel + 1, SLOPE)
-        carried = [replace(step, tangent=True) for step in (*slope.on(kernel, SLOPE), carry)]
-        return carried + value.on(kernel, kernel)
+        slopes = [each for each in self._tangents.get(node, ()) if each.is_slope]
+        with blamed_on(node.label):
+            return [chosen_map(each, self.ranges.get(node), self.dtype) for each in (node, *slopes)]
 
-    def _map(
-        self, node: Node, function: sp.Expr, variances: activation_maps.Range | None, slack: float
-    ) -> activation_maps.Map:
-        try:
-            chosen = activation_maps.choose(function, variances, self.dtype, slack)
-        except InputError as error:
-            raise InputError(f"{node.label}: {error}") from None
-        self.maps.setdefault(node, []).append(chosen)
-        return chosen.doubted() if self.jitter else chosen
+    def _placed(self, nodes: list[Node], registers: Mapping[Equation, int]) -> list[Placed]:
+        start = 0
+        for node in nodes:
+            self.steps[node] = []
+            for part, step in self._steps(node, registers):
+                size = step.terms * term_length(node)
+                self.steps[node].append(Placed(part, step, slice(start, start + size)))
+                start += size
+        return [placed for node in nodes for placed in self.steps[node]]
+
+    def _steps(self, node: Node, registers: Mapping[Equation, int]) -> list[tuple[Node, Step]]:
+        """Those of the node and of its NTK, each with the node that it comes from."""
+        if self.awaits_range(node):
+            return []
+        places = {each: registers[each] for each in (node, *node.operands)}
+        parts = [node]
+        if self.tangent:
+            *temporaries, tangent = self._tangents[node]
+            places |= {self._tangents[each][-1]: place + 1 for each, place in places.items()}  # type: ignore[index]
+            places |= dict(zip(temporaries, (SLOPE, CHAIN), strict=False))
+            # The node may overwrite its source, which the temporaries read. Its map may use CHAIN.
+            parts = (
+                [*temporaries, tangent, node]
+                if node.functions and temporaries
+                else [*temporaries, node, tangent]
+            )
+
+        steps = []
+        if node.functions and node.source:
+            before = steps_before(places[node.source], pinned=self.pinned, jitter=self.jitter)
+            steps += [(node, step) for step in before]
+        for part in parts:
+            own = self._map_steps(node, part, places) if part.functions else [_step(part, places)]
+            steps += [(part, replace(step, tangent=part is not node)) for step in own]
+        return steps
+
+    def _map_steps(self, node: Node, part: Node, places: Mapping[Equation, int]) -> list[Step]:
+        assert part.source is not None
+        chosen = self.maps[node][1 if part.is_slope else 0]
+        if self.jitter:
+            chosen = chosen.doubted()
+        return chosen.on(places[part.source], places[part])
 
 
-def register(node: Node) -> int:
-    """Where the node's covariance is kept. Its NTK is in the next register."""
-    return KERNEL + 2 * node.depth
+def _step(node: Node, places: Mapping[Equation, int]) -> Step:
+    formula = lower(node.rule)
+    left, right = node.moments
+    if left and right and left is not right:
+        formula = with_terms_for_each_side(formula)
+    other = places[node.other] if node.other else None
+    step = Step(formula, places[node.source or node], places[node], other, node.constants)
+    if node.interpolates:
+        return replace(step, table=functools.partial(_interpolation_weights, node), rows=range(8))
+    return step
+
+
+def _interpolation_weights(node: Node, like: Array) -> Any:
+    """The eight terms of rules.INTERPOLATE, each with the shape (inputs, 1 + pixels) of `like`."""
+    assert node.interpolates is not None
+    axis, axis_map = node.interpolates
+    weights = axis_map.weights[np.indices(node.shape, sparse=True)[axis]]
+    near, far = np.broadcast_to(weights, (*node.shape, 2)).reshape(-1, 2).T
+    xp = devices.of(like)
+    table = xp.zeros((8, *like.shape))
+    table[:, :, 1:] = xp.asarray(np.array([near, near, far, far, near, far, near, far])[:, None])
+    return table
+
+
+def term_length(node: Node) -> int:
+    """How many values one term takes in an input's row."""
+    return 1 + math.prod(node.shape) if node.shape else 1
 
 
 def row_length(placed: list[Placed]) -> int:
     return placed[-1].span.stop if placed else 0
 
 
-def planes_of(nodes: Sequence[Node], base: int = 0, pool: Sequence[Window] = ()) -> Planes:
-    """What the last node needs, with levels counted from `base`. It is a readout, or pools."""
+def planes_of(
+    graph: Graph,
+    nodes: Sequence[Node],
+    pool: Sequence[Window] = (),
+    whole_levels: frozenset[int] | set[int] = frozenset(),
+) -> Planes:
+    """The planes that the last node needs. It is the readout, or what is summed into `pool`.
+
+    The nodes' levels count from 0. At `whole_levels`, every pixel is also paired with itself.
+    """
+    if not nodes:
+        return Planes((), (), (), ())
 
     def links(node: Node) -> list[Link]:
-        assert node.source is not None
-        twin = node.other.level - base if node.other else None
-        return [Link(window, node.source.level - base, twin) for window in node.windows]
+        whole = node.level in whole_levels
+        if node.source is None:
+            return [Link(Window(size), None, None, whole) for size in node.shape]
+        twin = node.other.level if node.other else None
+        return [Link(window, node.source.level, twin, whole) for window in node.windows]
 
-    last = nodes[-1]
-    nothing = (None,) * len(last.shape)
+    shape = nodes[-1].shape
+    nothing = (None,) * len(shape)
+    by_level = [links(node) for node in nodes if node.windows or node.source is None]
     return Planes(
-        list(zip(*(links(node) for node in nodes if node.windows), strict=True)),
-        last.shape if _crosses_pixels(last) else (1,) * len(last.shape),
-        last.layer.index if isinstance(last.layer, nn.Pixel) else nothing,
+        list(zip(*by_level, strict=True)),
+        shape if graph.crosses_pixels else (1,) * len(shape),
+        graph.only_pixel or nothing,
         pool or nothing,
     )
 
 
 def _magnified(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes before the last layer that tells the least variance from 0."""
-    for number, node in reversed(list(enumerate(nodes))):
-        jumps = isinstance(node.layer, nn.Activation) and not is_continuous(node.layer.function)
-        if jumps or isinstance(node.layer, nn.LayerNorm):
-            return set(nodes[:number])
+    """The nodes before the last one that tells the least variance from 0."""
+    for node in reversed(nodes):
+        jumps = node.functions is not None and not is_continuous(node.functions[0])
+        if jumps or node.divides_by_variances:
+            return set(nodes[: node.number])
     return set()
-
-
-def _crosses_pixels(node: Node) -> bool:
-    return isinstance(node.layer, nn.GlobalAvgPool | nn.Project | nn.AvgPool)

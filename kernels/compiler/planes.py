@@ -67,8 +67,9 @@ class Link(NamedTuple):
     """How a level follows from an earlier one, on one axis."""
 
     window: Window
-    parent: int
+    parent: int | None  # None where a stage starts: at the input, or at a pooled covariance
     twin: int | None = None  # a level that is added to this one, and so needs the same slots
+    whole: bool = False  # it pairs every pixel with itself, needed or not
 
 
 class Extent(NamedTuple):
@@ -96,7 +97,9 @@ class Planes:
         only: Sequence[int | None],
         pool: Sequence[Window | None],
     ) -> None:
-        self._links, self._offsets, self._ends = links, offsets, (only, pool)
+        self._links = links
+        self._offsets = offsets
+        self._ends = only, pool
         self.count = math.prod(offsets)
         self.own: Plane = tuple(map(strand, links, [0] * len(links), only, pool))
         lengths = [[len(level.source) for level in axis.levels] for axis in self.own]
@@ -164,30 +167,24 @@ class Planes:
 def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window | None) -> Strand:
     """What the pairs (a, a + offset) need, for every output pixel a or for `only` that one.
 
-    Link n makes level n + 1. Offsets wrap around, so that circular padding stays inside a plane
-    and planes are of one size. Level 0's sources are the pairs' numbers, by which a pooled
-    covariance is kept (see stages.py). With `pool`, the strand ends in an outlet to one.
+    Link n makes level n. Offsets wrap around, so that circular padding stays inside a plane and
+    planes are of one size. The sources of a level with no parent are the pairs' numbers, by which a
+    pooled covariance is kept (see stages.py). With `pool`, the strand ends in an outlet to one.
     """
     size = links[-1].window.outputs
     pixels = np.arange(size) if only is None else np.array([only])
-    pairs = {len(links): _pair(pixels, (pixels + offset) % size, size)}
-    needs, positions = {}, [link.window.positions for link in links]
-    # For each pair, the bytes that a level and those before it keep, and that they pass through.
-    kept = list(itertools.accumulate(8 * count + 64 for count in positions))
-    passing = [48 * count + 64 for count in itertools.accumulate(positions, max)]
-    for level in range(len(links), 0, -1):
-        _require_room(len(pairs[level]) * (kept[level - 1] + passing[level - 1]), links)
-        window, parent, twin = links[level - 1]
-        needs[level] = wanted = _needs(pairs[level], window)
-        pairs[parent] = _union(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
-        if twin is not None:
-            pairs[twin] = pairs[level]
+    pairs, needs = _needed_pairs(links, _pair(pixels, (pixels + offset) % size, size))
 
-    slots, inputs = [np.arange(len(pairs[0]))], links[0].window.size
-    levels = [
-        Level(len(pairs[0]), *_pixels(pairs[0], inputs), pairs[0], np.zeros(1, int), inputs**2)
-    ]
-    for level, (window, parent, _) in enumerate(links, 1):
+    slots: list[Array] = []  # of each level's pairs
+    levels: list[Level] = []
+    for level, (window, parent, _, _) in enumerate(links):
+        at = _pixels(pairs[level], window.outputs)
+        if parent is None:
+            slots.append(np.arange(len(pairs[level])))
+            levels.append(
+                Level(len(pairs[level]), *at, pairs[level], np.zeros(1, int), window.size**2)
+            )
+            continue
         wanted, sources = needs[level], np.full(needs[level].shape, NOTHING)
         found = np.searchsorted(pairs[parent], wanted[wanted != NOTHING])
         sources[wanted != NOTHING] = slots[parent][found]
@@ -196,9 +193,32 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
         order = np.argsort(pairs[level] % window.outputs % window.dilation, kind="stable")
         slots.append(np.empty_like(order))
         slots[level][order] = _slots(sources[order], layout)
-        at = _pixels(pairs[level], window.outputs)
         levels.append(_level(layout, at, slots[level], sources, levels[parent]))
-    return Strand((*levels, _outlet(pool, offset)) if pool else tuple(levels))
+    if pool:
+        levels.append(_outlet(pool, offset))
+    return Strand(tuple(levels))
+
+
+def _needed_pairs(
+    links: tuple[Link, ...], last: Array
+) -> tuple[dict[int, Array], dict[int, Array]]:
+    """Back from the `last` level's pairs: those of each level, and the pairs that each reads."""
+    pairs, needs = {len(links) - 1: last}, {}
+    positions = [link.window.positions for link in links]
+    # For each pair, the bytes that a level and those before it keep, and that they pass through.
+    kept = list(itertools.accumulate(8 * count + 64 for count in positions))
+    passing = [48 * count + 64 for count in itertools.accumulate(positions, max)]
+    for level, (window, parent, twin, whole) in reversed(list(enumerate(links))):
+        if whole:  # the pairs at offset 0 have the first numbers
+            pairs[level] = _union(pairs[level], np.arange(window.outputs))
+        if parent is None:
+            continue
+        _require_room(len(pairs[level]) * (kept[level] + passing[level]), links)
+        needs[level] = wanted = _needs(pairs[level], window)
+        pairs[parent] = _union(pairs.get(parent, wanted[:0, 0]), wanted[wanted != NOTHING])
+        if twin is not None:
+            pairs[twin] = pairs[level]
+    return pairs, needs
 
 
 def _union(first: Array, second: Array) -> Array:
@@ -229,6 +249,17 @@ def _outlet(pool: Window, offset: int) -> Level:
     pooled = (members != NOTHING) & (right != NOTHING)
     places = np.where(pooled, _pair(left, right, pool.outputs), NOTHING)
     return Level(len(members), places, places, members, np.arange(pool.span), pool.size)
+
+
+def pair_numbers(shape: tuple[int, ...]) -> Array:
+    """Where a kept covariance has each pair of pixels, as a matrix with the pixels in C order."""
+    numbers = np.zeros((1, 1), int)
+    for size in shape:
+        pixels = np.arange(size)
+        along = _pair(pixels[:, None], pixels, size)
+        numbers = numbers[:, None, :, None] * size**2 + along[:, None]
+        numbers = numbers.reshape(len(numbers) * size, -1)
+    return numbers
 
 
 def _pair(left: Array, right: Array, size: int) -> Array:

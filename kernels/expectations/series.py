@@ -100,7 +100,7 @@ def _chain(
         weights = np.pad(sign * rule.weights[start : start + GROUP], (0, size - len(indices)))
         rows = series.add_rows(sign, 2 * np.resize(indices, size) + parity)
         formula = _group(size, gap.bit_length(), first=start == starts[-1])
-        constants = {"filter_var": weights.tolist()}
+        constants = {"coefficients": weights.tolist()}
         source = CORRELATION if start == starts[-1] else target  # the first reads no sum
         yield Step(formula, source, target, CORRELATION, constants, series, rows)
 
@@ -121,7 +121,7 @@ def _group(size: int, squarings: int, *, first: bool) -> Formula:
     total = sp.S.Zero if first else k12
     for n in reversed(range(size)):
         lines.append(
-            (sp.Symbol(f"sum{n}"), total * power + rules.filter_var[n] * left[n] * right[n])
+            (sp.Symbol(f"sum{n}"), total * power + rules.coefficients[n] * left[n] * right[n])
         )
         total = lines[-1][0]
     return Formula.of_needed(lines, total)

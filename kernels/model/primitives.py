@@ -5,6 +5,7 @@ The classes here say how one value follows from earlier ones. They are data, and
 that one program serves inputs of every shape. The kernels know these classes and no layer.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -28,6 +29,10 @@ class Filter:
     variances: tuple[float, ...] | None = None
     shared: bool = True
     transposed: bool = False
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.size)
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,7 @@ class Normalised(Value):
 class Masked(Value):
     """Each unit of each input is 0 with probability `rate`, and else divided by 1 - rate."""
 
+    identity: object  # of the mask
     rate: float
 
 

@@ -10,20 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.kernels.compiler.graph import Graph
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.runtime.evaluation import Inputs
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
 
 
-def with_duplicates_joined(graph: Graph, sides: Sequence[Inputs]) -> list[Inputs]:
+def with_duplicates_joined(recursion: Recursion, sides: Sequence[Inputs]) -> list[Inputs]:
     """The inputs, numbered so that equal ones count as one."""
-    if any(isinstance(node.layer, nn.Dropout) for node in graph.nodes):
+    if recursion.has_masks:
         return list(sides)  # equal inputs get masks of their own
-    numbers: dict[bytes, int] = {}
+    numbers: dict[tuple[object, bytes], int] = {}
 
     def number(row: object) -> int:
         values = np.add(devices.on_host(row), 0.0, dtype=float, order="C")  # -0 becomes 0
-        return numbers.setdefault(hashlib.sha256(values.tobytes()).digest(), len(numbers))
+        key = values.shape, hashlib.sha256(values.tobytes()).digest()
+        return numbers.setdefault(key, len(numbers))
 
     return [Inputs(side.x, np.array([*map(number, side.x)])) for side in sides]

@@ -10,13 +10,13 @@ import numpy as np
 
 from widelimit.kernels.backends import runner
 from widelimit.kernels.compiler.plan import Plan, row_length
+from widelimit.kernels.compiler.planes import pair_numbers
 from widelimit.kernels.compiler.stages import Part
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.runtime import workload
+from widelimit.kernels.runtime import invariants, workload
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.runtime.variances import Variances
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array, slices
-from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.formulas import array_code
 from widelimit.kernels.support.progress import Progress
 
@@ -25,20 +25,12 @@ _VALUES_IN_A_PASS = 2**16  # of inputs, when computing their variances
 _TERMS_IN_A_PASS = 2**20
 
 
-class Inputs(NamedTuple):
-    x: Array
-    numbers: Array  # equal for an input on both sides of the kernel, and otherwise all different
-
-    def part(self, rows: slice) -> "Inputs":
-        return Inputs(self.x[rows], self.numbers[rows])
-
-
 class Terms(NamedTuple):
     """What the back end needs to know of each input in a block."""
 
     body: Array
     head: Array
-    variances: Array  # of the output; see Job.knows_variances
+    variances: Array  # of each row of the kernel; see Job.knows_variances
 
 
 def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
@@ -47,6 +39,11 @@ def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
     terms = plan.term_slots + row_length(plan.head) + 1
     shares = devices.shares(xp)
     return max(min(_VALUES_IN_A_PASS * shares // values, _TERMS_IN_A_PASS * shares // terms), 1)
+
+
+def _is_pooled(plan: Plan) -> bool:
+    """Whether an input's own variance is a sum over many planes."""
+    return plan.graph.crosses_pixels and not plan.graph.output_pixels
 
 
 class Job:
@@ -59,8 +56,9 @@ class Job:
         self.threads = devices.threads(self.xp)
         self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
         # A map after pooling needs each input's whole pooled variance, not one plane's.
-        needs = any(isinstance(n.layer, nn.Activation | nn.LayerNorm) for n in plan.graph.head)
-        self.pooled = plan.crosses_pixels and (needs or diagonal)
+        needs = any(any(node.moments) for node in plan.graph.head)
+        self.pooled = _is_pooled(plan) and (needs or diagonal)
+        self.rows_in_an_input = math.prod(plan.graph.output_pixels)
         self.part_size = inputs_in_a_pass(plan, self.xp)
         if self.pooled:
             self.part_size = min(self.part_size, self.runner.tile)
@@ -81,14 +79,14 @@ class Job:
                 total = sum(hardware.in_parallel(one_part, parts, self.threads))
             variances.k = self.xp.maximum(total, 0)
         head = variances.head()
-        return variances, Terms(body, head, variances.output)
+        return variances, Terms(body, head, variances.output.reshape(len(body), -1))
 
     def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
         plan, count = self.plan, len(inputs.x)
         terms = Terms(
             self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
             self.xp.empty((count, row_length(plan.head)), plan.dtype),
-            self.xp.empty(count),
+            self.xp.empty((count, self.rows_in_an_input)),
         )
 
         def one_part(part: slice) -> None:
@@ -102,7 +100,7 @@ class Job:
     @property
     def knows_variances(self) -> bool:
         """Whether those in its terms are the kernel's diagonal, found with no pair of inputs."""
-        return not self.plan.tangent and (self.pooled or not self.plan.crosses_pixels)
+        return not self.plan.tangent and (self.pooled or not _is_pooled(self.plan))
 
     @property
     def sharers(self) -> int:
@@ -112,6 +110,9 @@ class Job:
     def fill(self, out: Array, left: Terms, right: Terms, bar: Progress) -> None:
         """Write one block of the kernel; of a block with itself, at least the upper triangle."""
         plan, xp, same = self.plan, self.xp, left is right
+        if plan.graph.output_pixels:
+            self._fill_pixels(out, left.body, right.body, bar)
+            return
         readout = self._readout(left.body, right.body, bar) if plan.body else None
 
         def one_tile(tile: tuple[slice, slice]) -> int:
@@ -123,20 +124,35 @@ class Job:
                 else:
                     k = readout[:, rows, columns].astype(plan.dtype, order="C")
                 k = self.runner.head(k, left.head[rows], right.head[columns])[-1]
-                if k.dtype != plan.result_dtype:  # on the host, since a GPU would flush to 0
-                    k = xp.asarray(devices.on_host(k).astype(plan.result_dtype))
-            if not xp.isfinite(k).all():
-                raise InputError(
-                    f"the kernel is too large for {plan.result_dtype}. Bring the inputs, variances "
-                    "and projection weights nearer to 1"
-                )
-            out[tile] = k if devices.of(out) is xp else devices.on_host(k)
+            self._store(out[tile], k)
             height, width = k.shape
             return int(height * (height + 1) // 2 if same and rows == columns else height * width)
 
         tiles = _tiles(len(left.head), len(right.head), self.matrix_tile, upper=same)
         for pairs in hardware.in_parallel(one_tile, tiles, self.threads):
-            bar.advance(pairs * (readout is None))
+            bar.advance(pairs if readout is None else 0)
+
+    def _store(self, out: Array, k: Array) -> None:
+        if k.dtype != self.plan.result_dtype:  # on the host, since a GPU would flush to 0
+            with np.errstate(all="ignore"):
+                k = devices.on_host(k).astype(self.plan.result_dtype)
+        invariants.require_finite(k)
+        out[:] = devices.on_host(k) if devices.of(out) is np else self.xp.asarray(k)
+
+    def _fill_pixels(self, out: Array, left: Array, right: Array, bar: Progress) -> None:
+        """With a row for each pixel of each input."""
+        xp, size = self.xp, self.rows_in_an_input
+        order = xp.asarray(pair_numbers(self.plan.graph.output_pixels))
+        for rows, columns, pairs, kept in self._tasks_done(left, right):
+            tile = xp.zeros(
+                (rows.stop - rows.start, size, columns.stop - columns.start, size), kept.dtype
+            )
+            tile[pairs[0], :, pairs[1]] = xp.take(kept[-1], order, axis=1)
+            place = out[
+                rows.start * size : rows.stop * size, columns.start * size : columns.stop * size
+            ]
+            self._store(place, tile.reshape(place.shape))
+            bar.advance(pairs.shape[1])
 
     def body_tile(self, longest: int) -> int:
         """Even tiles of a block, and enough of them that no thread is left idle at the end."""
@@ -145,6 +161,16 @@ class Job:
         return min(max(-(-longest // cuts), 2), self.runner.tile)
 
     def _readout(self, left: Array, right: Array, bar: Progress) -> Any:
+        total = self.xp.zeros((len(self.plan.results), len(left), len(right)))
+        # Results arrive in the order of the tasks, so the sum does not depend on the threads.
+        for rows, columns, pairs, sums in self._tasks_done(left, right):
+            with np.errstate(all="ignore"):
+                total[:, rows, columns][:, pairs[0], pairs[1]] += sums
+            bar.advance(pairs.shape[1])
+        return total
+
+    def _tasks_done(self, left: Array, right: Array) -> Iterator[tuple[slice, slice, Array, Array]]:
+        """For each part of the route and each tile: its place, its pairs, and their result."""
         same, route = left is right, self.runner.route
 
         def one_task(task: tuple[Part, slice, slice]) -> tuple[slice, slice, Array, Array]:
@@ -161,13 +187,7 @@ class Job:
             for part in route.parts()
             for tile in _tiles(len(left), len(right), size, upper=same)
         )
-        total = self.xp.zeros((len(self.plan.results), len(left), len(right)))
-        # Results arrive in the order of the tasks, so the sum does not depend on the threads.
-        for rows, columns, pairs, sums in hardware.in_parallel(one_task, tasks, self.threads):
-            with np.errstate(all="ignore"):
-                total[:, rows, columns][:, pairs[0], pairs[1]] += sums
-            bar.advance(pairs.shape[1])
-        return total
+        return hardware.in_parallel(one_task, tasks, self.threads)
 
 
 def _pairs(xp: Any, square: int, height: int, width: int, upper: bool) -> Any:

@@ -1,24 +1,23 @@
 """The exact kernel as the source of tiles, for stores, clusters and posteriors."""
 
-import math
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from widelimit.kernels.compiler.graph import Graph
-from widelimit.kernels.compiler.plan import Plan
+from widelimit.kernels.runtime.dense_gram import require_same_pixels
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network, require_numbers
 from widelimit.kernels.runtime import gram, memory, workload
 from widelimit.kernels.runtime.covariance import Batch, Covariance
-from widelimit.kernels.runtime.evaluation import Inputs, Job
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.runtime.fitting import fitted_plan
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import AccuracyWarning, one_of
+from widelimit.kernels.support.errors import one_of
 from widelimit.kernels.support.progress import Report
 
 
@@ -52,24 +51,11 @@ class Exact(Covariance):
 
     def work(self, shape: tuple[int, ...]) -> float:
         one_of("backend", self.backend, devices.BACKENDS)
-        graph = Graph(self.net, shape, crop=True)
-        workload.require_end(graph, 1)
-        power = 2 if Plan(graph, self.dtype, tangent=self.tangent).crosses_pixels else 1
-        layers = sum(math.prod(node.shape) ** power for node in graph.nodes)
-        return float(layers + math.prod(shape) / 32)
+        return gram.work(self.net, shape)
 
     def working_bytes(self, rows: Batch) -> int:
         backend = devices.resolve(self.backend)
-        if backend == "cupy":
-            return 0
-        graph, sides = Graph(self.net, rows.x.shape[1:], crop=True), [_numbered(rows)]
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the job warns
-            plan = fitted_plan(
-                graph, sides, self.dtype, backend, tangent=self.tangent, progress=False
-            )
-        return memory.working_bytes(
-            Job(plan, backend), [len(rows.x)] * 2, gram.block_size(plan, np)
-        )
+        return gram.working_bytes(self.net, _numbered(rows), backend, self.dtype, self.tangent)
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"kernel": "ntk" if self.tangent else "nngp"}
@@ -78,15 +64,15 @@ class Exact(Covariance):
             settings["width"] = np.asarray(self.standard_width).tolist()
         return settings
 
+    def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return gram.output_pixels(self.net, shape)
+
     def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:
-        for shape in shapes[1:]:
-            gram.arrays_of(self.net, np.zeros((1, *shapes[0])), np.zeros((1, *shape)))
+        recursion = Recursion(self.net)
+        require_same_pixels(recursion, {each: pixel_shapes(recursion, each[:-1]) for each in shapes})
 
     def warn_of_errors(self, sides: list[Batch]) -> None:
-        graph = Graph(self.net, sides[0].x.shape[1:], crop=True)
-        inputs = [*map(_numbered, sides)]
-        with hardware.using(None):
-            fitted_plan(graph, inputs, self.dtype, "numba", tangent=self.tangent, progress=False)
+        gram.warn_of_errors(self.net, [*map(_numbered, sides)], self.dtype, self.tangent)
 
 
 def _numbered(rows: Batch) -> Inputs:

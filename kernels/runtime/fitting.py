@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from widelimit.kernels.compiler import conditioning
 from widelimit.kernels.compiler.graph import Graph, Node
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.pieces import is_scale_free
+from widelimit.kernels.recursion import conditioning
+from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.runtime import memory, probe
-from widelimit.kernels.runtime.evaluation import Inputs, Job, inputs_in_a_pass
+from widelimit.kernels.runtime.evaluation import Job, inputs_in_a_pass
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.runtime.variances import Variances
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import slices
@@ -32,6 +33,7 @@ def fitted_plan(
     *,
     tangent: bool,
     progress: bool,
+    standard_width: NominalWidth | None = None,
     diagonal: bool = False,
     wide: bool = False,
 ) -> Plan:
@@ -39,15 +41,21 @@ def fitted_plan(
 
     With `diagonal`, only each input against itself is wanted. With `wide`, it runs in float64.
     """
-    plan = Plan(graph, _DOUBLE if wide else dtype, tangent=tangent, result_dtype=dtype)
+    plan = Plan(
+        graph,
+        _DOUBLE if wide else dtype,
+        tangent=tangent,
+        standard_width=standard_width,
+        result_dtype=dtype,
+    )
     memory.require_room(plan, devices.for_backend(backend))
-    if not any(isinstance(node.layer, nn.Activation) for node in graph.nodes):
+    if not any(node.functions for node in graph.nodes):
         return plan
     plan, ranges = _with_ranges(plan, sides, backend, progress)
-    bound = conditioning.bound(plan, ranges)
+    bound = plan.bound(ranges)
     if plan.dtype != _DOUBLE and not _is_within_promise(plan, bound):
         plan = plan.changed(dtype=_DOUBLE)
-        bound = conditioning.bound(plan, ranges)
+        bound = plan.bound(ranges)
     doubtful = not _is_within_promise(plan, bound)
     if doubtful or bound.reaches_steep or bound.kernel > _PINNED_FROM[plan.dtype.itemsize]:
         plan = plan.changed(pinned=True)
@@ -63,11 +71,9 @@ def _with_ranges(
     """The plan with every step in place, and the ranges of all maps that depend on the scale."""
     plan = _surveyed(plan, sides, backend, progress)
     stored = {
-        node: node.layer.function
+        node: node.functions[0]
         for node in plan.graph.nodes
-        if isinstance(node.layer, nn.Activation)
-        and node not in plan.ranges
-        and not is_scale_free(node.layer.function)
+        if node.functions and node not in plan.ranges and not is_scale_free(node.functions[0])
     }
     if not stored:
         return plan, dict(plan.ranges)
@@ -96,7 +102,7 @@ def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool)
                 for node, seen in variances.ranges.items():
                     found[node] = found.get(node, seen) | seen
                 bar.advance(1)
-        if plan.dtype != _DOUBLE and _is_too_steep(plan, conditioning.bound(plan, found)):
+        if plan.dtype != _DOUBLE and _is_too_steep(plan, plan.bound(found)):
             return plan.changed(ranges=found, dtype=_DOUBLE)  # spares fitting the maps twice
         return plan.changed(ranges=found)
 
@@ -119,7 +125,7 @@ def _at_the_largest(
     for side in sides:
         largest = probe.extreme_inputs(side.x)[0]
         inputs = side.part(slice(largest, largest + 1))
-        if plan.crosses_pixels and in_head:
+        if plan.graph.crosses_pixels and in_head:
             variances, _ = Job(plan, backend).variances(inputs)
         else:
             variances = Variances(plan, *inputs, devices.for_backend(backend))
@@ -152,7 +158,9 @@ def _warn_if_off(plan: Plan, sides: Sequence[Inputs], found: probe.Finding) -> N
         return
     # A tile's inputs are numbered on from those before it.
     is_tile = max(side.numbers[0] for side in sides) > 0
-    place = "" if is_tile else f", such as [{found.row}, {found.column}],"
+    place = (
+        "" if is_tile or plan.graph.output_pixels else f", such as [{found.row}, {found.column}],"
+    )
     size = (
         f"some entries{place} may be off by {min(found.error, 2):.0e} of the diagonal, where "
         f"{promise:.0e} is promised"

@@ -2,23 +2,28 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.compiler.graph import Graph, NotOnPlanes
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.network import Network, require_numbers
+from widelimit.kernels.model.inputs import by_shape, is_ragged
+from widelimit.kernels.model.network import Network
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.parameterization import NominalWidth
+from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.runtime import equal_inputs, invariants, memory, workload
-from widelimit.kernels.runtime.evaluation import Inputs, Job
+from widelimit.kernels.runtime.dense_gram import SLOWER_THAN_PLANES, DenseJob
+from widelimit.kernels.runtime.evaluation import Job
 from widelimit.kernels.runtime.fitting import fitted_plan
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices, hardware
-from widelimit.kernels.support.arrays import Array, pieces, slices
-from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.errors import AccuracyWarning
 from widelimit.kernels.support.progress import Progress, Report
 
 BYTES_IN_A_BLOCK = 2**27  # of terms; two blocks are held at a time
@@ -40,7 +45,6 @@ def _wider_near_denormals(compute: Callable[..., Array]) -> Callable[..., Array]
     return retried
 
 
-@_wider_near_denormals
 def between(
     net: Network,
     sides: list[Inputs],
@@ -51,46 +55,96 @@ def between(
     *,
     tangent: bool,
     progress: bool,
-    wide: bool = False,
+    standard_width: NominalWidth | None = None,
 ) -> Array:
     """The kernel of one side with itself, or of two, as an array of the module `home`."""
+    kind: dict[str, Any] = {"tangent": tangent, "standard_width": standard_width}
+    graph = graph_on_planes(net, sides)
+    if graph is None:
+        job = DenseJob(net, sides, backend, real, **kind)
+        return job.matrix(home, progress=progress, report=report)
+    stacked = [*map(_stacked, sides)]
+    return _on_planes(graph, stacked, home, backend, real, report, progress=progress, **kind)
+
+
+def graph_on_planes(net: Network, sides: list[Inputs]) -> Graph | None:
+    """The graph of inputs of one shape, or None if the job needs the dense executor."""
+    shapes = {shape for side in sides for shape in _shapes(side.x)}
+    return _graph(net, shapes.pop()) if len(shapes) == 1 else None
+
+
+def _graph(net: Network, shape: tuple[int, ...]) -> Graph | None:
+    try:
+        return Graph(net, shape)
+    except NotOnPlanes:
+        return None
+
+
+def _shapes(x: Array) -> list[tuple[int, ...]]:
+    return [one.shape for one in x] if is_ragged(x) else [x.shape[1:]]
+
+
+def _stacked(side: Inputs) -> Inputs:
+    """A tile of a ragged list may have just one shape."""
+    ((_, x),) = by_shape(side.x) if is_ragged(side.x) else [(None, side.x)]
+    return Inputs(x, side.numbers)
+
+
+@_wider_near_denormals
+def _on_planes(
+    graph: Graph,
+    sides: list[Inputs],
+    home: Any,
+    backend: str,
+    real: np.dtype,
+    report: Report | None,
+    *,
+    tangent: bool,
+    **options: Any,
+) -> Array:
     xp = devices.for_backend(backend)
     first, second, symmetric = sides[0], sides[-1], len(sides) == 1
     height, width = len(first.x), len(second.x)
     pairs = height * (height + 1) // 2 if symmetric else height * width
     arrays = [side.x for side in sides]
-    memory.require_result(arrays, real, home)
-    graph = Graph(net, first.x.shape[1:], crop=True)
+    size = math.prod(graph.output_pixels)  # rows for each input
+    memory.require_result(arrays, real, home, size)
     workload.require_end(graph, pairs)
-    plan = fitted_plan(graph, sides, real, backend, tangent=tangent, progress=progress, wide=wide)
+    plan = fitted_plan(graph, sides, real, backend, tangent=tangent, **options)
     if plan.pinned:
-        sides = equal_inputs.with_duplicates_joined(graph, sides)
+        sides = equal_inputs.with_duplicates_joined(graph.recursion, sides)
         first, second = sides[0], sides[-1]
     # Most tiles of a large kernel have nothing to pin, and pins nearly double their time.
     if plan.pinned and not np.isin(first.numbers, second.numbers).any():
         plan = plan.for_distinct_inputs()
     job = Job(plan, backend)
     block = memory.fit_kernel(job, arrays, block_size(plan, xp), home)
-    kernel: Array = home.empty((height, width), real)
-    tolerance = activation_maps.promise(real, tangent=tangent) * len(
-        graph.nodes
-    )  # the layers' errors add
+    kernel: Array = home.empty((height * size, width * size), real)
+    # The layers' errors add.
+    tolerance = activation_maps.promise(real, tangent=tangent) * len(graph.nodes)
 
-    with Progress(
-        "kernel", pairs * job.runner.route.part_count, show=progress, report=report
-    ) as bar:
+    def part(rows: slice, columns: slice) -> Array:
+        return kernel[
+            rows.start * size : rows.stop * size, columns.start * size : columns.stop * size
+        ]
+
+    tasks = pairs * job.runner.route.part_count
+    with Progress("kernel", tasks, show=options["progress"], report=report) as bar:
         for rows in slices(0, height, block):
             left = job.prepare(first.part(rows), bar)
             for columns in slices(rows.start if symmetric else 0, width, block):
-                same, tile = symmetric and rows == columns, kernel[rows, columns]
+                same = symmetric and rows == columns
                 right = left if same else job.prepare(second.part(columns), bar)
+                tile = part(rows, columns)
                 job.fill(tile, left, right, bar)
                 if symmetric:
-                    _mirror(tile, kernel[columns, rows], job.matrix_tile, same=same)
+                    _mirror(tile, part(columns, rows), job.matrix_tile, same=same)
                 if job.knows_variances:
-                    invariants.check_entries(tile, left.variances, right.variances, tolerance)
+                    invariants.check_entries(
+                        tile, left.variances.ravel(), right.variances.ravel(), tolerance
+                    )
                 if job.knows_variances and same:
-                    invariants.check_diagonal(tile.diagonal(), left.variances, tolerance)
+                    invariants.check_diagonal(tile.diagonal(), left.variances.ravel(), tolerance)
                 del right
             del left  # before the next is made
     if symmetric and not job.knows_variances:
@@ -107,12 +161,18 @@ def block_size(plan: Plan, xp: Any) -> int:
     return min(wanted, LARGEST_BLOCK * math.isqrt(shares))
 
 
+def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool) -> Array:
+    """The diagonal of the side's NNGP kernel with itself, on the host."""
+    graph = graph_on_planes(net, [side])
+    if graph is None:
+        return DenseJob(net, [side], backend, real, tangent=False).diagonal(progress=progress)
+    return _diagonal_on_planes(graph, _stacked(side), backend, real, progress=progress)
+
+
 @_wider_near_denormals
-def diagonal(
-    net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool, wide: bool = False
+def _diagonal_on_planes(
+    graph: Graph, side: Inputs, backend: str, real: np.dtype, *, progress: bool, wide: bool = False
 ) -> Array:
-    """The NNGP kernel of each input with itself, on the host."""
-    graph = Graph(net, side.x.shape[1:], crop=True)
     workload.require_end(graph, len(side.x))
     plan = fitted_plan(
         graph, [side], real, backend, tangent=False, progress=progress, diagonal=True, wide=wide
@@ -122,42 +182,55 @@ def diagonal(
     parts = [side.part(rows) for rows in slices(0, len(side.x), job.part_size)]
     with Progress("variances", len(parts), show=progress) as bar:
         for variances, _ in hardware.in_parallel(job.variances, parts, job.sharers):
-            found.append(devices.on_host(variances.output))
+            found.append(devices.on_host(variances.output).ravel())
             bar.advance(1)
     return np.concatenate(found)
 
 
-def sides_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:
-    return numbered(arrays_of(net, x1, x2))
+def output_pixels(net: Network, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of the network's output, for an input of shape (*pixels, channels). Each is a row."""
+    recursion = Recursion(net)
+    return pixel_shapes(recursion, shape[:-1])[recursion.program.output]
 
 
-def arrays_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Array]:
-    """One set of inputs if the kernel is symmetric, and otherwise two."""
-    first = as_inputs(x1, "x1", net)
-    require_numbers(net)
-    second = first if x2 is None else as_inputs(x2, "x2", net)
-    if first.shape[1:] != second.shape[1:]:
-        raise InputError(
-            f"x1 has shape {first.shape} and x2 has shape {second.shape}; they must agree after "
-            "the first axis"
-        )
-    return [first] if first is second or _equal(first, second) else [first, second]
-
-
-def numbered(arrays: list[Array]) -> list[Inputs]:
-    """The first set counts up from 0, and the second down from -1."""
-    memory.require_numbering(sum(map(len, arrays)))
-    first, *others = arrays
-    sides = [Inputs(first, np.arange(len(first)))]
-    return sides + [Inputs(x, np.arange(-1, -1 - len(x), -1)) for x in others]
-
-
-def _equal(first: Array, second: Array) -> bool:
-    xp = devices.of(first, second)
-    return len(first) == len(second) and all(
-        (xp.asarray(first[piece]) == xp.asarray(second[piece])).all()
-        for piece in pieces(first.shape, 2**16 * devices.shares(xp))
+def work(net: Network, shape: tuple[int, ...]) -> float:
+    """Roughly the cost of one pair of inputs of this shape, in values that a layer writes."""
+    graph = _graph(net, shape)
+    if graph is None:
+        recursion = Recursion(net)
+        shapes = pixel_shapes(recursion, shape[:-1])
+        sizes = (math.prod(shapes[each.values[0]]) ** 2 for each in recursion.equations)
+        return float(SLOWER_THAN_PLANES * sum(sizes))
+    workload.require_end(graph, 1)
+    power = 2 if graph.crosses_pixels else 1
+    return float(
+        sum(math.prod(node.shape) ** power for node in graph.nodes) + math.prod(shape) / 32
     )
+
+
+def working_bytes(net: Network, side: Inputs, backend: str, real: np.dtype, tangent: bool) -> int:
+    """The host's memory, beside the result, for a block of these inputs against as many."""
+    if backend == "cupy":
+        return 0
+    graph = graph_on_planes(net, [side])
+    if graph is None:
+        job = DenseJob(net, [side], backend, real, tangent=tangent)
+        return devices.threads(np) * job.bytes_in_a_thread
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the job will warn
+        plan = fitted_plan(graph, [_stacked(side)], real, backend, tangent=tangent, progress=False)
+    return memory.working_bytes(Job(plan, backend), [len(side.x)] * 2, block_size(plan, np))
+
+
+def warn_of_errors(net: Network, sides: list[Inputs], real: np.dtype, tangent: bool) -> None:
+    """Give the warnings of accuracy that the job would, without doing it."""
+    graph = graph_on_planes(net, sides)
+    with hardware.using(None):
+        if graph is None:
+            DenseJob(net, sides, "numpy", real, tangent=tangent).warn_of_errors()
+        else:
+            fitted_plan(
+                graph, [*map(_stacked, sides)], real, "numba", tangent=tangent, progress=False
+            )
 
 
 def _mirror(upper: Array, lower: Array, tile: int, *, same: bool) -> None:

@@ -8,7 +8,7 @@ import sympy as sp
 from widelimit.kernels.model.functions.intervals import largest_size
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import AccuracyWarning
+from widelimit.kernels.support.errors import AccuracyWarning, InputError
 
 _BOUND_SLACK = 1e-4
 _MOST_ENTRIES = 2**16  # of a block that is checked whole; of a larger one, evenly spread rows are
@@ -19,6 +19,14 @@ def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
     size = largest_size(function)
     if size < np.inf and (largest := float(variances.max())) > size * size * (1 + _BOUND_SLACK):
         _warn(f"{label} gave a variance of {largest:.6g}, though its size is at most {size:.6g}")
+
+
+def require_finite(block: Array) -> None:
+    if not devices.of(block).isfinite(block).all():
+        raise InputError(
+            f"the kernel is too large for {block.dtype}. Bring the inputs, variances and "
+            "projection weights nearer to 1"
+        )
 
 
 def check_diagonal(diagonal: Array, variances: Array | None, tolerance: float) -> None:

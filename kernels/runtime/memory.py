@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from widelimit.kernels.backends.numpy import BYTES_IN_A_VIEW, TEMPORARIES
-from widelimit.kernels.compiler.plan import Plan, row_length
+from widelimit.kernels.compiler.plan import Plan, row_length, term_length
 from widelimit.kernels.compiler.stages import PACKED_PARTS
 from widelimit.kernels.runtime.evaluation import Job
 from widelimit.kernels.support import devices, hardware
@@ -25,14 +25,18 @@ _BYTES_IN_AN_OWN_SLOT = 40  # the pixels' numbers, which variances.py keeps for 
 _BYTES_IN_A_PAIR = 64  # its place in a tile, and the sorting of those
 _SPARE = 8  # one part in this many is added for small arrays and Python's objects
 _FEWEST_IN_A_BLOCK = 16  # with less, most of the time would go to making terms again
+_IN_SLICES = "Use float32, smaller inputs, or slices of x1 against x2 one at a time"
 
 
-def require_numbering(count: int) -> None:
-    _require(np, 8 * count, f"numbering {count:,} inputs", "Use fewer inputs")
+def require_result(sides: Sequence[Array], dtype: np.dtype, home: Any, rows: int = 1) -> None:
+    """For a kernel with so many `rows` for each input."""
+    _require(home, _result_bytes(sides, dtype, rows), *_described(sides, rows))
 
 
-def require_result(sides: Sequence[Array], dtype: np.dtype, home: Any) -> None:
-    _require(home, _result_bytes(sides, dtype), *_described(sides))
+def require_matrix(height: int, width: int, dtype: np.dtype, home: Any) -> None:
+    _require(
+        home, height * width * dtype.itemsize, f"the {height:,} x {width:,} kernel", _IN_SLICES
+    )
 
 
 def require_room(plan: Plan, xp: Any) -> None:
@@ -49,10 +53,11 @@ def require_room(plan: Plan, xp: Any) -> None:
 
 def fit_kernel(job: Job, sides: Sequence[Array], block: int, home: Any) -> int:
     """The largest block, up to `block`, with which the job fits. It may lose threads too."""
-    result = _result_bytes(sides, job.plan.result_dtype) if home is job.xp else 0
+    rows = job.rows_in_an_input
+    result = _result_bytes(sides, job.plan.result_dtype, rows) if home is job.xp else 0
     counts = [*map(len, sides)]
     return _fit(
-        job, lambda size: result + working_bytes(job, counts, size), block, _described(sides)
+        job, lambda size: result + working_bytes(job, counts, size), block, _described(sides, rows)
     )
 
 
@@ -104,16 +109,13 @@ def _require(xp: Any, size: int, what: str, alternatives: str) -> None:
         devices.require_memory(xp, size, what, alternatives)
 
 
-def _described(sides: Sequence[Array]) -> tuple[str, str]:
-    first, second = sides[0], sides[-1]
-    return (
-        f"the {len(first):,} x {len(second):,} kernel of inputs of shape {first.shape[1:]}",
-        "Use float32, smaller inputs, or slices of x1 against x2 one at a time",
-    )
+def _described(sides: Sequence[Array], rows: int) -> tuple[str, str]:
+    height, width = len(sides[0]) * rows, len(sides[-1]) * rows
+    return f"the {height:,} x {width:,} kernel of inputs of shape {sides[0].shape[1:]}", _IN_SLICES
 
 
-def _result_bytes(sides: Sequence[Array], dtype: np.dtype) -> int:
-    return len(sides[0]) * len(sides[-1]) * dtype.itemsize
+def _result_bytes(sides: Sequence[Array], dtype: np.dtype, rows: int) -> int:
+    return len(sides[0]) * len(sides[-1]) * rows**2 * dtype.itemsize
 
 
 def _own_plane_bytes(plan: Plan) -> int:
@@ -147,10 +149,11 @@ def _pass_bytes(plan: Plan, count: int) -> int:
     terms = [0] * 2
     for node, steps in plan.steps.items():
         slots = max(plan.slots[node.level], math.prod(node.shape) + 1) if node.shape else 1
-        terms.append(slots * sum(step.terms for step in steps))
+        terms.append(slots * sum(step.terms for _, step, _ in steps))
     *_, second, most = sorted(terms)
     arrays = (plan.registers + TEMPORARIES) * max(plan.slots, default=1)
-    each = 8 * (2 * values + 3 * most + second + arrays) + row_bytes(plan)
+    moments = sum(term_length(node) for node in plan.graph.variances_at)
+    each = 8 * (2 * values + moments + 3 * most + second + arrays) + row_bytes(plan)
     return count * each + BYTES_IN_A_VIEW * plan.longest_sum
 
 
@@ -181,5 +184,9 @@ def _filling_bytes(job: Job, height: int, width: int) -> int:
     threads, rows, columns = at_once(job.body_tile(max(height, width)), runner.route.part_count)
     pairs = rows * columns
     in_a_task = runner.body_bytes(rows + columns, pairs) + pairs * (_BYTES_IN_A_PAIR + 24 * results)
+    if plan.graph.output_pixels:  # finished tiles wait their turn, and one is put in order
+        entries = job.rows_in_an_input**2
+        waiting = (2 * threads + 1) * results * runner.route.kept + 4 * entries
+        return threads * in_a_task + pairs * waiting * plan.dtype.itemsize + 16 * entries
     readout = 8 * results * height * width
     return readout + _BYTES_IN_A_PAIR * pairs + max(head, threads * in_a_task)

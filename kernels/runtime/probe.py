@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit.kernels.compiler.plan import Plan
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.runtime import equal_inputs
-from widelimit.kernels.runtime.evaluation import Inputs, Job
+from widelimit.kernels.runtime.evaluation import Job
+from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.errors import InputError
@@ -23,7 +23,7 @@ from widelimit.kernels.support.formulas.lowering import SATURATION
 from widelimit.kernels.support.progress import Progress
 
 _EPS = float(np.finfo(float).eps)
-_JITTER = 2 * _EPS  # on a covariance, at each activation
+JITTER = 2 * _EPS  # on a covariance, at each activation
 _PARALLEL = 8 * _EPS  # an angle that comes of rounding the inputs themselves
 _UNSEEN = math.sqrt(2 * SATURATION * _EPS)  # an angle that is taken as 0
 _CANDIDATES, _PAIRS = 64, 2
@@ -38,11 +38,11 @@ class Finding(NamedTuple):
 
 def worst_entry(plan: Plan, sides: Sequence[Inputs], backend: str, *, diagonal: bool) -> Finding:
     """Of the kernel between the first side and the last, or of its diagonal alone."""
-    sides = equal_inputs.with_duplicates_joined(plan.graph, sides)
+    sides = equal_inputs.with_duplicates_joined(plan.graph.recursion, sides)
     first, last = sides[0], sides[-1]
     rows = extreme_inputs(first.x)
     columns = list(rows) if last is first else extreme_inputs(last.x)
-    jitter = _JITTER
+    jitter = JITTER
     if not diagonal:
         for angle, row, column in _closest(plan, first, last, devices.for_backend(backend)):
             rows.append(row)
@@ -77,18 +77,22 @@ def extreme_inputs(x: Array) -> list[int]:
 
 
 def _changes(plan: Plan, jitter: float, inputs: Inputs, backend: str) -> Array:
-    usual = _kernel(plan, inputs, backend)
+    """For each pair of inputs, the most that an entry moves, relative to the diagonal."""
+    usual, count = _kernel(plan, inputs, backend), len(inputs.x)
     try:
         disturbed = _kernel(plan.changed(jitter=jitter), inputs, backend)
     except InputError:  # the disturbance took it out of range
-        return np.ones_like(usual)
+        return np.ones((count, count))
     sd = np.sqrt(np.abs(np.diag(usual)))
     with np.errstate(all="ignore"):
-        return np.where(disturbed == usual, 0, np.abs(disturbed - usual) / sd / sd[:, None])
+        changes = np.where(disturbed == usual, 0, np.abs(disturbed - usual) / sd / sd[:, None])
+    size = len(usual) // count
+    return np.asarray(changes.reshape(count, size, count, size).max(axis=(1, 3)))
 
 
 def _kernel(plan: Plan, inputs: Inputs, backend: str) -> Array:
-    job, kernel = Job(plan, backend), np.zeros((len(inputs.x),) * 2)
+    job = Job(plan, backend)
+    kernel = np.zeros((len(inputs.x) * job.rows_in_an_input,) * 2)
     with Progress("kernel", 1, show=False) as bar:
         terms = job.prepare(inputs, bar)
         job.fill(kernel, terms, terms, bar)
@@ -97,8 +101,8 @@ def _kernel(plan: Plan, inputs: Inputs, backend: str) -> Array:
 
 def _closest(plan: Plan, first: Inputs, last: Inputs, xp: Any) -> list[tuple[float, int, int]]:
     """A few pairs of different inputs, with their angle: the least that is not 0, and the least."""
-    affine = next((n.layer for n in plan.graph.nodes if isinstance(n.layer, nn.WithWeights)), None)
-    bias = math.sqrt(affine.bias_var / affine.weight_var) if affine and affine.weight_var else 0
+    weights = next((node.weights for node in plan.graph.nodes if node.weights), None)
+    bias = math.sqrt(weights.bias_var / weights.weight_var) if weights and weights.weight_var else 0
 
     def directions(x: Array) -> Any:
         """Unit vectors, at the angles that the first layer's outputs have."""

@@ -8,7 +8,6 @@ import math
 from widelimit.kernels.backends.runner import Runner
 from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.compiler.stages import Stage
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support.errors import InputError, by
 from widelimit.kernels.support.hardware import MAX_WORK
 
@@ -28,10 +27,10 @@ def require_end(graph: Graph, pairs: int) -> None:
     work, levels = math.prod(graph.input_shape) // 32 + len(graph.head), 1
     if graph.body:
         last = graph.body[-1]
-        # Before a local layer, only a pixel with itself counts.
-        local = (node.level for node in graph.body if isinstance(node.layer, nn.Local))
+        # Before weights that are not shared, only a pixel with itself counts.
+        local = (node.level for node in graph.body if not all(w.shared for w in node.windows))
         levels += last.level - max(local, default=0)
-        if isinstance(last.layer, nn.GlobalAvgPool | nn.Project):
+        if graph.crosses_pixels:
             pixels = math.prod(last.shape)
             work += levels * pixels**2
             # An axis's strands are made again for each offset of the axes before it.

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 
 import widelimit as wl
+from widelimit.kernels.runtime import dense_gram
 
 from helpers import assert_close
 
-CASES = json.loads((Path(__file__).parents[1] / "reference/kernels.json").read_text())
+CASES, ARCHITECTURES = (
+    json.loads((Path(__file__).parents[1] / f"reference/{name}.json").read_text())
+    for name in ("kernels", "architectures")
+)
 BY_SERIES = ("silu", "sigmoid", "softplus", "tanh")
 
 
@@ -21,3 +25,21 @@ def test_reference_cases(case, backend):
     single = wl.nngp(net, x, backend=backend, dtype="float32")
     assert single.dtype == np.float32
     assert_close(single, case["nngp"], 1e-5)
+
+
+@pytest.mark.parametrize("case", ARCHITECTURES, ids=lambda case: case["name"])
+def test_reference_architectures(case, backend):
+    net, x = wl.Network.from_dict(case["model"]), [np.array(one) for one in case["x"]]
+    standard = {"parameterization": "standard", "width": case["width"]} if "width" in case else {}
+    assert_close(wl.nngp(net, x, backend=backend), case["nngp"], 1e-10)
+    assert_close(wl.ntk(net, x, backend=backend, **standard), case["ntk"], 1e-6)
+    assert_close(wl.nngp(net, x, backend=backend, dtype="float32"), case["nngp"], 1e-5)
+
+
+@pytest.mark.parametrize("case", CASES + ARCHITECTURES, ids=lambda case: case["name"])
+def test_the_dense_executor_gives_the_reference_values(case):
+    net, x = wl.Network.from_dict(case["model"]), [np.array(one) for one in case["x"]]
+    exact = not any(name in json.dumps(case["model"]) for name in BY_SERIES)
+    assert_close(dense_gram.kernel(net, x), case["nngp"], 1e-10 if exact else 1e-8)
+    tangent = dense_gram.kernel(net, x, tangent=True, standard_width=case.get("width"))
+    assert_close(tangent, case["ntk"], 1e-6)

@@ -1,5 +1,5 @@
 // The loops of the CUDA kernels. Like loops.py, they move data and hold no formula.
-// cuda_program.py puts `real` and the constants in capitals before them, and the steps after.
+// program.py puts `real` and the constants in capitals before them, and the steps after.
 
 typedef long long wide;
 #define INLINE __device__ __forceinline__
@@ -130,20 +130,21 @@ INLINE void reduce(double (&sums)[RESULTS * GROUP]) {
 }
 
 // One stage. A block takes a group of pairs through every layer, for every `chunks`-th plane.
-// A row of `program` is (kind, level, first term, first constant, buffers...). The last row has no
-// steps, and names the buffers of the results. They are added to `outlet` if it has a length, and
-// otherwise summed into `totals`, of shape (chunks, results, pairs).
+// A row of `program` is (kind, level, first term, first constant, inlet, buffers...). The last row
+// has no steps, and names the buffers of the results. They are added to `kept` from `outlet` on, or
+// if that is negative, summed into `totals`, of shape (chunks, results, pairs). `earlier` is `kept`
+// too, for reading what other stages put there.
 extern "C" __global__ void __launch_bounds__(256) body(
     const wide* __restrict__ program, wide rows, wide columns, const real* __restrict__ constants,
     const int* __restrict__ shapes, const int* __restrict__ table, wide planes, wide levels,
     const int* __restrict__ data, const real* __restrict__ left, const real* __restrict__ right,
     wide row_length, const wide* __restrict__ pairs, wide pair_count, wide chunks,
-    Pack* workspace, wide buffers, wide slots, const Pack* __restrict__ inlet, wide inlet_length,
-    Pack* outlet, wide outlet_length, double* totals
+    Pack* workspace, wide buffers, wide slots, const Pack* __restrict__ earlier,
+    Pack* kept, wide kept_length, wide outlet, double* totals
 ) {
     Pass pass;
     pass.planes = IN_SHARED ? shared : workspace + blockIdx.x * buffers * slots;
-    pass.slots = slots, pass.inlet_length = inlet_length;
+    pass.slots = slots, pass.inlet_length = kept_length;
     const wide groups = (pair_count + GROUP - 1) / GROUP;
     for (wide item = blockIdx.x; item < groups * chunks; item += gridDim.x) {
         const wide group = item / chunks, chunk = item % chunks;
@@ -152,7 +153,6 @@ extern "C" __global__ void __launch_bounds__(256) body(
             const wide number = group * GROUP + pair < pair_count ? group * GROUP + pair : pair_count - 1;
             first[pair] = pairs[number], second[pair] = pairs[pair_count + number];
         }
-        pass.inlet = inlet + group * RESULTS * inlet_length;
 
         double sums[RESULTS * GROUP] = {};
         for (wide plane = chunk; plane < planes; plane += chunks) {
@@ -166,17 +166,18 @@ extern "C" __global__ void __launch_bounds__(256) body(
                     pass.left[pair] = Terms{left + first[pair] * row_length + row[2] + 1, pixels + 1};
                     pass.right[pair] = Terms{right + second[pair] * row_length + row[2] + 1, pixels + 1};
                 }
-                pass.constants = constants + row[3], pass.buffers = row + 4;
+                pass.constants = constants + row[3], pass.buffers = row + 5;
+                pass.inlet = earlier + group * RESULTS * kept_length + row[4];
                 run_level(row[0], level, pass);
                 __syncthreads();
             }
 
             const Level last(strands, levels, levels - 1, shapes, data);
-            pass.buffers = row + 4;
+            pass.buffers = row + 5;
             FOR_EACH(result, RESULTS) {
                 const Pack* k = pass.buffer(result);
-                if (outlet_length) {
-                    pool(last, k, outlet + (group * RESULTS + result) * outlet_length);
+                if (outlet >= 0) {
+                    pool(last, k, kept + (group * RESULTS + result) * kept_length + outlet);
                 } else for (int slot = threadIdx.x; slot < last.count; slot += blockDim.x) {
                     const Pack value = k[slot];
                     FOR_EACH(pair, GROUP) sums[result * GROUP + pair] += value.of[pair];
@@ -185,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(256) body(
             __syncthreads();
         }
 
-        if (outlet_length) continue;
+        if (outlet >= 0) continue;
         reduce(sums);
         if (threadIdx.x == 0) FOR_EACH(result, RESULTS) FOR_EACH(pair, GROUP) {
             const wide number = group * GROUP + pair;

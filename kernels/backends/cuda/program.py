@@ -43,6 +43,7 @@ class Program:
         self._numbers = {group[0].step.formula: number for group, number in self._steps.calls}
         self._levels: dict[str, int] = {}
         self._layers: dict[str, int] = {}
+        self._kept_starts = route.kept_starts()
         self.bodies = [self._body(stage.steps) for stage in route.stages]
         self.head = self._head()
 
@@ -74,7 +75,7 @@ class Program:
     def _head(self) -> Table:
         rows: list[tuple[int, ...]] = []
         values: list[float] = []
-        for _, own in itertools.groupby(self._plan.head, lambda placed: placed.node):
+        for _, own in itertools.groupby(self._plan.head, lambda placed: placed.node.number):
             group = list(own)
             lines = [
                 f"k[{step.target}] = step{self._numbers[step.formula]}(k[{step.source}], "
@@ -92,8 +93,8 @@ class Program:
         values: list[float] = []
         holder: dict[int, int] = {}  # which buffer has each register
         most = 0
-        for level, own in itertools.groupby(steps, lambda placed: placed.node.level):
-            group = list(own)
+        for group in _passes(steps):
+            node = group[0].node
             code, read, written = self._level(group)
             # A thread writes its slot while others still read it through their windows.
             free = (number for number in itertools.count() if number not in holder.values())
@@ -101,11 +102,12 @@ class Program:
             first_term = next((span.start for _, step, span in group if step.terms), 0)
             kind = self._levels.setdefault(code, len(self._levels))
             buffers = (*(holder[register] for register in read), *fresh.values())
-            rows.append((kind, level, first_term, len(values), *buffers))
+            inlet = 0 if node.inlet is None else self._kept_starts[node.inlet]
+            rows.append((kind, node.level, first_term, len(values), inlet, *buffers))
             values += (value for placed in group for value in placed.step.values)
             holder |= fresh
             most = max(most, *(number + 1 for number in holder.values()))
-        rows.append((0, 0, 0, 0, *(holder[result] for result in self._plan.results)))
+        rows.append((0, 0, 0, 0, 0, *(holder[result] for result in self._plan.results)))
         return self._table(rows, values, most)
 
     def _level(self, group: Sequence[Placed]) -> tuple[str, list[int], list[int]]:
@@ -126,12 +128,16 @@ class Program:
                 loads.append(f"{load}{buffer(register)}[slot.place];")
             return f"k[{register}].of[pair]"
 
-        for (node, _, _), (step, term, first) in zip(group, _offsets(group), strict=True):
-            has = step.formula.expressions.has
+        for number, (step, term, first) in enumerate(_offsets(group)):
+            node, has = group[number].node, step.formula.expressions.has
             if node.windows:
-                name, kept = f"window{step.source}", f"pass.kept({step.source - KERNEL})"
-                plane = buffer(step.source) if node.level else kept
-                loads += _window(name, plane, node.windows, step, first)
+                name = f"window{number}"
+                if node.inlet is None:
+                    plane = buffer(step.source)
+                else:
+                    plane = f"pass.kept({(step.source - KERNEL) % 2})"
+                summand = cuda_source.summand(step.formula, "value.of[pair]", term, first)
+                loads += _window(name, plane, node.windows, summand)
                 source = f"{name}.of[pair]"
             else:
                 source = operand(step.source, needed=has(k12))
@@ -165,6 +171,20 @@ class Program:
         return Table(table, np.array(values, self._plan.dtype), buffers)
 
 
+def _passes(steps: Sequence[Placed]) -> list[list[Placed]]:
+    """Nodes in a row share a pass if they are at one level, and their terms lie together."""
+    passes: list[list[Placed]] = []
+    for _, own in itertools.groupby(steps, lambda placed: placed.node.number):
+        group = list(own)
+        if passes and passes[-1][0].node.level == group[0].node.level:
+            before, after = ([p.span for p in each if p.step.terms] for each in (passes[-1], group))
+            if not before or not after or before[-1].stop == after[0].start:
+                passes[-1] += group
+                continue
+        passes.append(group)
+    return passes
+
+
 def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
     """Each step, with its first term and first constant counted from the group's."""
     terms = values = 0
@@ -173,15 +193,15 @@ def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
         terms, values = terms + step.terms, values + len(step.values)
 
 
-def _window(name: str, plane: str, windows: Sequence[Window], step: Step, first: int) -> list[str]:
+def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> list[str]:
     """Loops over the filter's axes. The rules are linear, so zero padding adds nothing."""
     last = len(windows) - 1
-    term = cuda_source.summand(step.formula, "value.of[pair]", first)
     strides = (math.prod(w.positions for w in windows[axis + 1 :]) for axis in range(last + 1))
     beta = " + ".join(f"{stride} * position{axis}" for axis, stride in enumerate(strides))
-    lines = [
-        f"if (at{last} < 0) continue;",
-        *[f"const int beta = {beta};"] * ("beta" in term),
+    lines = [f"if (at{last} < 0) continue;"]
+    if "beta" in term:
+        lines.append(f"const int beta = {beta};")
+    lines += [
         f"const Pack value = {plane}[at{last}];",
         f"FOR_EACH(pair, GROUP) {name}.of[pair] += {term};",
     ]

@@ -23,7 +23,7 @@ _SHARE = 4  # pooled covariances, and planes in global memory, may each take 1 /
 
 
 def _route(plan: Plan) -> Route:
-    return Route(plan, staged=True, batch=_PLANES_IN_A_PART)
+    return Route(plan, batch=_PLANES_IN_A_PART)
 
 
 def listing(plan: Plan) -> runner.Listing:
@@ -34,6 +34,7 @@ class Runner(runner.Runner):
     def __init__(self, plan: Plan) -> None:
         self._xp = xp = devices.for_backend("cupy")
         self.route, self._results = _route(plan), len(plan.results)
+        self._keeps_pixels = bool(plan.graph.output_pixels)
         self._program = program = Program(plan, self.route)
         self._device = xp.cuda.Device().attributes
         self._most_threads = min(_MOST_THREADS, self._device["MaxThreadsPerBlock"])
@@ -45,7 +46,7 @@ class Runner(runner.Runner):
         self._in_shared = True  # whichever unit is compiled first also serves for the head
 
         self._room = devices.free_memory(xp) // _SHARE
-        kept = sum(stage.kept for stage in self.route.stages) * self._results * plan.dtype.itemsize
+        kept = self.route.kept * self._results * plan.dtype.itemsize
         pairs = min(_WORK_IN_A_LAUNCH // (self.route.work or 1), self._room // (kept or 1))
         self.tile = max(min(math.isqrt(pairs), _LARGEST_TILE), 1)
 
@@ -69,7 +70,8 @@ class Runner(runner.Runner):
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Any:
         xp, program, count = self._xp, self._program, pairs.shape[1]
         left, right, pairs = map(xp.ascontiguousarray, (left, right, pairs.astype(np.int64)))
-        groups, inlet = -(-count // program.group), xp.empty((0, 0, 0, 0), left.dtype)
+        groups, starts = -(-count // program.group), self.route.kept_starts()
+        kept = xp.zeros((groups, self._results, starts[-1], program.group), left.dtype)
         enough = _BLOCKS_ON_A_PROCESSOR * self._device["MultiProcessorCount"]
         for number, (stage, planes) in enumerate(zip(self.route.stages, part, strict=True)):
             table, data, slots, threads = self._planes(planes)
@@ -82,17 +84,19 @@ class Runner(runner.Runner):
                 devices.require_memory(xp, size, "one pair of inputs", "Use smaller inputs")
                 blocks = max(min(blocks, enough, self._room // size), 1)
             workspace = xp.empty(0 if in_shared else blocks * size, np.uint8)
-            outlet = xp.zeros((groups, self._results, stage.kept, program.group), left.dtype)
+            outlet = starts[number] if stage.kept else -1
             totals = xp.empty((chunks, self._results, count), np.float64)
             arguments = (
                 *(rows, *rows.shape, constants, self._shapes[number]),
                 *(table, len(planes), table.shape[2], data),
                 *(left, right, left.shape[1], pairs, count, chunks, workspace, buffers, slots),
-                *(inlet, inlet.shape[2], outlet, stage.kept, totals),
+                *(kept, kept, starts[-1], outlet, totals),
             )
             shared = max(size * in_shared, 8 * threads * self._results * program.group)
             self._launch("body", blocks, threads, arguments, shared)
-            inlet = outlet
+        if self._keeps_pixels:
+            by_pair = kept[:, :, starts[-2] :].transpose(1, 0, 3, 2)
+            return by_pair.reshape(self._results, groups * program.group, -1)[:, :count]
         return totals.sum(axis=0)
 
     def head(self, kernels: Array, left: Array, right: Array) -> Any:

@@ -12,6 +12,7 @@ from widelimit.kernels.support.formulas.lowering import (
     Formula,
     constants,
     saturate,
+    scalars,
     split_sum,
 )
 from widelimit.kernels.support.formulas.printing import Dialect, is_long
@@ -32,30 +33,30 @@ _CUDA = Dialect(
 )
 
 
-def _scalars(formula: Formula) -> list[str]:
-    return [name for name in constants(formula) if name != "filter_var"]
-
-
-def summand(formula: Formula, value: str, first_constant: int) -> str:
+def summand(formula: Formula, value: str, first_term: int, first_constant: int) -> str:
     """What `value`, under the filter position `beta`, adds to the step's first argument."""
+
+    def element(array: str, index: str) -> str:
+        if array == "window":
+            return value
+        if array == "coefficients":
+            return f"pass.constants[{first_constant + len(scalars(formula))} + beta]"
+        return f"at(pass.{array}[pair], slot.{array})[{first_term} + {index}]"
+
     total, _ = split_sum(formula)
-    weights = f"pass.constants[{first_constant + len(_scalars(formula))} + beta]"
-    dialect = replace(_CUDA, element=lambda array, _: value if array == "window" else weights)
-    return value if total is None else dialect.code(total.function)
+    return value if total is None else replace(_CUDA, element=element).code(total.function)
 
 
 @functools.cache
 def function(formula: Formula, dtype: np.dtype) -> str:
     """The caller sums over a window, since that is shared by a group of pairs."""
-    eps, scalars = float(np.finfo(dtype).eps), _scalars(formula)
+    eps, names = float(np.finfo(dtype).eps), scalars(formula)
     total, rest = split_sum(without_arcs(formula, eps))
     over_window = total is not None and total.has(rules.window)
     used = constants(rest if over_window else formula)
-    lines = [
-        f"const real {name} = constants[{n}]" for n, name in enumerate(scalars) if name in used
-    ]
-    if "filter_var" in used:
-        lines.append(f"const real* filter_var = constants + {len(scalars)}")
+    lines = [f"const real {name} = constants[{n}]" for n, name in enumerate(names) if name in used]
+    if "coefficients" in used:
+        lines.append(f"const real* coefficients = constants + {len(names)}")
     if rest.expressions.has(saturate):
         lines.append(f"const real edge = real({1 - SATURATION * eps!r})")
     if total is not None and not over_window:

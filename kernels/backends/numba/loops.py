@@ -15,7 +15,7 @@ from widelimit.kernels.backends.numba import lanes
 from widelimit.kernels.backends.numba.lanes import masked, store
 
 # Columns of the table of steps, of the table of levels (as in packing.py), and of a level's counts.
-ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES = range(8)
+ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES, INLET = range(9)
 START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
 SLOTS, COPIED, STRAYS, TABLES = range(4)
 
@@ -145,8 +145,8 @@ def body(
     right: Any,
     pairs: Any,
     results: Any,
-    inlet: Any,
-    outlet: Any,
+    kept: Any,
+    outlet: int,
     totals: Any,
     tables: Any,
     moves: Any,
@@ -155,11 +155,12 @@ def body(
     terms: Any,
     buffers: Any,
 ) -> None:
-    """One stage: add each plane's registers `results` to `totals`, or else to `outlet`.
+    """One stage: add each plane's registers `results` to `totals`, or to `kept` from `outlet` on.
 
-    `inlet` and `outlet` are pooled covariances, (pairs, results, entries). The arguments from
-    `tables` on are working memory. `buffers` is (pairs that take each step together, registers,
-    slots). A step that opens a level reads copies, laid out for its windows, in the last two.
+    `kept` has the pooled covariances of all stages, as (pairs, results, entries). The arguments
+    from `tables` on are working memory. `buffers` is (pairs that take each step together,
+    registers, slots). A step that opens a level reads copies, laid out for its windows, in the
+    last two.
     """
     last, spare = len(shapes) - 1, buffers.shape[1] - 2
     for plane in range(len(planes)):
@@ -199,8 +200,9 @@ def body(
                     for copy in range(steps[step, COPIES]):
                         register = steps[step, FIRST_COPIED] + copy
                         padded, k = buffers[pair, spare + copy, BLOCK:], buffers[pair, register]
-                        if level == 0:
-                            k = inlet[first + pair, register - results[0]]
+                        if steps[step, INLET] >= 0:
+                            result = (register - results[0]) % 2
+                            k = kept[first + pair, result, steps[step, INLET] :]
                         copied, strays = counts[level, COPIED], counts[level, STRAYS]
                         _copy(padded, k, moves[level, 0], copied, moves[level, 1], strays)
                     arguments = (
@@ -217,8 +219,9 @@ def body(
             for pair in range(batch):
                 for result in range(len(results)):
                     k, count = buffers[pair, results[result], BLOCK - 1 :], counts[last, SLOTS]
-                    if len(outlet):
-                        pooled, index = outlet[first + pair, result, BLOCK - 1 :], tables[last]
+                    if outlet >= 0:
+                        pooled = kept[first + pair, result, outlet + BLOCK - 1 :]
+                        index = tables[last]
                         for slot in range(count):
                             pooled[index[0, slot]] += k[index[2, slot]]
                     else:
@@ -281,12 +284,15 @@ def _assign(target: Any, source: Any, count: int) -> None:
 def _compiled(function: Any, arrays: str) -> Any:
     """Compile for C-ordered arrays, each written as NumPy's code for its type and then its rank.
 
-    The code r is DTYPE.
+    The code r is DTYPE, and rank 0 is a plain number.
     """
     kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
-    arguments = (types.Array(getattr(types, kinds[a[0]]), int(a[1]), "C") for a in arrays.split())
+    arguments = []
+    for code, rank in arrays.split():
+        number = getattr(types, kinds[code])
+        arguments.append(types.Array(number, int(rank), "C") if rank != "0" else number)
     return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
 
 
-run_body = _compiled(body, "q2 r1 q1 q2 q4 i1 r2 r2 q2 q1 r3 r3 d2 I3 I3 q2 q2 r2 r3")
+run_body = _compiled(body, "q2 r1 q1 q2 q4 i1 r2 r2 q2 q1 r3 q0 d2 I3 I3 q2 q2 r2 r3")
 run_head = _compiled(head, "q2 r1 q1 r3 r2 r2 q1 r2 r2")

@@ -15,10 +15,11 @@ from widelimit.kernels.backends.numba import source as numba_source
 from widelimit.kernels.backends.numba.source import Operation
 from widelimit.kernels.compiler.graph import Node
 from widelimit.kernels.compiler.plan import Placed, Plan, row_length
+from widelimit.kernels.compiler.planes import Plane
 from widelimit.kernels.compiler.stages import PACKED_PARTS, Part, Route
-from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.primitives import Filter
 from widelimit.kernels.support import cache
-from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.formulas.printing import LARGEST_UNROLLED_FILTER, is_long
 from widelimit.kernels.support.formulas.steps import KERNEL
 
@@ -26,6 +27,7 @@ FUSED_SLOTS = 128
 _BYTES_IN_A_TILE = 2**24  # of terms, which should stay in the last-level cache
 _BYTES_AT_MOST = 2**27
 _BYTES_KEPT = 2**26  # of pooled covariances
+_BYTES_KEPT_AT_MOST, _FEW_PAIRS = 2**28, 16
 _WORK_IN_A_CALL = 2**30  # a fraction of a second, so that Ctrl-C is prompt
 _LARGEST_TILE = 128
 _MANY_TERMS = 64
@@ -63,20 +65,24 @@ def _groups(steps: Sequence[Placed], slots: Sequence[int] = ()) -> Iterator[list
 
     One waits on loads and the other on multiplications. Small planes would not repay compiling.
     """
-    nodes = [list(own) for _, own in itertools.groupby(steps, lambda placed: placed.node)][::-1]
+    nodes = [list(own) for _, own in itertools.groupby(steps, lambda placed: placed.node.number)]
+    nodes.reverse()
     while nodes:
         own = nodes.pop()
         node = own[0].node
-        large = isinstance(node.layer, nn.Filtered) and slots and slots[node.level] >= FUSED_SLOTS
-        if large and nodes and all(map(_is_short_map, nodes[-1])):
+        is_large = isinstance(node.reads, Filter) and slots and slots[node.level] >= FUSED_SLOTS
+        if is_large and nodes and _is_short_map(nodes[-1], after=own[-1]):
             yield own + nodes.pop()
         else:
             yield from ([placed] for placed in own)
 
 
-def _is_short_map(placed: Placed) -> bool:
-    node, step, _ = placed
-    return isinstance(node.layer, nn.Activation) and not step.table and not is_long(step.formula)
+def _is_short_map(steps: list[Placed], after: Placed) -> bool:
+    """A loop has one level, and its terms lie together."""
+    if steps[0].node.level != after.node.level or steps[0].span.start != after.span.stop:
+        return False
+    is_map = any(node.functions for node, _, _ in steps)
+    return is_map and not any(step.table or is_long(step.formula) for _, step, _ in steps)
 
 
 class _Loop(NamedTuple):
@@ -95,8 +101,11 @@ def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
         size = math.prod(window.positions for window in node.windows)
         run = _run(node)
         small = "filter_size" in step.constants and size <= LARGEST_UNROLLED_FILTER * run
-        reads = len(copied) - 2 if node.windows else step.source
-        copied += [step.source] * bool(node.windows)
+        reads = step.source
+        if node.windows:
+            if step.source not in copied:
+                copied.append(step.source)
+            reads = copied.index(step.source) - 2
         source, target, other = (
             registers.setdefault(register, len(registers))
             for register in (reads, step.target, reads if step.other is None else step.other)
@@ -114,14 +123,15 @@ def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
 
 
 def _run(node: Node) -> int:
-    if not isinstance(node.layer, nn.Filtered) or node.layer.filter_var is not None:
+    """How many neighbouring slots of one weight each row of the node's filter reads."""
+    if not node.has_uniform_filter:
         return 1
     last = node.windows[-1]
     return last.span if last.stride == 1 and last.span <= _LONGEST_RUN else 1
 
 
 def listing(plan: Plan) -> runner.Listing:
-    stages = Route(plan, staged=True).stages
+    stages = Route(plan).stages
     groups = [group for stage in stages for group in _groups(stage.steps, stage.planes.slots)]
     groups += _groups(plan.head)
     return runner.numbered(groups, lambda group: _loop(group, plan.dtype).source)
@@ -139,7 +149,9 @@ class _Program(NamedTuple):
         return self.steps, self.constants, self.registers % count * length
 
 
-def _compile(groups: Iterable[list[Placed]], dtype: np.dtype) -> _Program:
+def _compile(
+    groups: Iterable[list[Placed]], dtype: np.dtype, kept_starts: Sequence[int] = ()
+) -> _Program:
     table: list[tuple[int, ...]] = []
     values: list[float] = []
     registers: list[int] = []
@@ -148,13 +160,14 @@ def _compile(groups: Iterable[list[Placed]], dtype: np.dtype) -> _Program:
         loop, (node, _, span) = _loop(group, dtype), group[0]
         terms = sum(step.terms for _, step, _ in group), span.start
         copies = min(loop.copied, default=0), len(loop.copied)
+        inlet = -1 if node.inlet is None else kept_starts[node.inlet]
         table.append(
-            (address(loop.source), len(values), len(registers), *terms, node.level, *copies)
+            (address(loop.source), len(values), len(registers), *terms, node.level, *copies, inlet)
         )
         values += loop.constants
         registers += loop.registers
     return _Program(
-        np.array(table, np.int64).reshape(-1, 8),
+        np.array(table, np.int64).reshape(-1, 9),
         np.array(values, dtype),
         np.array(registers, np.int64),
     )
@@ -172,9 +185,11 @@ class Runner(runner.Runner):
 
     def __init__(self, plan: Plan) -> None:
         self.dtype = dtype = plan.dtype
-        self.route, self._loops = Route(plan, staged=True), _loops(dtype)
+        self.route, self._loops = Route(plan), _loops(dtype)
         stages = self.route.stages
-        self._bodies = [_compile(_groups(s.steps, s.planes.slots), dtype) for s in stages]
+        self._kept_starts = starts = self.route.kept_starts(margin=2 * self._loops.BLOCK)
+        self._keeps_pixels = bool(plan.graph.output_pixels)
+        self._bodies = [_compile(_groups(s.steps, s.planes.slots), dtype, starts) for s in stages]
         self._head = _compile(_groups(plan.head), dtype)
         self._pack = functools.lru_cache(PACKED_PARTS)(packing.pack)
         self._head_terms = row_length(plan.head)
@@ -184,38 +199,61 @@ class Runner(runner.Runner):
         pairs_of_rows = 2 * terms * dtype.itemsize
         # Laying out an input's terms costs several pairs, so a small tile is the worse evil.
         fits = max(_BYTES_IN_A_TILE // pairs_of_rows, min(_BYTES_AT_MOST // pairs_of_rows, 32))
-        kept = sum(stage.kept for stage in stages) * len(plan.results) * dtype.itemsize
-        pairs = min(_WORK_IN_A_CALL // (self.route.work or 1), _BYTES_KEPT // (kept or 1))
+        kept = max(self.route.kept * len(plan.results) * dtype.itemsize, 1)
+        pairs = min(_WORK_IN_A_CALL // max(self.route.work, 1), _BYTES_KEPT // kept)
+        if self.route.kept:  # `body` divides long stages among several calls
+            pairs = max(pairs, min(_FEW_PAIRS, _BYTES_KEPT_AT_MOST // kept))
         self.tile = max(min(fits, math.isqrt(pairs), _LARGEST_TILE), 1)
         # Where terms far outweigh the registers, pairs take each step together and share them.
         slots = max([1, *(max(stage.planes.slots) for stage in stages)])
         self.square, self._together = (4, 16) if terms > _MANY_TERMS * slots else (2, 1)
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
-        loops, results, block = self._loops, self._results, self._loops.BLOCK
-        count, together = pairs.shape[1], min(self._together, pairs.shape[1])
-        totals, inlet = np.zeros((len(results), count)), np.zeros((0, 0, 0), self.dtype)
-        for stage, planes, program in zip(self.route.stages, part, self._bodies, strict=True):
-            table, data = self._pack(planes)
-            slots, steps = (packing.most_slots(table) // block + 2) * block, program.steps
-            positions = table[0, ..., packing.SPAN].prod(axis=0).max()
-            term_slots = slots[steps[:, loops.LEVEL]] @ steps[:, loops.TERMS]
-            buffers = aligned(together * (self._registers + 2), slots.max() + 2 * block, self.dtype)
-            buffers = buffers.reshape(together, -1, buffers.shape[1])
-            kept = (count * bool(stage.kept), len(results), stage.kept + 2 * block)
-            outlet = np.zeros(kept, self.dtype)
+        results, count = len(self._results), pairs.shape[1]
+        totals = np.zeros((results, count))
+        kept = np.zeros((count, results, self._kept_starts[-1]), self.dtype)
+        for number, planes in enumerate(part):
+            self._run_stage(number, planes, (left, right, pairs), kept, totals)
+        if not self._keeps_pixels:
+            return totals
+        first = self._kept_starts[-2] + self._loops.BLOCK
+        return kept[:, :, first : first + self.route.stages[-1].kept].swapaxes(0, 1)
+
+    def _run_stage(
+        self,
+        number: int,
+        planes: tuple[Plane, ...],
+        inputs: tuple[Array, Array, Array],
+        kept: Array,
+        totals: Array,
+    ) -> None:
+        loops, block = self._loops, self._loops.BLOCK
+        stage, program = self.route.stages[number], self._bodies[number]
+        left, right, pairs = inputs
+        table, data = self._pack(planes)
+        slots = (packing.most_slots(table) // block + 2) * block
+        positions = table[0, ..., packing.SPAN].prod(axis=0).max()
+        term_slots = slots[program.steps[:, loops.LEVEL]] @ program.steps[:, loops.TERMS]
+        together = min(self._together, pairs.shape[1])
+        buffers = aligned(together * (self._registers + 2), slots.max() + 2 * block, self.dtype)
+        buffers = buffers.reshape(together, -1, buffers.shape[1])
+        working_memory = (
+            np.empty((len(slots), 3, slots.max()), np.uint32),
+            np.empty((len(slots), 2, 2 * slots.max()), np.uint32),
+            np.empty((len(slots), positions), np.int64),
+            np.empty((len(slots), 4), np.int64),
+            aligned(len(left) + len(right), term_slots, self.dtype, np.empty),
+            buffers,
+        )
+        shapes = np.array(stage.shapes, np.int64)
+        outlet = self._kept_starts[number] if stage.kept else -1
+        in_a_call = max(_WORK_IN_A_CALL // max(stage.work * pairs.shape[1], 1), 1)
+        for some in slices(0, len(table), in_a_call):
             loops.run_body(
-                *(*program.on(buffers), np.array(stage.shapes, np.int64), table, data),
-                *(left, right, pairs, results, inlet, outlet, totals),
-                np.empty((len(slots), 3, slots.max()), np.uint32),
-                np.empty((len(slots), 2, 2 * slots.max()), np.uint32),
-                np.empty((len(slots), positions), np.int64),
-                np.empty((len(slots), 4), np.int64),
-                aligned(len(left) + len(right), term_slots, self.dtype, np.empty),
-                buffers,
+                *(*program.on(buffers), shapes, table[some], data),
+                *(left, right, pairs, self._results, kept, outlet, totals),
+                *working_memory,
             )
-            inlet = outlet
-        return totals
 
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
         most_terms = self._head.steps[:, self._loops.TERMS].max(initial=0)
@@ -232,20 +270,17 @@ class Runner(runner.Runner):
 
     def body_bytes(self, inputs: int, pairs: int) -> int:
         block, results = self._loops.BLOCK, len(self._results)
-        sizes, inlet = [0], 0
+        sizes = [0]
         for stage in self.route.stages:
             slots = [count + 2 * block for count in stage.planes.most_slots]
             terms = inputs * sum(step.terms * slots[node.level] for node, step, _ in stage.steps)
             registers = min(self._together, pairs) * (self._registers + 2)
-            outlet = pairs * results * (stage.kept + 2 * block) if stage.kept else 0
-            reals = terms + registers * (max(slots) + 2 * block) + inlet + outlet
+            reals = terms + registers * (max(slots) + 2 * block)
             positions = max(math.prod(w.positions for w in p.node.windows) for p in stage.steps)
-            sizes.append(
-                reals * self.dtype.itemsize + len(slots) * (28 * max(slots) + 8 * positions)
-            )
-            inlet = outlet
-        # A stage's buffers are still held while the next one's are made.
-        return sum(sorted(sizes)[-2:]) + 8 * results * pairs
+            indices = len(slots) * (28 * max(slots) + 8 * positions)
+            sizes.append(reals * self.dtype.itemsize + indices)
+        kept = self._kept_starts[-1] * self.dtype.itemsize
+        return max(sizes) + results * pairs * (8 + kept)
 
     def head_bytes(self, height: int, width: int) -> int:
         columns: int = width + self._loops.BLOCK

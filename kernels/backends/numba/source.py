@@ -9,7 +9,7 @@ import sympy as sp
 
 from widelimit.kernels.backends.numba import elementary
 from widelimit.kernels.backends.polynomials import without_arcs
-from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas import lowering, rules
 from widelimit.kernels.support.formulas.lowering import (
     SATURATION,
     Formula,
@@ -112,19 +112,19 @@ def source(operations: tuple[Operation, ...], kept: tuple[int, ...], dtype: np.d
 def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
     """What goes before the loop over slots, and what goes in it."""
     formula, first = operation.formula, operation.first_constant
-    scalars = [name for name in constants(formula) if name != "filter_var"]
+    scalars = lowering.scalars(formula)
 
     def element(array: str, index: str, slot: str = "slot") -> str:
         if array == "window":
             return f"load(buffers, place_{operation.source} + shift_{index} + {slot})"
-        if array == "filter_var":
-            return f"filter_var_{index}{suffix}"
+        if array == "coefficients":
+            return f"coefficient_{index}{suffix}"
         row = f"({operation.first_term} + {index})" if operation.first_term else index
         return f"load({array}, {row} * count + slot)"
 
     def read_positions(expr: sp.Basic) -> list[str]:
-        weight = f"filter_var_{{0}}{suffix} = real(constants[{first + len(scalars)} + {{0}}])"
-        reads = {rules.window: "shift_{0} = shifts[{0}]", rules.filter_var: weight}
+        weight = f"coefficient_{{0}}{suffix} = real(constants[{first + len(scalars)} + {{0}}])"
+        reads = {rules.window: "shift_{0} = shifts[{0}]", rules.coefficients: weight}
         used = sorted(expr.atoms(sp.Indexed), key=sp.default_sort_key)
         return [reads[item.base].format(*item.indices) for item in used if item.base in reads]
 

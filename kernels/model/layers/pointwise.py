@@ -155,7 +155,7 @@ class Dropout(Layer):
         self._store(rate=arguments.number("rate, the probability of dropping,", self.rate, 0, 1))
 
     def build(self, site: Site) -> Value:
-        return Masked(site.label, (site.source,), self.rate)
+        return Masked(site.label, (site.source,), identity=object(), rate=self.rate)
 
     def equivariant(self) -> StandIn | None:
         return StandIn(Dropout(0), "no dropout") if self.rate else None

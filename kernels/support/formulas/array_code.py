@@ -62,13 +62,14 @@ def function(formula: Formula, names: tuple[str, ...], xp: Any = np) -> Callable
 
 def apply(step: Step, window: Sequence[Any], other: Any, left: Any, right: Any) -> Any:
     """One step. `window` is the source under each filter position, or else just the source."""
-    xp = devices.of(left if window[0] is None else window[0])
+    first = window[0]
+    xp = devices.of(left if first is None else first)
+    if step.formula.result.is_number:
+        return xp.full_like(first, float(step.formula.result))
     values = (step.constants[name] for name in constants(step.formula))
     compiled = function(step.formula, arguments(step.formula), xp)
-    result = compiled(window[0], window, other, left, right, *values)
-    if step.formula.result.is_number:
-        return xp.full_like(window[0], float(result))
-    return result if window[0] is None else result.astype(window[0].dtype, copy=False)
+    result = compiled(first, window, other, left, right, *values)
+    return result if first is None else result.astype(first.dtype, copy=False)
 
 
 def terms(formula: Formula, dtype: np.dtype, variances: Array, *others: Array | None) -> Any:
@@ -86,4 +87,6 @@ def terms(formula: Formula, dtype: np.dtype, variances: Array, *others: Array | 
 
 def input_kernel(x1: Array, x2: Array) -> Any:
     """The input rule on vectors, with its sum of products left to BLAS."""
-    return function(_AFTER_INNER_PRODUCT, ("k12", "channels"))(x1 @ x2.T, x1.shape[1])
+    return function(_AFTER_INNER_PRODUCT, ("k12", "channels"))(
+        x1 @ x2.swapaxes(-1, -2), x1.shape[-1]
+    )

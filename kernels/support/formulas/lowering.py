@@ -13,7 +13,8 @@ correlation = sp.Symbol("correlation", real=True)
 clip = sp.Function("clip")  # to [-1, 1]
 saturate = sp.Function("saturate")  # the same, and +-1 when within rounding of it
 nonnegative = sp.Function("nonnegative")  # under a root, where rounding may have crossed 0
-orientation, total = sp.symbols("orientation total")
+orientation = rules.Constant("orientation")
+total = sp.Symbol("total")
 SATURATION = 32  # units of eps; more than one layer's rounding
 
 _FUNCTIONS = (sp.exp, sp.sin, sp.cos, sp.erf, sp.acos, sp.asin)  # that every back end has
@@ -115,9 +116,18 @@ def with_equal_weights(rule: sp.Expr) -> sp.Expr:
     return rule.replace(
         sp.Sum,
         lambda term, limits: (
-            rules.filter_var[0] * sp.Sum(term / rules.filter_var[rules.beta], limits)
+            rules.coefficients[0] * sp.Sum(term / rules.coefficients[rules.beta], limits)
         ),
     )
+
+
+@functools.cache
+def with_terms_for_each_side(formula: Formula) -> Formula:
+    """For two sides whose terms come from different moments: the right's follow the left's."""
+    count = len(formula.terms)
+    moved = {right[n]: right[count + n] for n in range(count)}
+    lines = tuple((name, value.xreplace(moved)) for name, value in formula.lines)
+    return Formula(lines, formula.result.xreplace(moved), 2 * formula.terms)
 
 
 def split_sum(formula: Formula) -> tuple[sp.Sum | None, Formula]:
@@ -129,8 +139,13 @@ def split_sum(formula: Formula) -> tuple[sp.Sum | None, Formula]:
 
 @functools.cache
 def constants(formula: Formula) -> tuple[str, ...]:
-    """The names of the constants that the formula uses. `filter_var`, a list, comes last."""
-    sizes = rules.channels, rules.pixels, rules.filter_size
-    others = rules.rate, rules.jitter, orientation
-    named = (rules.bias_var, rules.weight_var, *sizes, *others, rules.filter_var)
-    return tuple(str(symbol) for symbol in named if formula.expressions.has(symbol))
+    """The names of the constants that the formula uses. `coefficients`, a list, comes last."""
+    if formula.expressions.has(rules.coefficients):
+        return (*scalars(formula), "coefficients")
+    return scalars(formula)
+
+
+@functools.cache
+def scalars(formula: Formula) -> tuple[str, ...]:
+    """The names of its constants that are single numbers."""
+    return tuple(sorted(map(str, formula.expressions.atoms(rules.Constant))))

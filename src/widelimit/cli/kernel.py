@@ -22,6 +22,7 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import Exact
+from widelimit.kernels.runtime.sides import arrays_of
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.errors import InputError, one_of, shown
 
@@ -72,7 +73,7 @@ def kernel(
         like = data if data.columns or data.white else None
         second = replace(reader, labels=None).dataset(x2, network, like).x
     files.check_writable(output, model, x1, x2, reader.labels)
-    first, *others = gram.arrays_of(network, data.x, second)
+    first, *others = arrays_of(network, data.x, second)
     resources = Resources(store, scheduler, threads)
     tiles = Tiles.of(covariance, first, others[0] if others else None, resources)
     _write_kernel(tiles, output)

@@ -2,25 +2,25 @@
 
 If a correlation near 1 is off by d, the map is off by gain d + steepness sqrt(d) of its diagonal.
 The gain is q E phi'(u)^2 / E phi(u)^2 (Price's theorem), and the second term comes from jumps.
-No other layer amplifies an error. The bound is met only by nearly equal inputs.
+A product adds its factors' errors, and no other step amplifies one.
+The bound is met only by nearly equal inputs.
 """
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.compiler.graph import Node
-from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import mesh
-from widelimit.kernels.expectations.activation_maps import Range
+from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.expectations.uncertainty import spread_over
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.functions.conditions import SECONDS
+from widelimit.kernels.model.functions.conditions import SECONDS, has_tangent_kernel
 from widelimit.kernels.model.functions.pieces import derivative, pieces
+from widelimit.kernels.recursion.equations import Contraction, Equation
+from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.lowering import SATURATION
 from widelimit.kernels.support.time_limit import within
 
@@ -45,33 +45,62 @@ class Bound(NamedTuple):
     reaches_steep: bool  # whether a map that is infinitely steep gets more than saturation hides
 
 
-def bound(plan: Plan, ranges: Mapping[Node, Range]) -> Bound:
-    """For the plan's steps, in its dtype. A map with no range is the same at every scale."""
-    eps = float(np.finfo(plan.dtype).eps)
-    error = eps * (1 + math.sqrt(plan.graph.input_shape[-1]) / 16)  # of the inner product
+def bound(
+    equations: Sequence[Equation],
+    ranges: Mapping[Any, Range],
+    maps: Mapping[Any, Sequence[Map]],
+    dtype: np.dtype,
+    channels: int,
+    *,
+    tangent: bool,
+) -> Bound:
+    """For equations that run in `dtype`. A map with no range is the same at every scale.
+
+    `maps` has each expectation's map, and then that of its slope, as far as they are chosen.
+    """
+    eps = float(np.finfo(dtype).eps)
+    errors: dict[Equation, float] = {}
     summed, steepest, reaches_steep = 0.0, 0.0, False
-    for node in plan.graph.nodes:
-        if isinstance(node.layer, nn.WithWeights | nn.AvgPool | nn.LayerNorm):
-            error += eps
-        if not isinstance(node.layer, nn.Activation):
+    for equation in equations:
+        if not equation.functions:
+            errors[equation] = _after_linear_step(equation, errors, eps, channels)
             continue
-        function, seen = node.layer.function, ranges.get(node, Range(frozenset()))
-        if node in ranges and isinstance(
-            before := node.source and node.source.layer, nn.WithWeights
-        ):
-            # The bias's share of the variance is exact.
-            error = max(error * (1 - before.bias_var / (seen.peak or 1)), eps)
-        noises = [chosen.noise for chosen in plan.maps.get(node, ())]
-        own = slope(function, seen)
+        assert equation.source is not None
+        error, seen = errors[equation.source], ranges.get(equation, Range(frozenset()))
+        if (
+            equation in ranges and equation.source.weights
+        ):  # the bias's share of the variance is exact
+            error = max(error * (1 - equation.source.weights.bias_var / (seen.peak or 1)), eps)
+        noises = [chosen.noise for chosen in maps.get(equation, ())]
+        own = _steepest(equation.functions, seen)
         steep = own.steepness > 0
-        if plan.tangent:
-            of_derivative = slope(derivative(function), seen)
+        if tangent and all(map(has_tangent_kernel, equation.functions)):
+            of_derivative = _steepest(map(derivative, equation.functions), seen)
             steep |= of_derivative.steepness > 0
             summed += max(of_derivative.gain - 1, 0) * error + 2 * eps + sum(noises[1:])
             steepest = max(steepest, of_derivative._replace(gain=0).times(error, eps))
         reaches_steep |= steep and error > SATURATION * eps
-        error = min(own.times(error, eps) + 2 * eps + sum(noises[:1]), 1)
-    return Bound(error, error + summed + steepest if plan.tangent else 0, reaches_steep)
+        errors[equation] = min(own.times(error, eps) + 2 * eps + sum(noises[:1]), 1)
+    error = errors[equations[-1]]
+    return Bound(error, error + summed + steepest if tangent else 0, reaches_steep)
+
+
+def _after_linear_step(
+    equation: Equation, errors: Mapping[Equation, float], eps: float, channels: int
+) -> float:
+    if equation.reads is Contraction.CHANNELS:
+        return eps * (1 + math.sqrt(channels) / 16)
+    before = [errors[operand] for operand in equation.operands]
+    if equation.rule == rules.k12:  # a copy
+        return before[0]
+    if equation.rule == rules.PRODUCT:
+        return sum(before) + eps
+    return max(before, default=0) + eps
+
+
+def _steepest(functions: Iterable[sp.Expr], variances: Range) -> Slope:
+    slopes = [slope(function, variances) for function in set(functions)]
+    return Slope(*(max(each) for each in zip(*slopes, strict=True)))
 
 
 def slope(function: sp.Expr, variances: Range) -> Slope:

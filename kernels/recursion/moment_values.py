@@ -1,0 +1,69 @@
+"""The moments of some inputs of one shape, as arrays of shape (inputs, *pixels)."""
+
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels.expectations import means
+from widelimit.kernels.model.primitives import PixelMap, Projection, Sizes
+from widelimit.kernels.recursion import equations, geometry
+from widelimit.kernels.recursion.equations import Equation, Moment
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+
+
+class MomentValues:
+    """An executor fills in `variances` as it goes. Other moments follow when they are asked for."""
+
+    def __init__(self) -> None:
+        self.variances: dict[Equation, Array] = {}
+        self._known: dict[Moment, Array] = {}
+
+    def __getitem__(self, moment: Moment) -> Array:
+        if isinstance(moment, equations.Variance):
+            return self.variances[moment.equation]
+        if isinstance(moment, equations.Fixed):
+            return moment.values()[None]
+        if moment not in self._known:
+            self._known[moment] = _computed(moment, [self[part] for part in moment.of])
+        return self._known[moment]
+
+
+def _computed(moment: Moment, parts: list[Array]) -> Any:
+    first = parts[0]
+    match moment:
+        case equations.Averaged():
+            mean = first.mean(axis=tuple(range(1, first.ndim)), keepdims=True)
+            return devices.of(first).broadcast_to(mean, first.shape)
+        case equations.Mean():
+            return means.mean(moment.function, first)
+        case equations.Gain():
+            return means.gain(moment.function, first)
+        case equations.Mixed():
+            return mixed(first, moment.pixel_map, first.shape[1:], first_axis=1)
+        case equations.Added():
+            return sum(float(f) * part for f, part in zip(moment.factors, parts, strict=True))
+        case equations.Times():
+            return first * parts[1]
+    raise AssertionError(f"{type(moment).__name__} has no value")
+
+
+def mixed(array: Array, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> Any:
+    """The array after the map, which acts on the `pixels` axes that start at `first_axis`."""
+    xp = devices.of(array)
+    if isinstance(pixel_map, Projection):
+        weights = xp.asarray(geometry.projection(pixel_map, pixels))
+        axes = list(range(len(pixels)))
+        return xp.tensordot(array, weights, ([first_axis + axis for axis in axes], axes))
+
+    for axis, axis_map in enumerate(geometry.axis_maps(pixel_map, pixels), first_axis):
+        sources = axis_map.window.sources(np.arange(axis_map.window.outputs))
+        weights = np.where(sources == geometry.NOTHING, 0, axis_map.weights)
+        along = (-1,) + (1,) * (array.ndim - axis - 1)
+        array = sum(
+            xp.take(array, xp.asarray(np.maximum(read, 0)), axis)
+            * xp.asarray(weight).reshape(along)
+            for read, weight in zip(sources.T, weights.T, strict=True)
+            if weight.any()
+        )
+    return array

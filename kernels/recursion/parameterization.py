@@ -1,0 +1,73 @@
+"""The standard parameterisation, in which the weights themselves are trained.
+
+A layer then adds fan-in times the covariance that reaches it to the NTK, and 1 for a bias. The
+fan-in is that of a network of some nominal width (Sohl-Dickstein et al. 2020).
+"""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import TypeAlias
+
+from widelimit.kernels.model.primitives import Blocks, Flattened, Sizes, Value, Weights
+from widelimit.kernels.model.program import Program
+from widelimit.kernels.model.widths import relative_widths
+from widelimit.kernels.support.errors import InputError, shown
+
+NominalWidth: TypeAlias = int | tuple[int, ...]
+FanIns: TypeAlias = Mapping[object, Fraction]  # by the identity of the weights
+
+
+def fan_ins(
+    program: Program, shapes: Mapping[Value, Sizes], input_channels: int, width: NominalWidth
+) -> FanIns:
+    """How many numbers each unit reads. `width` is one number, or one for each hidden layer."""
+    relative = relative_widths(program)
+    made = _made_channels(program, relative, width)
+    channels: dict[Value, Fraction] = {program.input: Fraction(input_channels)}
+    found = {}
+    for value in program.values[1:]:
+        before = [channels[source] for source in value.sources]
+        if isinstance(value, Weights):
+            found[value.identity] = before[0] * (value.filter.positions if value.filter else 1)
+            channels[value] = made[value]
+        elif isinstance(value, Flattened):
+            channels[value] = before[0] * math.prod(shapes[value.source])
+        elif isinstance(value, Blocks):
+            channels[value] = sum(before, Fraction(0))
+        else:
+            channels[value] = before[0]
+        if len(before) > 1:
+            _require_proportions(value, channels, relative)
+    return found
+
+
+def _made_channels(
+    program: Program, relative: Mapping[Value, Fraction], width: NominalWidth
+) -> dict[Value, Fraction]:
+    weights = [value for value in program.values if isinstance(value, Weights)]
+    if isinstance(width, int):
+        return {value: relative[value] * width for value in weights}
+    ends_in_dense = isinstance(program.output, Weights) and program.output.filter is None
+    outputs = [1] if ends_in_dense else []
+    if len(width) + len(outputs) != len(weights):
+        raise InputError(
+            f"width must be one number, or one for each of the {len(weights) - len(outputs)} "
+            f"hidden layers (those with weights, except a final dense layer); got "
+            f"{shown(list(width))}"
+        )
+    return dict(zip(weights, map(Fraction, [*width, *outputs]), strict=True))
+
+
+def _require_proportions(
+    join: Value, channels: Mapping[Value, Fraction], relative: Mapping[Value, Fraction]
+) -> None:
+    """Listed widths in other proportions would be those of another network."""
+    rounding = 1 if isinstance(join, Blocks) else 0
+    for number, source in enumerate(join.sources, 1):
+        needed = channels[join] * relative[source] / relative[join]
+        if abs(channels[source] - needed) > rounding:
+            raise InputError(
+                f"{join.label}: with these widths, branch {number} has {float(channels[source]):g} "
+                f"channels where it needs {float(needed):g}. Give one width, or give shares"
+            )

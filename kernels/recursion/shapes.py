@@ -1,0 +1,44 @@
+"""The pixels of each value, on inputs of one shape."""
+
+import math
+
+from widelimit.kernels.model.layers.arguments import MAX_PIXELS
+from widelimit.kernels.model.primitives import Flattened, Mix, Projection, Sizes, Value, Weights
+from widelimit.kernels.recursion import geometry
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.support.errors import whole_number
+
+
+def pixel_shapes(recursion: Recursion, pixels: Sizes) -> dict[Value, Sizes]:
+    """For the program and its normal form. A layer that does not fit is refused."""
+    program = recursion.program
+    shapes: dict[Value, Sizes] = {program.input: pixels}
+    values = iter(program.values)
+    for built in program.layers:
+        label = built.site.label
+        built.layer.check_fits(label, shapes[built.site.source])
+        built.layer.check_branches(label, [shapes[end] for end in built.site.ends])
+        while built.output not in shapes:
+            _add(shapes, next(values), pixels)
+        whole_number(
+            f"{label}: its number of pixels", math.prod(shapes[built.output]), most=MAX_PIXELS
+        )
+    for value in recursion.values:
+        _add(shapes, value, pixels)
+    return shapes
+
+
+def _add(shapes: dict[Value, Sizes], value: Value, pixels: Sizes) -> None:
+    before = shapes[value.sources[0]] if value.sources else pixels
+    match value:
+        case Weights() if value.filter:
+            shapes[value] = tuple(w.outputs for w in geometry.windows(value.filter, before))
+        case Flattened():
+            shapes[value] = ()
+        case Mix(pixel_map=pixel_map):
+            maps = (
+                () if isinstance(pixel_map, Projection) else geometry.axis_maps(pixel_map, before)
+            )
+            shapes[value] = tuple(axis.window.outputs for axis in maps)
+        case _:
+            shapes[value] = before
