@@ -9,7 +9,7 @@ entrywise node stays at its source's level.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -93,18 +93,16 @@ class Graph:
         self.head = [node for node in self.nodes[1:] if not node.shape]
         self.output_pixels = self.body[-1].shape if recursion.keeps_pixels else ()
 
-        # The equations whose variances each node gives, and the levels that need them everywhere.
-        self.variances_at: dict[Node, list[Equation]] = {}
-        self.whole_levels: set[int] = set()
-        for moment in equations.moments_in(recursion.equations):
-            if isinstance(moment, equations.Variance):
-                node = self._node_of[moment.equation]
-                self.variances_at.setdefault(node, []).append(moment.equation)
-            elif isinstance(moment, equations.Averaged):
-                (variance,) = moment.of
-                assert isinstance(variance, equations.Variance)
-                if self.shapes[variance.equation.values[0]]:
-                    self.whole_levels.add(self._node_of[variance.equation].level)
+        self.variances_at: dict[Node, list[Equation]] = {}  # the equations that it gives those of
+        for variance in _variances_in(recursion.equations):
+            self.variances_at.setdefault(self._node_of[variance], []).append(variance)
+        # Levels at which every pixel's variance is needed, whatever pairs the readout needs.
+        from_afar = _variances_in(filter(_reads_afar, recursion.equations))
+        self.whole_levels = frozenset(
+            self._node_of[variance].level
+            for variance in from_afar
+            if self.shapes[variance.values[0]]
+        )
 
     def _add(self, like: Equation, source: Node | None, **changes: Any) -> Node:
         """A node with the fields of an equation, but for the changes."""
@@ -223,3 +221,17 @@ class Graph:
             raise NotOnPlanes("it keeps too many pixels along one axis")
         self.crosses_pixels = True
         self._add_rule(last, last, rules.k12, windows=in_place(last.shape))
+
+
+def _variances_in(readers: Iterable[Equation]) -> list[Equation]:
+    """The equations whose variances the readers' moments are made from."""
+    moments = equations.moments_in(readers)
+    return [moment.equation for moment in moments if isinstance(moment, equations.Variance)]
+
+
+def _reads_afar(equation: Equation) -> bool:
+    """Whether it has a moment other than its source's variance at the same pixel."""
+    return not all(
+        isinstance(moment, equations.Variance) and moment.equation is equation.source
+        for moment in filter(None, equation.moments)
+    )

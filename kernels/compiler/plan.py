@@ -228,7 +228,7 @@ def planes_of(
     graph: Graph,
     nodes: Sequence[Node],
     pool: Sequence[Window] = (),
-    whole_levels: frozenset[int] | set[int] = frozenset(),
+    whole_levels: frozenset[int] = frozenset(),
 ) -> Planes:
     """The planes that the last node needs. It is the readout, or what is summed into `pool`.
 

@@ -209,6 +209,7 @@ def _needed_pairs(
     kept = list(itertools.accumulate(8 * count + 64 for count in positions))
     passing = [48 * count + 64 for count in itertools.accumulate(positions, max)]
     for level, (window, parent, twin, whole) in reversed(list(enumerate(links))):
+        pairs.setdefault(level, last[:0])
         if whole:  # the pairs at offset 0 have the first numbers
             pairs[level] = _union(pairs[level], np.arange(window.outputs))
         if parent is None:

@@ -26,5 +26,6 @@ def allocated(nodes: Sequence[Node]) -> dict[Equation, int]:
             registers[node] = freed[0]
         else:
             registers[node] = next(r for r in itertools.count(KERNEL, 2) if r not in busy)
-        busy.add(registers[node])
+        if node in last_reader:  # otherwise only its variances are needed
+            busy.add(registers[node])
     return registers
