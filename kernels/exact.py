@@ -12,7 +12,7 @@ from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.tiles import Resources, Tiles, require_room_for_kernel
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.runtime import gram, memory
+from widelimit.kernels.runtime import memory
 from widelimit.kernels.runtime.exact_covariance import Exact
 from widelimit.kernels.runtime.sides import arrays_of, numbered
 from widelimit.kernels.support import devices, full_gpu, hardware

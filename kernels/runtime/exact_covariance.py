@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from widelimit.kernels.runtime.dense_gram import require_same_pixels
-from widelimit.kernels.recursion.covariances import Recursion
-from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network, require_numbers
-from widelimit.kernels.runtime import gram, memory, workload
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.shapes import pixel_shapes
+from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.covariance import Batch, Covariance
+from widelimit.kernels.runtime.dense_gram import require_same_pixels
 from widelimit.kernels.runtime.sides import Inputs
-from widelimit.kernels.runtime.fitting import fitted_plan
-from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import one_of
 from widelimit.kernels.support.progress import Report
@@ -69,7 +68,9 @@ class Exact(Covariance):
 
     def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:
         recursion = Recursion(self.net)
-        require_same_pixels(recursion, {each: pixel_shapes(recursion, each[:-1]) for each in shapes})
+        require_same_pixels(
+            recursion, {each: pixel_shapes(recursion, each[:-1]) for each in shapes}
+        )
 
     def warn_of_errors(self, sides: list[Batch]) -> None:
         gram.warn_of_errors(self.net, [*map(_numbered, sides)], self.dtype, self.tangent)

@@ -98,9 +98,7 @@ def test_a_post_activation_resnet():
     net = wl.Network(wl.Dense(), RELU, wl.Residual(wl.Dense()), RELU, wl.Dense())
     angle = np.arccos(np.sqrt(2 / 3))  # between u and u + v
     expected = 1 / 8 + 1.5 * (np.pi - angle + np.sin(angle) * np.cos(angle)) / (2 * np.pi)
-    found = wl.monte_carlo(
-        net, [[1.0]], width=32, draws=8000, seed=0, remove_bias="extrapolation"
-    )
+    found = wl.monte_carlo(net, [[1.0]], width=32, draws=8000, seed=0, remove_bias="extrapolation")
     assert abs(found.mean - expected) < z_limit(1) * found.stderr < 0.05 * expected
 
 

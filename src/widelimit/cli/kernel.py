@@ -19,7 +19,6 @@ from widelimit.kernels.inference.tiles import Resources, Tiles, require_room_for
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.model_file import load_model
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import Exact
 from widelimit.kernels.runtime.sides import arrays_of
