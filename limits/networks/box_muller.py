@@ -36,7 +36,8 @@ def fill(states: Any, out: Any) -> None:
         for n in range(len(a)):
             bits = a[n] + b[n] + counter[n]
             counter[n] += np.uint64(1)
-            a[n], b[n] = b[n] ^ b[n] >> np.uint64(11), c[n] + (c[n] << np.uint64(3))
+            a[n] = b[n] ^ (b[n] >> np.uint64(11))
+            b[n] = c[n] + (c[n] << np.uint64(3))
             c[n] = (c[n] << np.uint64(24) | c[n] >> np.uint64(40)) + bits
             low[n], high[n] = bits, bits >> np.uint64(32)
         first, second = out[row, 0], out[row, 1]

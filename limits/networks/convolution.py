@@ -25,7 +25,8 @@ def convolved(y: Array, patches: Array, variances: Array, normals: Array, jitter
     `variances` are those of the filter's positions.
     """
     z = np.array(normals, order="C")
-    y, by_position = np.require(y, None, ["C", "W"]), patches.T.astype(np.uint32, "C")
+    y = np.require(y, None, ["C", "W"])
+    by_position = patches.T.astype(np.uint32, "C")
     _each_draw(*_ROUTINES, y, by_position, variances.astype(y.dtype), jitter, z)
     return z
 
@@ -44,7 +45,8 @@ def _routines(prefix: str) -> list[Any]:
 def _each_draw(
     syrk: Any, potrf: Any, trmm: Any, y: Any, patches: Any, variances: Any, least: float, z: Any
 ) -> None:
-    (_, inputs, pixels, channels), (draws, size, width) = y.shape, z.shape
+    _, inputs, pixels, channels = y.shape
+    draws, size, width = z.shape
     # Fortran takes every argument by address. Its lower triangle, the faster, is the upper here.
     letters = np.array([ord("L"), ord("T"), ord("R"), ord("N")], np.uint8)
     reals = np.array([1, 0], y.dtype)
@@ -52,17 +54,19 @@ def _each_draw(
     lower, transposed, right, plain = [letters[n:].ctypes for n in range(4)]
     count, depth, order, columns, failed = [sizes[n:].ctypes for n in range(5)]
     one, zero = reals.ctypes, reals[1:].ctypes
-    gram, factor = np.empty((sizes[0], sizes[0]), y.dtype), np.empty((size, size), y.dtype)
+    gram = np.empty((sizes[0], sizes[0]), y.dtype)
+    factor = np.empty((size, size), y.dtype)
     blank = np.empty(size, np.bool_)
     shifts, weights, strays = _as_shifts(patches, pixels, variances)
     for draw in range(draws):
         syrk(lower, transposed, count, depth, one, y[draw].ctypes, depth, zero, gram.ctypes, count)
-        jitter, sizes[4] = least, 1
+        jitter = least
+        sizes[4] = 1  # what `failed` points to
         while sizes[4] and jitter <= _MOST_JITTER:
             _sum_over_filter(gram, pixels, patches, variances, shifts, weights, strays, factor)
             for row in range(size):
                 blank[row] = factor[row, row] == 0
-                factor[row, row] += jitter * factor[row, row] + blank[row]
+                factor[row, row] += 1 if blank[row] else jitter * factor[row, row]
             potrf(lower, order, factor.ctypes, order, failed)
             jitter *= 10
         own, root = z[draw].ctypes, factor.ctypes
@@ -80,12 +84,14 @@ def _as_shifts(patches: Any, pixels: int, variances: Any) -> tuple[Any, Any, Any
     `weights` is 0 where it does not. A row of `strays` counts those outputs, and then lists them.
     """
     size, positions = patches.shape
-    shifts, strays = np.zeros(size, np.uint32), np.zeros((size, positions + 1), np.uint32)
+    shifts = np.zeros(size, np.uint32)
+    strays = np.zeros((size, positions + 1), np.uint32)
     weights = np.zeros((size, positions), variances.dtype)
     for beta in range(size):
         votes = np.zeros(pixels, np.int64)
         for q in range(positions):
-            votes[(patches[beta, q] + pixels - q) % pixels] += patches[beta, q] < pixels
+            if patches[beta, q] < pixels:
+                votes[(patches[beta, q] + pixels - q) % pixels] += 1
         shifts[beta] = votes.argmax()
         for q in range(positions):
             if patches[beta, q] == (q + shifts[beta]) % pixels:
@@ -111,16 +117,15 @@ def _sum_over_filter(
 
     In it, one past the last pixel stands for padding.
     """
-    inputs, positions = len(gram) // pixels, patches.shape[1]
+    inputs = len(gram) // pixels
+    positions = patches.shape[1]
     block = np.zeros((pixels + 1, 2 * pixels), gram.dtype)  # of one pair of inputs; rows repeat
     for first in range(inputs):
         for second in range(first, inputs):
             for p in range(pixels):
-                row, once, again = (
-                    gram[first * pixels + p, second * pixels :],
-                    block[p],
-                    block[p, pixels:],
-                )
+                row = gram[first * pixels + p, second * pixels :]
+                once = block[p]
+                again = block[p, pixels:]
                 for q in range(pixels):
                     once[q] = again[q] = row[q]
                 for q in range(p if first == second else 0):
@@ -130,11 +135,13 @@ def _sum_over_filter(
                 for q in range(positions):
                     row[q] = 0
                 for beta in range(len(variances)):
-                    turned, weight = block[patches[beta, p], shifts[beta] :], weights[beta]
+                    turned = block[patches[beta, p], shifts[beta] :]
+                    weight = weights[beta]
                     for q in range(positions):
                         row[q] += weight[q] * turned[q]
                 for beta in range(len(variances)):
-                    source, variance = block[patches[beta, p]], variances[beta]
+                    source = block[patches[beta, p]]
+                    variance = variances[beta]
                     for stray in strays[beta, 1 : 1 + strays[beta, 0]]:
                         row[stray] += variance * source[patches[beta, stray]]
 

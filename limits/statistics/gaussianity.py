@@ -18,6 +18,12 @@ def directions(kernel: Array) -> Array:
     """Rows a that pick each output, and each difference of two, scaled so that a K a = 1.
 
     A joint law is fixed by its projections (Cramer-Wold); differences bring in the dependence.
+
+    Args:
+        kernel: K, (N, N).
+
+    Returns:
+        An array (directions, N).
     """
     single = np.diag(1 / np.sqrt(np.diag(kernel)))
     rows = np.array([*single, *(a - b for a, b in itertools.combinations(single, 2))])
@@ -27,7 +33,7 @@ def directions(kernel: Array) -> Array:
 
 
 def projected(kernels: Array, directions: Array) -> Array:
-    """The variance a K a along each direction a, for each kernel K."""
+    """a K a, as (draws, directions), for kernels (draws, N, N) and directions (directions, N)."""
     outer = directions[:, :, None] * directions[:, None, :]
     return np.asarray(kernels.reshape(len(kernels), -1) @ outer.reshape(len(outer), -1).T)
 
@@ -37,6 +43,10 @@ def characteristic_gap(kernels: Array, directions: Array) -> Estimate:
 
     Given K_n, f is exactly N(0, s) with s = a K_n a (Eq. 8), so the first term is the mean of
     exp(-s / (2 E s)). That removes the noise of drawing f, which would swamp a gap of order 1/n.
+
+    Args:
+        kernels: K_n, (draws, N, N).
+        directions: The rows a, (directions, N).
     """
     variances = projected(kernels, directions)
     relative = variances / variances.mean(axis=0)
@@ -47,7 +57,12 @@ def characteristic_gap(kernels: Array, directions: Array) -> Estimate:
 
 
 def distribution_gap(outputs: Array, directions: Array) -> Estimate:
-    """P(f <= t) - Phi(t) at t = -2, -1, 1 and 2, from sampled outputs, for each projection f."""
+    """P(f <= t) - Phi(t) at t = -2, -1, 1 and 2, from sampled outputs, for each projection f.
+
+    Args:
+        outputs: (draws, N, outputs).
+        directions: (directions, N), each scaled so that f has variance 1 in the limit.
+    """
     projections = directions @ outputs
     below = np.stack([(projections <= point).mean(axis=2) for point in _POINTS], axis=2)
     return mean(below - ndtr(_POINTS))

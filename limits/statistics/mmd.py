@@ -12,6 +12,15 @@ def squared(kernels: Array, limit: Array, length: float, noise_var: float) -> Ar
 
     Given K_n the outputs are Gaussian, so the RBF kernel's mean over them is a determinant. That
     removes the noise of drawing outputs, which swamps a discrepancy of order 1/n^2.
+
+    Args:
+        kernels: K_n, (draws, N, N).
+        limit: The GP's kernel, (N, N).
+        length: The RBF kernel's length scale.
+        noise_var: The variance of the noise that is added to both kinds of output.
+
+    Returns:
+        An array (draws // GROUP,).
     """
 
     def similarity(total: Array) -> Array:
