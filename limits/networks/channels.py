@@ -103,7 +103,7 @@ def _total(terms: _Terms, widths: Any) -> Any:
 class _Channels(NamedTuple):
     """Those at some point of the network. Before any weights, both fields are empty."""
 
-    count: _Terms
+    number: _Terms
     makers: frozenset[int]  # the layers that they come from, through any branch
 
 
@@ -153,7 +153,7 @@ class _Layout:
         if not makers:  # copies of the input, whose channels no width changes
             return fork
 
-        counts = [end.count for end in ends]
+        counts = [end.number for end in ends]
         self.joins.append(_Meeting(label, isinstance(layer, nn.Concat), counts))
         if not isinstance(layer, nn.Concat):
             self._fit(ends, [Fraction(1)] * len(ends), first_inside, keep_total=False)
@@ -172,7 +172,7 @@ class _Layout:
         self, ends: list[_Channels], shares: list[Fraction], first_inside: int, keep_total: bool
     ) -> None:
         """Scale the free branches, so that each branch has its share of the join's channels."""
-        sizes = [_total(end.count, self.relative) for end in ends]
+        sizes = [_total(end.number, self.relative) for end in ends]
         free = [min(end.makers) >= first_inside for end in ends]
         if not all(free):
             anchor = free.index(False)

@@ -24,7 +24,7 @@ from widelimit.limits.networks.channels import (
 )
 from widelimit.limits.networks.channels import Width as Width
 from widelimit.limits.networks.channels import hidden_layers as hidden_layers
-from widelimit.limits.networks.steps import Assembly, Observer, Run, Shape, Watcher
+from widelimit.limits.networks.steps import Assembly, Observer, RunState, Shape, Watcher
 from widelimit.limits.networks.weighted import Weighted
 
 
@@ -155,7 +155,7 @@ class FiniteNetwork:
             watch: Is shown each activation.
         """
         xp = devices.of(normals)
-        run = Run(normals, first, observe, watch)
+        run = RunState(normals, first, observe, watch)
         y = self._step(xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1]), run)
         features = run.features
         if features is None:

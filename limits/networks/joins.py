@@ -9,7 +9,7 @@ from fractions import Fraction
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
 
 @meaning(nn.Sum, nn.Residual)
@@ -29,7 +29,7 @@ def concat(layer: nn.Concat, place: Place) -> tuple[Step, Shape]:
     """z -> the branches' channels, side by side."""
     branches, shapes = _branches(place, keeps_all=True)
 
-    def step(y: Array, run: Run) -> Array:
+    def step(y: Array, run: RunState) -> Array:
         joined: Array = devices.of(y).concatenate([branch(y, run) for branch in branches], axis=3)
         return joined
 
@@ -41,7 +41,7 @@ def concat(layer: nn.Concat, place: Place) -> tuple[Step, Shape]:
 def _unit_by_unit(combine: Callable[[Array, Array], Array], place: Place) -> tuple[Step, Shape]:
     branches, shapes = _branches(place, keeps_all=False)
 
-    def step(y: Array, run: Run) -> Array:
+    def step(y: Array, run: RunState) -> Array:
         return functools.reduce(combine, (branch(y, run) for branch in branches))
 
     return step, shapes[0]

@@ -7,7 +7,7 @@ from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.normals import uniforms
-from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
 # Inputs that differ in size each have a stretch of a mask's stream, beyond those of any array.
 _RAGGED_START = np.uint64(2**63)
@@ -19,7 +19,7 @@ def activation(layer: nn.Activation, place: Place) -> tuple[Step, Shape]:
     """z -> phi(z)."""
     function = on_arrays(layer.function)
 
-    def step(y: Array, run: Run) -> Array:
+    def step(y: Array, run: RunState) -> Array:
         if run.watch:
             run.watch(function, y)
         return function(y)
@@ -40,7 +40,7 @@ def dropout(layer: nn.Dropout, place: Place) -> tuple[Step, Shape]:
     place.assembly.mask_keys.append(key.start)
     place.assembly.masked_units.append(place.shape.size)
 
-    def step(y: Array, run: Run) -> Array:
+    def step(y: Array, run: RunState) -> Array:
         kept = uniforms(run.normals[:, key], _unit_numbers(y, run.numbers)) >= layer.rate
         dropped: Array = y * kept.reshape(y.shape) / (1 - layer.rate)
         return dropped
@@ -67,7 +67,7 @@ def layer_norm(layer: nn.LayerNorm, place: Place) -> tuple[Step, Shape]:
     over_pixels = layer.over == "all" and not place.shape.kept
     axes = (2, 3) if over_pixels else 3
 
-    def step(y: Array, _: Run) -> Array:
+    def step(y: Array, _: RunState) -> Array:
         centred = y - y.mean(axis=axes, keepdims=True)
         spread = centred.std(axis=axes, keepdims=True)
         normalised: Array = centred / devices.of(y).where(spread == 0, 1, spread)

@@ -8,7 +8,7 @@ from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks import operations
-from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
 
 def _windows(layer: nn.Pool, place: Place) -> tuple[Array, Shape]:
@@ -25,7 +25,7 @@ def avg_pool(layer: nn.AvgPool, place: Place) -> tuple[Step, Shape]:
         return lambda y, _: operations.mean(patches, y), shape
     inside = np.count_nonzero(patches < math.prod(place.shape.pixels), axis=1, keepdims=True)
 
-    def step(y: Array, _: Run) -> Array:
+    def step(y: Array, _: RunState) -> Array:
         means: Array = operations.total(patches, y) / devices.of(y).asarray(inside, y.dtype)
         return means
 
@@ -54,7 +54,7 @@ def resize(layer: nn.Resize, place: Place) -> tuple[Step, Shape]:
     # The axes that shrink most go first, so that no image on the way is the largest.
     order = sorted(range(len(before)), key=lambda axis: after[axis] / before[axis])
 
-    def step(y: Array, _: Run) -> Array:
+    def step(y: Array, _: RunState) -> Array:
         image = y.reshape(*y.shape[:2], *before, -1)
         for axis in order:
             image = along(image, 2 + axis, after[axis])

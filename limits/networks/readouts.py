@@ -7,7 +7,7 @@ from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks import operations
-from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
 
 @meaning(nn.Flatten)
@@ -24,7 +24,7 @@ def project(layer: nn.GlobalAvgPool | nn.Pixel | nn.Project, place: Place) -> tu
     """z -> the sum over pixels a of h[a] z[a]."""
     weights = operations.pixel_weights(layer, place.shape.pixels)
 
-    def step(y: Array, _: Run) -> Array:
+    def step(y: Array, _: RunState) -> Array:
         projected: Array = devices.of(y).asarray(weights, y.dtype) @ y
         return projected
 

@@ -44,7 +44,7 @@ class Shape:
 
 
 @dataclass
-class Run:
+class RunState:
     """The state of one forward pass."""
 
     normals: Array  # (draws, count)
@@ -54,7 +54,7 @@ class Run:
     features: Array | None = None  # what the final dense layer's normals multiplied
 
 
-Step: TypeAlias = Callable[[Array, Run], Array]
+Step: TypeAlias = Callable[[Array, RunState], Array]
 
 
 class Place(NamedTuple):
@@ -120,7 +120,7 @@ class Assembly:
             self.largest_output = max(self.largest_output, shape.size)
             self.needs_array(shape.size)
 
-        def in_turn(y: Array, run: Run) -> Array:
+        def in_turn(y: Array, run: RunState) -> Array:
             for step in steps:
                 y = step(y, run)
             return y

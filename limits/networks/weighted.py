@@ -12,7 +12,7 @@ from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import cache, devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks import operations
-from widelimit.limits.networks.steps import Place, Run, Shape, Step, meaning
+from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
 _CONVOLUTION = Path(__file__).with_name("convolution.py")
 _MANY_ROWS = 128  # enough to repay a few calls for each draw
@@ -130,7 +130,7 @@ def with_weights(layer: nn.Dense | nn.Filtered, place: Place) -> tuple[Step, Sha
     if isinstance(layer, nn.Local):
         assembly.bound_to_pixels.append((place.labelled.label, before.pixels))
 
-    def step(y: Array, run: Run) -> Array:
+    def step(y: Array, run: RunState) -> Array:
         if not run.observe and finite.needs_no_patches(y):
             return finite.convolve(y, run.normals[:, own])
         features = finite.scaled_patches(y)

@@ -18,20 +18,20 @@ from widelimit.limits.networks.tangent import FiniteTangent
 _POINTS_IN_A_BATCH = 1024
 
 
-class Rule(NamedTuple):
+class Cubature(NamedTuple):
     """sum_i weights[i] f(points[i]) is the mean of f over standard normals."""
 
     points: Array  # (count, dimension)
     weights: Array  # (count,)
 
 
-def degree_2(dimension: int) -> Rule:
+def degree_2(dimension: int) -> Cubature:
     """The vertices of a regular simplex, on the sphere of radius sqrt(dimension)."""
     count = dimension + 1
-    return Rule(np.sqrt(count) * linalg.helmert(count).T, np.full(count, 1 / count))
+    return Cubature(np.sqrt(count) * linalg.helmert(count).T, np.full(count, 1 / count))
 
 
-def degree_5(dimension: int) -> Rule:
+def degree_5(dimension: int) -> Cubature:
     """The origin, and the directions of a simplex's vertices and of its edges' midpoints.
 
     Those lie on the sphere of radius sqrt(dimension + 2), each with its opposite. The dimension
@@ -46,7 +46,7 @@ def degree_5(dimension: int) -> Rule:
     of_vertex = dimension**2 * (7 - dimension) / (2 * divisor)
     of_midpoint = 2 * (dimension - 1) ** 2 / divisor
     weights = np.repeat([of_vertex, of_midpoint], [len(vertices), len(first)])
-    return Rule(
+    return Cubature(
         np.vstack([np.zeros(dimension), on_sphere, -on_sphere]),
         np.concatenate([[2 / (dimension + 2)], weights, weights]),
     )
@@ -81,7 +81,7 @@ def mean_kernels(
     tangent = np.zeros((size, size))
     for start in range(0, every_point.shape[1], _POINTS_IN_A_BATCH):
         rows = every_point[:, start : start + _POINTS_IN_A_BATCH]
-        chosen = [Rule(r.points[at], r.weights[at]) for r, at in zip(rules, rows, strict=True)]
+        chosen = [Cubature(r.points[at], r.weights[at]) for r, at in zip(rules, rows, strict=True)]
         weights = functools.reduce(np.multiply, (rule.weights for rule in chosen))
         unused = np.zeros((len(weights), readout))  # K_n has the final layer integrated out
         normals = np.hstack([*(rule.points[:, 0::2] for rule in chosen), unused])

@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
     variance: Array
 
     def log(self) -> "Estimate":
-        """By the delta method."""
+        """The values' logarithms, with variances by the delta method."""
         return Estimate(np.log(self.value), self.variance / self.value**2)
 
 
@@ -27,6 +27,7 @@ class Fit(NamedTuple):
 
     @property
     def stderr(self) -> Array:
+        """The standard error of each component."""
         return np.asarray(np.sqrt(self.variances.sum(axis=0)))
 
     def noisiest(self) -> "Fit":
@@ -48,7 +49,7 @@ def total_variance(samples: Array) -> Estimate:
 
 
 def combine(weights: Array, estimates: Sequence[Estimate]) -> Fit:
-    """`weights` has a row for each estimate. They are fixed, so the variances are exact."""
+    """sum_i weights[i] estimates[i]. The weights are fixed, so the variances are exact."""
     values, variances = map(np.array, zip(*estimates, strict=True))
     weights = weights.reshape(len(estimates), -1)
     return Fit((weights * values).sum(axis=0), weights**2 * variances)
@@ -60,7 +61,11 @@ def extrapolate(widths: Sequence[int], estimates: Sequence[Estimate]) -> Fit:
 
 
 def limit_weights(widths: Sequence[int]) -> Array:
-    """They grow as n, because the term left out, of order 1/n^2, is largest in narrow networks."""
+    """w, such that sum_i w[i] y[i] is the least-squares a of y[i] = a + b / widths[i].
+
+    Each squared error counts in proportion to n, because the term left out, of order 1/n^2, is
+    largest in narrow networks.
+    """
     n = np.array(widths, float)
     design = np.stack([np.ones_like(n), 1 / n], axis=1)
     return np.asarray(np.linalg.pinv(design * np.sqrt(n)[:, None])[0] * np.sqrt(n))

@@ -87,3 +87,29 @@ def test_extrapolation_refuses_shares_that_are_rounded():
         wl.monte_carlo(net, [[1.0]], width=8, **keys)
     found = wl.monte_carlo(net, [[1.0]], width=9, **keys)
     assert abs(found.mean - 3) < z_limit(1) * found.stderr < 0.3
+
+
+def test_a_posterior_of_random_networks_has_a_row_for_each_pixel():
+    kernel = wl.monte_carlo(KEPT, RAGGED, **KEYS).mean
+    y = normal(10)
+    posterior = wl.posterior(
+        wl.RandomNetworks(KEPT, **KEYS), RAGGED[:3], np.split(y, [3, 7]), noise_var=0.1
+    )
+    expected = kernel[10:, :10] @ np.linalg.solve(kernel[:10, :10] + 0.1 * np.eye(10), y)
+    assert_close(np.ravel(posterior.predict(RAGGED[3:]).mean), expected, 1e-10)
+
+
+def test_every_back_end_draws_the_same_branching_networks(backend):
+    net = wl.Network(
+        wl.Concat(wl.Conv([2]), wl.Dense()),
+        wl.Product(wl.Scale(2), wl.AvgPool([3], stride=1, padding="same", normalize_edges=True)),
+        wl.ConvTranspose([3], stride=2),
+        wl.LayerNorm("all"),
+        wl.Dropout(0.2),
+        wl.Sum(wl.Resize([3]), wl.Resize([3], "linear")),
+        wl.SumPool([2]),
+        wl.GlobalSumPool(),
+    )
+    found = wl.sample(net, RAGGED, backend=backend, **KEYS)
+    assert_close(found, wl.sample(net, RAGGED, backend="numpy", **KEYS), 1e-12)
+    assert wl.sample(net, RAGGED, backend=backend, dtype="float32", **KEYS).dtype == np.float32
