@@ -40,7 +40,8 @@ def degree_5(dimension: int) -> Cubature:
     vertices = degree_2(dimension).points
     first, second = np.triu_indices(len(vertices), 1)
     directions = np.vstack([vertices, vertices[first] + vertices[second]])
-    on_sphere = np.sqrt(dimension + 2) * directions / linalg.norm(directions, axis=1)[:, None]
+    lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+    on_sphere = np.sqrt(dimension + 2) * directions / lengths
 
     divisor = ((dimension + 1) * (dimension + 2)) ** 2
     of_vertex = dimension**2 * (7 - dimension) / (2 * divisor)
