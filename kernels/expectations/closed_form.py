@@ -83,7 +83,7 @@ def _by_rules(function: sp.Expr) -> tuple[sp.Expr, list[Line]]:
     lines = [Line("Linearity: take the terms of phi in pairs", phi(x), written)]
     parts: list[tuple[sp.Expr, Terms]] = []
     for rule, group in pairs.items():
-        terms = combined((atoms[f] * atoms[g], _pair(f, g)) for f, g in group)
+        terms = combined((atoms[f] * atoms[g], of_atoms(f, g)) for f, g in group)
         product = sp.Add(*((atoms[f] * atoms[g]).expand() * f.at(u) * g.at(v) for f, g in group))
         lines.append(Line(rule, E(product), as_expression(terms)))
         parts.append((sp.S.One, terms))
@@ -95,7 +95,8 @@ def _is_polar(f: Atom, g: Atom) -> bool:
     return f.blur == g.blur == 0 and not (f.has_exponential or g.has_exponential)
 
 
-def _pair(f: Atom, g: Atom) -> Terms:
+def of_atoms(f: Atom, g: Atom) -> Terms:
+    """E[f(u) g(v)]."""
     return polar.expectation(f.power, g.power) if _is_polar(f, g) else stein.expectation(f, g)
 
 
