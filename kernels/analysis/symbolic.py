@@ -1,143 +1,140 @@
-"""The rules applied to symbolic inputs, with a name for every step so that depth adds no size."""
+"""The equations on symbolic inputs, with a name for every step so that depth adds no size."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
 import sympy as sp
 
-from widelimit.kernels.compiler.graph import Graph, Node
-from widelimit.kernels.expectations import quadrature
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.network import Network
-from widelimit.kernels.recursion import layer_rules
-from widelimit.kernels.recursion.geometry import NOTHING
+from widelimit.kernels.analysis import symbolic_entries as entries
+from widelimit.kernels.analysis.symbolic_entries import Entry, InputPixel, Place, Quantity, Recipe
+from widelimit.kernels.analysis.symbolic_quantities import (
+    KERNEL,
+    SLOPE,
+    TANGENT,
+    Quantities,
+    expanded,
+)
+from widelimit.kernels.model.primitives import Sizes, Value, Weights
+from widelimit.kernels.model.program import Program
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.equations import Equation
+from widelimit.kernels.recursion.tangent import tangents
 from widelimit.kernels.support.formulas import rules
-from widelimit.kernels.support.formulas.rules import k11, k12, k22
 
-MAX_ENTRIES = 30_000
-_DIGITS = 60
+DIGITS = 60
 _SIDES = "xy"
+LATEX_LETTERS = {TANGENT: r"\Theta", SLOPE: r"\dot{K}"}
 
 norm1, norm2 = sp.symbols("norm1 norm2", positive=True)
 inner = sp.Symbol("inner", real=True)
-
-_Pixel = tuple[int, ...]
-_Side = tuple[int, _Pixel]  # which of the two inputs, and a pixel of it
-_Entry = tuple[_Side, _Side]
-
-
-class TooLargeError(Exception):
-    """The symbolic kernel would have more than MAX_ENTRIES steps."""
 
 
 class NamedSteps:
     """Symbolic kernels that share one table of steps.
 
     Equal expressions get one name, so two kernels with the same name are equal for all inputs and
-    variances, by induction over the table. With `symbolic_variances`, layer l with weights has
-    the symbols `scales(l)`. With `by_norms`, inputs enter as `norm1`, `norm2` and `inner`.
+    variances, by induction over the table.
+
+    Args:
+        symbolic_variances: If true, layer l with weights has the symbols `scales(l)`.
+        by_norms: If true, inputs enter as `norm1`, `norm2` and `inner`.
+        blanks: If true, a variance over itself is its sign and not 1, so that the formula also
+            holds where layer norm meets a variance of 0.
+
+    Attributes:
+        cancelled: The variances that were taken to be positive, for want of `blanks`.
     """
 
-    def __init__(self, *, symbolic_variances: bool = False, by_norms: bool = False) -> None:
-        self._symbolic_variances, self._by_norms = symbolic_variances, by_norms
+    def __init__(
+        self, *, symbolic_variances: bool = False, by_norms: bool = False, blanks: bool = False
+    ) -> None:
+        self._symbolic_variances = symbolic_variances
+        self._by_norms = by_norms
+        self._blanks = blanks
+        self.cancelled: list[sp.Expr] = []
         self.names: dict[sp.Expr, sp.Symbol] = {}
         self.latex_names: dict[sp.Symbol, str] = {}
 
     def definitions(self) -> dict[sp.Symbol, sp.Expr]:
+        """Each step's expression, in the names of those before it."""
         return {name: expr for expr, name in self.names.items()}
 
-    def kernel(self, network: Network, input_shape: tuple[int, ...]) -> sp.Expr:
-        """K(x, y) for symbolic x and y."""
-        nodes = Graph(network, input_shape).nodes
-        goal: _Entry = ((0, ()), (1, ()))
-        wanted: dict[Node, dict[_Entry, None]] = {node: {} for node in nodes}
-        wanted[nodes[-1]][goal], room = None, MAX_ENTRIES
-        for node in reversed(nodes):
-            for source in filter(None, (node.source, node.other)):
-                for need in (n for entry in wanted[node] for n in _needs(node, entry) if n):
-                    room -= need not in wanted[source]
-                    wanted[source][need] = None
-                    if room < 0:
-                        raise TooLargeError
+    def kernel(
+        self,
+        recursion: Recursion,
+        shapes: Mapping[Value, Sizes],
+        channels: int,
+        pairs: Sequence[tuple[Sizes, Sizes]],
+        *,
+        tangent: bool = False,
+    ) -> list[sp.Expr]:
+        """K(x, y) for symbolic x and y, or with `tangent` the NTK.
 
-        values: dict[Node, dict[_Entry, sp.Expr]] = {}
-        weighted = 0
-        for number, node in enumerate(nodes):
-            weighted += isinstance(node.layer, nn.WithWeights)
-            rule = self._written_out(node, weighted)
-            values[node] = {
-                entry: self._name(self._value(node, rule, entry, values), number, entry)
-                for entry in wanted[node]
-            }
-        return values[nodes[-1]][goal]
+        Args:
+            recursion: The network's equations.
+            shapes: The pixels of each of its values.
+            channels: How many an input has.
+            pairs: Each is a pixel of x's output and one of y's. After a readout, a pixel is ().
+            tangent: Whether the NTK is wanted.
 
-    def _name(self, expr: sp.Expr, number: int, entry: _Entry) -> sp.Expr:
+        Returns:
+            The kernel's entry for each pair.
+        """
+        quantities, result = self._quantities(recursion, shapes, channels, tangent=tangent)
+        goals = [Entry(result, (InputPixel(0, a), InputPixel(1, b))) for a, b in pairs]
+        recipes = _recipes_for(goals, quantities)
+        values: dict[Entry, sp.Expr] = {}
+        for quantity in quantities:
+            for place, recipe in recipes[quantity].items():
+                expr = self._applied(recipe, [values[read] for read in recipe.reads])
+                entry = Entry(quantity, place)
+                values[entry] = self._named(expr, entry)
+        return [values[goal] for goal in goals]
+
+    def _quantities(
+        self, recursion: Recursion, shapes: Mapping[Value, Sizes], channels: int, *, tangent: bool
+    ) -> tuple[list[Quantity], Quantity]:
+        """All of them in order, and the one that is the result."""
+        variances = _variance_symbols(recursion.program) if self._symbolic_variances else {}
+        if self._by_norms:
+            of_inputs = functools.partial(_by_norms, channels)
+        else:
+            rule = expanded(rules.INPUT, {rules.channels: sp.Integer(channels)})
+            of_inputs = functools.partial(_by_channels, rule)
+        quantities = Quantities(shapes, of_inputs, variances)
+
+        for_tangent = tangents(recursion.equations) if tangent else {}
+        skipped = _numbers_skipped(recursion.program, shapes)
+        steps, gaps = 0, 0
+        for equation in recursion.equations:
+            # A step that the normal form has moved keeps the label of an earlier layer.
+            gaps = max(gaps, skipped.get(equation.label, 0))
+            number = steps + gaps
+            steps += quantities.add(equation, KERNEL, number)
+            for added, letter in _lettered(for_tangent.get(equation, ())):
+                quantities.add(added, letter, number)
+        result = for_tangent[recursion.result][-1] if tangent else recursion.result
+        return quantities.in_order, quantities[result]
+
+    def _applied(self, recipe: Recipe, read: Sequence[sp.Expr]) -> sp.Expr:
+        expr = recipe.formula(read)
+        if recipe.divides_by_variances and expr == 1:
+            if self._blanks:
+                return sp.sign(read[0])
+            self.cancelled.append(read[0])
+        return expr
+
+    def _named(self, expr: sp.Expr, entry: Entry) -> sp.Expr:
         if expr.is_Atom:
             return expr
         if expr not in self.names:
-            plain = "_".join(_SIDES[which] + "_".join(map(str, pixel)) for which, pixel in entry)
-            name = sp.Symbol(f"K{number}_{plain}")
-            if name in self.latex_names:  # by another kernel in this table
+            name = sp.Symbol(_plain_name(entry))
+            if name in self.latex_names:  # another kernel in this table has taken it
                 name = sp.Dummy(name.name)
-            sides = (_SIDES[w] + f"_{{{','.join(map(str, p))}}}" * bool(p) for w, p in entry)
-            self.names[expr], self.latex_names[name] = name, f"K^{{({number})}}({', '.join(sides)})"
+            self.names[expr] = name
+            self.latex_names[name] = _latex_name(entry)
         return self.names[expr]
-
-    def _written_out(self, node: Node, weighted: int) -> sp.Expr:
-        """The node's rule with its constants put in and its sum expanded."""
-        layer, rule = node.layer, node.rule
-        if isinstance(layer, nn.Activation) and rule == rules.EXPECTATION:
-            return _by_quadrature(layer.function, layer.name)(k11, k12, k22)
-        if node.source is None and self._by_norms:
-            return inner / node.constants["channels"]
-        named = {str(symbol): symbol for symbol in rule.atoms(sp.Symbol)}
-        constants = {
-            named[k]: _exact(v)
-            for k, v in node.constants.items()
-            if k != "filter_var" and k in named
-        }
-        if self._symbolic_variances:
-            constants |= zip((rules.weight_var, rules.bias_var), scales(weighted), strict=True)
-        rule = rule.xreplace(constants)
-        rule = rule.xreplace({total: total.doit() for total in rule.atoms(sp.Sum)})
-        if isinstance(layer, nn.Filtered):
-            size = np.prod(layer.filter)
-            given = [] if layer.filter_var is None else np.ravel(layer.filter_var).tolist()
-            shares = [*map(_exact, given)] or [sp.Rational(1, size)] * size
-            rule = rule.xreplace({rules.filter_var[n]: share for n, share in enumerate(shares)})
-        return rule
-
-    def _value(
-        self, node: Node, rule: sp.Expr, entry: _Entry, values: Mapping[Node, Mapping[_Entry, Any]]
-    ) -> sp.Expr:
-        (first, pixel1), (second, pixel2) = entry
-        if node.source is None:
-            sides = dict(zip((rules.x1, rules.x2), entry, strict=True))
-            at = {inner: (norm1, norm2)[first] ** 2} if first == second else {}
-            for element in rule.atoms(sp.Indexed):
-                which, pixel = sides[element.base]
-                at[element] = input_symbol(which, (*pixel, *element.indices))
-            return rule.xreplace(at)
-
-        needs = list(_needs(node, entry))
-        known = [values[node.source][need] if need else sp.S.Zero for need in needs]
-        if isinstance(node.layer, nn.Activation | nn.LayerNorm):
-            return _at(rule, dict(zip((k11, k12, k22), known, strict=True)))
-        if isinstance(node.layer, nn.GlobalAvgPool | nn.Pixel | nn.Project):
-            h = _projection(node)
-            pairs = ({rules.h1: h[need[0][1]], rules.h2: h[need[1][1]]} for need in needs if need)
-            return sp.Add(
-                *(rule.xreplace(at | {k12: k}) for at, k in zip(pairs, known, strict=True))
-            )
-        if isinstance(node.layer, nn.Flatten):
-            return sp.Add(*(rule.xreplace({k12: k}) for k in known))
-        at = {rules.window[n]: k for n, k in enumerate(known)} | {k12: known[0]}
-        at |= {rules.alpha1: sp.S.Zero, rules.alpha2: sp.S(int(pixel1 != pixel2))}
-        at |= {rules.input1: sp.S(first), rules.input2: sp.S(second)}
-        return rule.xreplace(at | ({rules.other: values[node.other][entry]} if node.other else {}))
 
 
 def scales(layer: int) -> tuple[sp.Symbol, sp.Symbol]:
@@ -153,80 +150,113 @@ def input_symbol(which: int, index: tuple[int, ...]) -> sp.Symbol:
 def evaluate(
     steps: Mapping[sp.Symbol, sp.Expr],
     results: Iterable[sp.Expr],
-    value_of: Callable[[sp.Symbol], float],
+    value_of: Callable[[sp.Symbol], float | sp.Float],
 ) -> list[sp.Expr]:
     """The results, where `value_of` gives each symbol that is not a step. It is asked once each."""
     known: dict[sp.Symbol, sp.Expr] = {}
 
     def value(expr: sp.Expr) -> sp.Expr:
-        for symbol in sorted((s for s in expr.free_symbols if s not in known), key=str):
-            known[symbol] = sp.Float(value_of(symbol), _DIGITS)
-        return sp.re(_at(expr, {s: known[s] for s in expr.free_symbols}).evalf(_DIGITS))
+        symbols = expr.free_symbols
+        for symbol in sorted(symbols - known.keys(), key=str):
+            known[symbol] = sp.Float(value_of(symbol), DIGITS)
+        number = entries.substituted(expr, {symbol: known[symbol] for symbol in symbols})
+        return sp.re(number.evalf(DIGITS))
 
     for name, expr in steps.items():
         known[name] = value(expr)
-    return list(map(value, results))
+    return [value(result) for result in results]
 
 
-def _at(expr: sp.Expr, values: Mapping[sp.Symbol, sp.Expr]) -> sp.Expr:
-    """Where a variance is 0 the covariance is too. Putting that in first avoids 0/0."""
-    zeros = {symbol: sp.S.Zero for symbol, value in values.items() if value.is_zero}
-    if zeros:
-        rooted = {p.base for p in expr.atoms(sp.Pow) if p.exp.is_negative or not p.exp.is_Integer}
-        expr = expr.xreplace({symbol: 0 for symbol in zeros if symbol not in rooted})
-    return expr.xreplace(values)
+def _recipes_for(
+    goals: Sequence[Entry], quantities: Sequence[Quantity]
+) -> dict[Quantity, dict[Place, Recipe]]:
+    """Of the entries that the goals depend on, and of no others."""
+    wanted: dict[Quantity, dict[Place, None]] = {quantity: {} for quantity in quantities}
+    for quantity, place in goals:
+        wanted[quantity][place] = None
+
+    recipes: dict[Quantity, dict[Place, Recipe]] = {quantity: {} for quantity in quantities}
+    count = len(goals) - 1  # a kernel's result is not one of its steps
+    for quantity in reversed(quantities):
+        for place in wanted[quantity]:
+            recipes[quantity][place] = quantity.recipe(place)
+            for source, read in recipes[quantity][place].reads:
+                if read not in wanted[source]:
+                    wanted[source][read] = None
+                    count += 1
+            entries.require_room(count)
+    return recipes
 
 
-def _exact(value: Any) -> sp.Expr:
-    return value if isinstance(value, sp.Expr) else sp.Rational(repr(value))
+def _by_norms(channels: int, place: Place) -> Recipe:
+    left, right = place
+    product = inner
+    if left.which == right.which:
+        product = (norm1, norm2)[left.which] ** 2
+    return Recipe([], lambda _: product / channels)
 
 
-@functools.cache
-def _by_quadrature(function: sp.Expr, name: str) -> Any:
-    """A SymPy function that stands for the expectation, and can be evaluated."""
+def _by_channels(rule: sp.Expr, place: Place) -> Recipe:
+    sides = dict(zip((rules.x1, rules.x2), place, strict=True))
 
-    def evalf(call: sp.Expr, precision: int) -> sp.Expr | None:
-        numbers = all(argument.is_number for argument in call.args)
-        return (
-            sp.Float(quadrature.checked(function, *map(float, call.args)).value)
-            if numbers
-            else None
-        )
+    def formula(_: object) -> sp.Expr:
+        symbols = {}
+        for element in rule.atoms(sp.Indexed):
+            which, pixel = sides[element.base]
+            symbols[element] = input_symbol(which, (*pixel, *element.indices))
+        return rule.xreplace(symbols)
 
-    label = f"C_{name}" if name != "activation" else f"C[{function}]"
-    return type(sp.Function)(label, (sp.Function,), {"_eval_evalf": evalf, "nargs": 3})
+    return Recipe([], formula)
 
 
-@functools.lru_cache(4)
-def _projection(node: Node) -> dict[_Pixel, sp.Expr]:
-    """The readout's weights that are not 0."""
-    assert isinstance(node.layer, nn.GlobalAvgPool | nn.Pixel | nn.Project)
-    h = layer_rules.projection(node.layer, node.shape)
-    if np.count_nonzero(h) ** 2 > MAX_ENTRIES:
-        raise TooLargeError
-    pooled = isinstance(node.layer, nn.GlobalAvgPool)
-    return {
-        a: sp.Rational(1, h.size) if pooled else _exact(float(h[a]))
-        for a in map(tuple, np.argwhere(h).tolist())
-    }
+def _variance_symbols(program: Program) -> dict[object, tuple[sp.Symbol, sp.Symbol]]:
+    """By the identity of the weights, which are numbered in the order in which they run."""
+    identities = dict.fromkeys(v.identity for v in program.values if isinstance(v, Weights))
+    return {identity: scales(number) for number, identity in enumerate(identities, 1)}
 
 
-def _needs(node: Node, entry: _Entry) -> Iterable[_Entry | None]:
-    """The entries before the node that `entry` depends on. None stands for zero padding."""
-    (first, pixel1), (second, pixel2) = entry
-    if isinstance(node.layer, nn.Activation | nn.LayerNorm):
-        return [(entry[0], entry[0]), entry, (entry[1], entry[1])]
-    if isinstance(node.layer, nn.Filtered | nn.AvgPool):
-        axes = (
-            np.concatenate(window.pairs(np.array([a]), np.array([b]))).T.tolist()
-            for window, a, b in zip(node.windows, pixel1, pixel2, strict=True)
-        )
-        under = (zip(*position, strict=True) for position in itertools.product(*axes))
-        return [None if NOTHING in a + b else ((first, a), (second, b)) for a, b in under]
-    if isinstance(node.layer, nn.Flatten):
-        return (((first, a), (second, a)) for a in np.ndindex(node.shape))
-    if isinstance(node.layer, nn.GlobalAvgPool | nn.Pixel | nn.Project):
-        return [
-            ((first, a), (second, b)) for a, b in itertools.product(_projection(node), repeat=2)
-        ]
-    return [entry]
+def _numbers_skipped(program: Program, shapes: Mapping[Value, Sizes]) -> dict[str, int]:
+    """For each layer's label, how many numbers before it name no step.
+
+    A fork takes a number. So does the end of its first branch, if that has pixels.
+    """
+    forks: Counter[Value] = Counter()
+    ends: Counter[Value] = Counter()
+    for built in program.layers:
+        site = built.site
+        if site.ends:
+            forks[site.source] += 1
+            if shapes[site.ends[0]]:
+                ends[site.ends[0]] += 1
+
+    skipped, total = {}, 0
+    for built in program.layers:
+        total += forks.pop(built.site.source, 0)
+        skipped[built.site.label] = total
+        total += ends.pop(built.output, 0)
+    return skipped
+
+
+def _lettered(added: Sequence[Equation]) -> Iterable[tuple[Equation, str]]:
+    """The equations that give one NTK, with their letters. The terms of a product are Ta and Tb."""
+    for equation, suffix in zip(added, "abc", strict=False):
+        if equation is added[-1]:
+            yield equation, TANGENT
+        elif equation.is_slope:
+            yield equation, SLOPE
+        else:
+            yield equation, TANGENT + suffix
+
+
+def _plain_name(entry: Entry) -> str:
+    sides = (_SIDES[which] + "_".join(map(str, pixel)) for which, pixel in entry.place)
+    return f"{entry.quantity.letter}{entry.quantity.number}_{'_'.join(sides)}"
+
+
+def _latex_name(entry: Entry) -> str:
+    sides = []
+    for which, pixel in entry.place:
+        subscript = "_{" + ",".join(map(str, pixel)) + "}" if pixel else ""
+        sides.append(_SIDES[which] + subscript)
+    letter = LATEX_LETTERS.get(entry.quantity.letter, entry.quantity.letter)
+    return f"{letter}^{{({entry.quantity.number})}}({', '.join(sides)})"

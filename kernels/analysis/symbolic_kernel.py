@@ -1,33 +1,59 @@
 """`symbolic_kernel`: a network's kernel as a formula."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.analysis import symbolic
-from widelimit.kernels.compiler.graph import Graph
+from widelimit.kernels.analysis import symbolic_entries as entries
+from widelimit.kernels.analysis.symbolic_quantities import KERNEL, TANGENT
 from widelimit.kernels.model.inputs import as_input_shape, as_inputs
 from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.primitives import Sizes
+from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.flat_inputs import shape_as_read
+from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.devices import on_host
-from widelimit.kernels.support.errors import InputError, by, whole_number
+from widelimit.kernels.support.errors import InputError, by, one_of, shown, whole_number
 
 MAX_INPUT_SIZE = 1024
+MAX_INPUT_SIZE_BY_NORMS = 2**20
 MAX_EXPRESSION = 200_000  # operations, with the steps written out
 _STEPS_SHOWN = 24
+
+
+class _ForBlanks(NamedTuple):
+    """A formula holds where these `variances` are positive. `formula` makes one for elsewhere."""
+
+    variances: Sequence[sp.Expr]
+    formula: "Callable[[], SymbolicKernel]"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SymbolicKernel:
     """K(x, y) = `result`, where `steps` defines each name in terms of those before it.
 
-    `x` and `y` are arrays of the inputs' symbols. K3_x0_y1 is the covariance after the third step
-    between pixel 0 of x and pixel 1 of y.
+    K3_x0_y1 is the covariance after step 3, between pixel 0 of x and pixel 1 of y. T3_x0_y1 is the
+    NTK there, and Kdot3_x0_y1 is E[phi'(u) phi'(v)]. M2_x0 is a number that depends on x alone,
+    such as an activation's mean. Equal steps are listed once.
+
+    The steps take the variances that reach a layer norm to be positive. `evaluate` does not.
+
+    Attributes:
+        result: A SymPy expression. With `KeepPixels`, a (P, P) matrix over the pixels of the two
+            outputs, in C order.
+        steps: The expression that each name stands for.
+        x: The first input's symbols, as an array (*pixels, channels).
+        y: The second input's symbols.
+        kernel: "nngp" or "ntk".
     """
 
     result: sp.Expr
@@ -35,18 +61,20 @@ class SymbolicKernel:
     x: Array
     y: Array
     _latex_names: Mapping[sp.Symbol, str]
+    kernel: str = "nngp"
+    _for_blanks: _ForBlanks | None = None
 
     @property
     def expression(self) -> sp.Expr:
-        """One expression, with every step written out. Its size is exponential in the depth."""
+        """`result`, with every step written out. Its size is exponential in the depth."""
         sizes: dict[sp.Symbol, int] = {}
-        whole: dict[sp.Symbol, sp.Expr] = {}
         for name, expr in self.steps.items():
             sizes[name] = sum(sizes.get(part, 1) for part in sp.preorder_traversal(expr))
             if sizes[name] > MAX_EXPRESSION:
                 raise InputError(
                     f"written out, the kernel has over {MAX_EXPRESSION:,} operations; use its steps"
                 )
+        whole: dict[sp.Symbol, sp.Expr] = {}
         for name, expr in self.steps.items():
             whole[name] = expr.xreplace(whole)
         return self.result.xreplace(whole)
@@ -56,51 +84,82 @@ class SymbolicKernel:
 
     def evaluate(
         self, x: ArrayLike, y: ArrayLike, values: Mapping[Any, float] | None = None
-    ) -> float:
-        """The kernel of two inputs. `values` has the other symbols' values, by symbol or name."""
-        pair = [on_host(x), on_host(y)]
-        both = as_inputs(pair, "[x, y]").astype(float)
-        if both.shape[1:] != self.x.shape:
-            raise InputError(f"x and y must each have shape {self.x.shape}; got {both.shape[1:]}")
-        norms = np.linalg.norm(both.reshape(2, -1), axis=1)
-        point = dict(
-            zip(map(str, [*self.x.flat, *self.y.flat]), both.ravel().tolist(), strict=True)
-        )
-        point |= {"norm1": norms[0], "norm2": norms[1], "inner": np.vdot(*both)}
+    ) -> Any:
+        """K(x, y) at two inputs, in 60-digit arithmetic.
+
+        An expectation that has no closed form is integrated in float64. Dropout takes x and y to
+        be two inputs, even if they are equal.
+
+        Args:
+            x: One input, of shape (*pixels, channels).
+            y: Another, of the same shape.
+            values: The number for each other symbol, under that symbol or its name.
+
+        Returns:
+            A float, or an array (P, P) if `result` is a matrix.
+        """
+        point = self._at_inputs(x, y)
         point |= {str(symbol): value for symbol, value in (values or {}).items()}
 
-        def value_of(symbol: sp.Symbol) -> float:
+        def value_of(symbol: sp.Symbol) -> float | sp.Float:
             if str(symbol) not in point:
                 raise InputError(f"values has no entry for {symbol}")
-            return float(point[str(symbol)])
+            value = point[str(symbol)]
+            return value if isinstance(value, sp.Float) else float(value)
 
-        return float(symbolic.evaluate(self.steps, [self.result], value_of)[0])
+        is_matrix = isinstance(self.result, sp.MatrixBase)
+        results = list(self.result) if is_matrix else [self.result]
+        variances = self._for_blanks.variances if self._for_blanks else []
+        found = symbolic.evaluate(self.steps, [*results, *variances], value_of)
+        if self._for_blanks and any(variance.is_zero for variance in found[len(results) :]):
+            return self._for_blanks.formula().evaluate(x, y, values)
+        if is_matrix:
+            return np.array(found[: len(results)], float).reshape(self.result.shape)
+        return float(found[0])
 
-    def _shown(self) -> list[tuple[sp.Symbol, sp.Expr] | int]:
-        """The steps, or the first and last few with the number of those between."""
-        steps, half = list(self.steps.items()), _STEPS_SHOWN // 2
+    def _at_inputs(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
+        """The value of each symbol that stands for the inputs, by name."""
+        both = as_inputs([on_host(x), on_host(y)], "[x, y]").astype(float)
+        if both.shape[1:] != self.x.shape:
+            raise InputError(f"x and y must each have shape {self.x.shape}; got {both.shape[1:]}")
+        names = map(str, [*self.x.flat, *self.y.flat])
+        point: dict[str, Any] = dict(zip(names, both.ravel().tolist(), strict=True))
+        # A root in floats would leave equal inputs at a small angle, to which the NTK is sensitive.
+        for name, one in zip(("norm1", "norm2"), both, strict=True):
+            point[name] = sp.sqrt(sp.Float(float(np.vdot(one, one)), symbolic.DIGITS))
+        point["inner"] = np.vdot(*both)
+        return point
+
+    @property
+    def _letter(self) -> str:
+        return TANGENT if self.kernel == "ntk" else KERNEL
+
+    def _lines(self, line: Callable[[sp.Symbol, sp.Expr], str], gap: str) -> list[str]:
+        """A line for each step, or for the first and last few with the number of those between."""
+        steps = list(self.steps.items())
         if len(steps) <= _STEPS_SHOWN + 1:
-            return [*steps]
-        return [*steps[:half], len(steps) - _STEPS_SHOWN, *steps[-half:]]
+            return [line(*step) for step in steps]
+        half = _STEPS_SHOWN // 2
+        return [
+            *(line(*step) for step in steps[:half]),
+            gap % f"{len(steps) - _STEPS_SHOWN:,} more steps",
+            *(line(*step) for step in steps[-half:]),
+        ]
 
     def __repr__(self) -> str:
-        lines = (
-            f"... {s:,} more steps" if isinstance(s, int) else f"{s[0]} = {s[1]}"
-            for s in self._shown()
-        )
-        return "\n".join([*lines, f"K(x, y) = {self.result}"])
+        lines = self._lines(lambda name, expr: f"{name} = {expr}", gap="... %s")
+        return "\n".join([*lines, f"{self._letter}(x, y) = {self.result}"])
 
     def _repr_latex_(self) -> str:
         def tex(expr: sp.Expr) -> str:
             return str(sp.latex(expr, symbol_names=self._latex_names, inv_trig_style="full"))
 
-        rows = (
-            rf"&\vdots\quad\text{{{s:,} more steps}}"
-            if isinstance(s, int)
-            else f"{tex(s[0])} &= {tex(s[1])}"
-            for s in self._shown()
-        )
-        body = " \\\\\n".join([*rows, f"K(x, y) &= {tex(self.result)}"])
+        def row(name: sp.Symbol, expr: sp.Expr) -> str:
+            return f"{tex(name)} &= {tex(expr)}"
+
+        rows = self._lines(row, gap=r"&\vdots\quad\text{%s}")
+        letter = symbolic.LATEX_LETTERS.get(self._letter, self._letter)
+        body = " \\\\\n".join([*rows, f"{letter}(x, y) &= {tex(self.result)}"])
         return f"$$\\begin{{aligned}}\n{body}\n\\end{{aligned}}$$"
 
 
@@ -110,47 +169,115 @@ def symbolic_kernel(
     *,
     symbolic_variances: bool = False,
     by_norms: bool = False,
+    kernel: str = "nngp",
+    pixels: tuple[int, int] | None = None,
 ) -> SymbolicKernel:
-    """The NNGP kernel of two symbolic inputs, each of shape (*pixels, channels), as named steps.
+    """K(x, y) for two symbolic inputs, as named steps with exact rational coefficients.
 
-    A layer's variances may be SymPy symbols. `symbolic_variances` replaces them all by weight_var1,
-    bias_var1 and so on. With `by_norms`, a dense network's kernel is in terms of the inputs' norms
-    and inner product, `norm1`, `norm2` and `inner`.
+    A Gaussian expectation with no closed form appears as a function that evaluates by quadrature,
+    such as C_tanh(k11, k12, k22). A formula of more than 30,000 steps is refused.
 
-    >>> from widelimit import Activation, Dense
-    >>> net = Network(Dense(), Activation("x**2"))
-    >>> symbolic_kernel(net, (4,), by_norms=True).expression
-    inner**2/8 + norm1**2*norm2**2/16
+    Args:
+        net: The network. A layer's variances, and a `Scale`'s factor, may be SymPy symbols.
+        input_shape: (*pixels, channels) of one input, with at most 1,024 values, or 2^20 by norms.
+        symbolic_variances: Replace all the variances by weight_var1, bias_var1 and so on, in the
+            order in which the layers run.
+        by_norms: Write a dense network's kernel in the inputs' norms and inner product, `norm1`,
+            `norm2` and `inner`.
+        kernel: "nngp" or "ntk".
+        pixels: With `KeepPixels`, (a, b) asks only for the entry between pixel a of x's output and
+            pixel b of y's. They are counted from 0, in C order.
+
+    Returns:
+        The formula, which can be printed, written out or evaluated.
+
+    Examples:
+        >>> from widelimit import Activation, Dense
+        >>> net = Network(Dense(), Activation("x**2"))
+        >>> symbolic_kernel(net, (4,), by_norms=True).expression
+        inner**2/8 + norm1**2*norm2**2/16
+        >>> symbolic_kernel(net, (4,), by_norms=True, kernel="ntk").expression
+        inner**2/4
     """
+    kernel = one_of("kernel", kernel, ("nngp", "ntk"))
     shape = as_input_shape(input_shape, net)
-    whole_number(
-        "the number of values in an input",
-        math.prod(shape),
-        most=2**20 if by_norms else MAX_INPUT_SIZE,
-    )
-    if by_norms and Graph(net, shape).body:
+    most = MAX_INPUT_SIZE_BY_NORMS if by_norms else MAX_INPUT_SIZE
+    whole_number("the number of values in an input", math.prod(shape), most=most)
+    options = {"symbolic_variances": symbolic_variances, "by_norms": by_norms}
+    return _formula(net, shape, kernel, pixels, options)
+
+
+def _formula(
+    net: Network, shape: Sizes, kernel: str, pixels: Any, options: dict[str, bool]
+) -> SymbolicKernel:
+    """`options` are those of `NamedSteps`."""
+    recursion = Recursion(net)
+    read = shape_as_read(recursion, shape)
+    shapes = pixel_shapes(recursion, read[:-1])
+    if options["by_norms"] and len(read) > 1:
         raise InputError("by_norms needs a dense network: with pixels, norms do not fix the kernel")
-    steps = symbolic.NamedSteps(symbolic_variances=symbolic_variances, by_norms=by_norms)
+    if pixels is not None and not recursion.keeps_pixels:
+        raise InputError("pixels picks an entry of a kernel with keep_pixels, and net has none")
+
+    steps = symbolic.NamedSteps(**options)
     try:
-        result = steps.kernel(net, shape)
-    except symbolic.TooLargeError:
+        pairs = _pairs(shapes[recursion.result.values[0]], pixels)
+        found = steps.kernel(recursion, shapes, read[-1], pairs, tangent=kernel == "ntk")
+    except entries.TooLargeError:
+        advice = "use fewer pixels"
+        if recursion.keeps_pixels and pixels is None:
+            advice += ", or ask for one entry with pixels=(a, b)"
         raise InputError(
-            f"on inputs of {by(shape)} the formula has over {symbolic.MAX_ENTRIES:,} steps, the "
-            "limit; use fewer pixels"
+            f"on inputs of {by(shape)} the formula has over {entries.MAX_ENTRIES:,} steps, the "
+            f"limit; {advice}"
         ) from None
 
-    # A flatten at the start makes vectors, whose symbols have one index.
-    indexed = Graph(net, shape).input_shape
-    x, y = (
-        np.array([symbolic.input_symbol(which, at) for at in np.ndindex(indexed)]).reshape(shape)
-        for which in (0, 1)
-    )
+    result = found[0]
+    if recursion.keeps_pixels and pixels is None:
+        side = math.isqrt(len(found))
+        result = sp.ImmutableMatrix(side, side, found)
+    x, y = (_input_symbols(which, read).reshape(shape) for which in (0, 1))
+    names = _latex_names([*x.flat, *y.flat], layers=len(recursion.program.layers))
+    names |= steps.latex_names
+    for_blanks = None
+    if steps.cancelled:
+        again = functools.partial(_formula, net, shape, kernel, pixels, options | {"blanks": True})
+        for_blanks = _ForBlanks(steps.cancelled, again)
+    return SymbolicKernel(result, steps.definitions(), x, y, names, kernel, for_blanks)
+
+
+def _pairs(output: Sizes, pixels: Any) -> list[tuple[Sizes, Sizes]]:
+    """The pairs of the output's pixels that are asked for. By default they all are."""
+    count = math.prod(output)
+    if pixels is None:
+        entries.require_room(count**2)
+        return list(itertools.product(np.ndindex(output), np.ndindex(output)))
+    if not isinstance(pixels, list | tuple) or len(pixels) != 2:
+        raise InputError(f"pixels must be two numbers, such as (0, 1); got {shown(pixels)}")
+
+    def pixel(number: object) -> Sizes:
+        checked = whole_number("each of pixels", number, least=0, most=count - 1)
+        return tuple(map(int, np.unravel_index(checked, output)))
+
+    return [(pixel(pixels[0]), pixel(pixels[1]))]
+
+
+def _input_symbols(which: int, shape: Sizes) -> Array:
+    return np.array([symbolic.input_symbol(which, index) for index in np.ndindex(shape)])
+
+
+def _latex_names(inputs: Sequence[sp.Symbol], layers: int) -> dict[sp.Symbol, str]:
+    """Of the symbols that are not steps."""
     names = {
-        s: "{}_{{{}}}".format(s.name[0], s.name[2:].replace("_", ",")) for s in [*x.flat, *y.flat]
+        symbolic.norm1: r"\lVert x \rVert",
+        symbolic.norm2: r"\lVert y \rVert",
+        symbolic.inner: r"\langle x, y \rangle",
     }
-    names |= {symbolic.norm1: r"\lVert x \rVert", symbolic.norm2: r"\lVert y \rVert"}
-    names |= {symbolic.inner: r"\langle x, y \rangle"}
-    for number in range(1, len(steps.names) + 2) if symbolic_variances else ():
+    for symbol in inputs:
+        letter, *index = symbol.name.split("_")
+        names[symbol] = f"{letter}_{{{','.join(index)}}}"
+    for number in range(1, layers + 1):
         weight, bias = symbolic.scales(number)
-        names |= {weight: rf"\sigma_{{\omega,{number}}}^2", bias: rf"\sigma_{{b,{number}}}^2"}
-    return SymbolicKernel(result, steps.definitions(), x, y, names | steps.latex_names)
+        names[weight] = rf"\sigma_{{\omega,{number}}}^2"
+        names[bias] = rf"\sigma_{{b,{number}}}^2"
+    return names
