@@ -37,6 +37,7 @@ _HALVES = np.array([0.5, 1, 0.5])
 
 @functools.lru_cache(64)
 def usable_form(function: sp.Expr) -> sp.Expr | None:
+    """The closed form of C, if there is one that code can be made from."""
     form = closed_form(function)
     return form if form is not None and can_lower(form) else None
 
@@ -44,7 +45,8 @@ def usable_form(function: sp.Expr) -> sp.Expr | None:
 def prepare(function: sp.Expr) -> None:
     """Do SymPy's work on the function, which is then remembered."""
     is_continuous(function)
-    if (form := usable_form(function)) is not None:
+    form = usable_form(function)
+    if form is not None:
         _compiled(form)
 
 
@@ -64,11 +66,14 @@ def value(function: sp.Expr, covariances: Array) -> Array:
 
 def derivatives(function: sp.Expr, covariances: Array) -> tuple[Array, Array]:
     """The gradient (rows, 3) and the Hessian (rows, 3, 3) in (k11, k12, k22)."""
-    form, sine = usable_form(function), nodes.polar(covariances).sine
+    form = usable_form(function)
     if not is_continuous(function) and _nearly_parallel(covariances).any():
         _warn(function, "jumps, so its 1/n terms diverge for nearly parallel inputs. Merge those")
-    closed = (sine > _NEARLY_PARALLEL) & (form is not None)
-    gradient, hessian = np.empty((len(covariances), 3)), np.empty((len(covariances), 3, 3))
+    closed = np.zeros(len(covariances), bool)  # the rows that the closed form serves
+    if form is not None:
+        closed = nodes.polar(covariances).sine > _NEARLY_PARALLEL
+    gradient = np.empty((len(covariances), 3))
+    hessian = np.empty((len(covariances), 3, 3))
     if closed.any():
         closed &= _keeps_its_digits(form, covariances)
         table = _in_floats(form, covariances[closed])
@@ -109,7 +114,8 @@ def _run(chosen: activation_maps.Map, covariances: Array) -> Array:
 def _warn_if_off(chosen: activation_maps.Map, covariances: Array) -> None:
     """A guarded map is right for a unit with itself."""
     assert chosen.uncertainty is not None
-    known, rows = chosen.uncertainty, covariances[np.ptp(covariances, axis=1) > 0]
+    known = chosen.uncertainty
+    rows = covariances[np.ptp(covariances, axis=1) > 0]
     anywhere, near = (
         np.sqrt(known.at(errors, rows[:, ::2])).prod(axis=1)
         for errors in (known.anywhere, known.near)
@@ -151,6 +157,7 @@ def _keeps_its_digits(form: sp.Expr, covariances: Array) -> Array:
 
 @functools.lru_cache(4096)
 def _holds_at(form: sp.Expr, first_octave: float, second_octave: float) -> bool:
+    """Whether floats give the derivatives well at one covariance, of about those variances."""
     a, b = 0.93 * 2**first_octave, 1.17 * 2**second_octave
     units = np.array([a, np.sqrt(a) * np.sqrt(b), b])
     point = units * [1, 0.6113, 1]
@@ -159,14 +166,13 @@ def _holds_at(form: sp.Expr, first_octave: float, second_octave: float) -> bool:
     scales = [*((unit,) for unit in units), *itertools.product(units, repeat=2)]
     with np.errstate(all="ignore"):
         found = _in_floats(form, point[None]).ravel().tolist()
-    return all(
-        not np.isfinite(float(exact))  # the theory then overflows, and says so
-        or abs(each - exact)
-        <= 1e-3
-        * nodes.ACCURACY
-        * (abs(exact) + functools.reduce(operator.truediv, scale, diagonal))
-        for each, exact, scale in zip(found, true, scales, strict=True)
-    )
+    for in_floats, exact, scale in zip(found, true, scales, strict=True):
+        if not np.isfinite(float(exact)):  # the theory then overflows, and says so
+            continue
+        natural_size = functools.reduce(operator.truediv, scale, diagonal)
+        if not abs(in_floats - exact) <= 1e-3 * nodes.ACCURACY * (abs(exact) + natural_size):
+            return False
+    return True
 
 
 @functools.lru_cache(64)
@@ -207,14 +213,16 @@ def _hermite_moments(function: sp.Expr, covariances: Array, degree: int) -> Arra
 
 def _under_the_integral(function: sp.Expr, covariances: Array) -> tuple[Array, Array]:
     """A change of the covariance of (z, w) multiplies the density by Hermite polynomials."""
-    found, orders = _hermite_moments(function, covariances, 4), _ORDERS[:, None] + _ORDERS
+    found = _hermite_moments(function, covariances, 4)
+    orders = _ORDERS[:, None] + _ORDERS
     gradient = found[:, _ORDERS[:, 0], _ORDERS[:, 1]] * _HALVES
     hessian = found[:, orders[..., 0], orders[..., 1]] * np.outer(_HALVES, _HALVES)
 
     # z = a u and w = b u + c v. Parallel units stay so at every width, and then w plays no part.
     larger, smaller, cosine, sine = nodes.polar(covariances)
     a, c = (np.divide(1, sd, np.zeros_like(sd), where=sd > 0) for sd in (larger, smaller * sine))
-    b, zero = -cosine * smaller * a * c, np.zeros_like(a)
+    b = -cosine * smaller * a * c
+    zero = np.zeros_like(a)
     whiten = np.array([[a * a, zero, zero], [a * b, a * c, zero], [b * b, 2 * b * c, c * c]])
     whiten = np.where(covariances[:, 2] > covariances[:, 0], whiten[:, ::-1], whiten)
     whiten = whiten.transpose(2, 0, 1)

@@ -19,7 +19,7 @@ import scipy
 import sympy as sp
 
 from widelimit.kernels.corrections import derivatives, nodes
-from widelimit.kernels.corrections.chain import Affine, Hidden
+from widelimit.kernels.corrections.chain import AffineLink, HiddenLink, Link
 from widelimit.kernels.expectations import faithful, mesh
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError, shown
@@ -38,36 +38,48 @@ _SMALLEST = 1e-140  # a variance whose square is still a float
 class Expansion:
     """`kernel`, `bias` and `variance` of the output, each (3, pairs of inputs).
 
-    `shares` are n over each hidden layer's width.
+    Args:
+        links: The network.
+        inputs: The input's kernel, as (pairs of pixels, 3, pairs of inputs).
+        shares: n over each hidden layer's width.
+        points: Of the Sobol rule, for a layer with pixels.
+        tick: Called often, so that progress can be shown.
     """
 
     def __init__(
         self,
-        links: Sequence[Hidden | Affine],
+        links: Sequence[Link],
         inputs: Array,
         shares: Sequence[float],
         points: int,
         tick: Callable[[], None],
     ) -> None:
-        self._links, self._points, self._tick = links, points, tick
-        self._derivatives: dict[Hidden, tuple[Array, Array]] = {}
-        self._curvature: dict[Hidden, Array] = {}
+        self._links = links
+        self._points = points
+        self._tick = tick
+        self._derivatives: dict[HiddenLink, tuple[Array, Array]] = {}
+        self._curvature: dict[HiddenLink, Array] = {}
         self.variance = np.zeros(inputs.shape[1:])
-        sources, kernel = [], inputs
+
+        hidden = []  # each with its covariance, and the mean of phi(u) phi(u)^T
+        kernel = inputs
         for number, link in enumerate(links):
-            if isinstance(link, Affine):
+            if isinstance(link, AffineLink):
                 kernel = _times(link.whole.matrix, kernel) + link.whole.offset[:, None, None]
             else:
-                before, kernel = _in_range(kernel), _in_range(self._activate(link, kernel))
-                sources.append((number, link, before, kernel[link.entries]))
+                before = _in_range(kernel)
+                kernel = _in_range(self._activate(link, before))
+                hidden.append((number, link, before, kernel[link.entries]))
         self.kernel = _in_range(kernel)[0]
-        for (number, link, before, mean), share in zip(sources, shares, strict=True):
+
+        for (number, link, before, mean), share in zip(hidden, shares, strict=True):
             for probes in self._probes(link, before, mean):
                 output = self._carry(probes * math.sqrt(share), links[number + 1 :])
                 self.variance += np.square(output).sum(axis=(0, 3))
         self.bias = self._bias()
 
-    def _activate(self, link: Hidden, kernel: Array) -> Array:
+    def _activate(self, link: HiddenLink, kernel: Array) -> Array:
+        """The map C on the kernel. Its gradient and Hessian are noted for `_carry`."""
         every = np.arange(len(kernel))
         rows = np.stack(_triples(link, kernel, every, every), axis=-1)
         gradient, hessian = derivatives.derivatives(
@@ -79,12 +91,14 @@ class Expansion:
         self._tick()
         return derivatives.value(link.function, rows.reshape(-1, 3)).reshape(kernel.shape)
 
-    def _probes(self, link: Hidden, covariance: Array, mean: Array) -> Iterator[Array]:
+    def _probes(self, link: HiddenLink, covariance: Array, mean: Array) -> Iterator[Array]:
         """Probes for the covariance of one channel's phi(u) phi(u)^T."""
         size, pairs = 3 * len(link.entries), covariance.shape[2]
+        if not size:  # none of its fluctuations reach the output
+            return
         a, b = np.divmod(link.entries, link.pixels)
         gram = np.zeros((pairs, size, size) if size <= COMPRESSED else 0)
-        for units, weights in self._nodes(link, covariance) if size else ():
+        for units, weights in self._nodes(link, covariance):
             probes = units[a][:, [0, 0, 1]] * units[b][:, [0, 1, 1]] - mean[..., None]
             probes = np.where(weights > 0, probes * np.sqrt(weights), 0)
             self._tick()
@@ -96,14 +110,11 @@ class Expansion:
         if gram.size:
             yield _root(gram).swapaxes(0, 1).reshape(-1, 3, pairs, size)
 
-    def _nodes(self, link: Hidden, covariance: Array) -> Iterator[tuple[Array, Array]]:
+    def _nodes(self, link: HiddenLink, covariance: Array) -> Iterator[tuple[Array, Array]]:
         """phi(u) as (pixels, 2 inputs, pairs, nodes), and the nodes' weights."""
         pixels, pairs = link.pixels, covariance.shape[2]
         if pixels == 1:
-            swapped = (covariance[0, 2] > covariance[0, 0])[:, None]
-            for part in nodes.in_parts(link.function, covariance[0].T):
-                *both, weights = (a.reshape(pairs, -1) for a in np.broadcast_arrays(*part[2:]))
-                yield np.where(swapped, both[::-1], both)[None], weights
+            yield from _bivariate_nodes(link.function, covariance[0])
             return
         sd = math.sqrt(abs(covariance[:: pixels + 1, ::2].max()))  # of the unit that varies most
         _warn_of_heavy_tails(link.function, sd, self._points)
@@ -119,24 +130,28 @@ class Expansion:
             units = units.reshape(pairs, 2, pixels, batch)
             yield units.transpose(2, 1, 0, 3), np.array(1 / self._points)
 
-    def _carry(self, probes: Array, links: Sequence[Hidden | Affine]) -> Array:
+    def _carry(self, probes: Array, links: Sequence[Link]) -> Array:
+        """The probes at the output. Each activation on the way adds D^T H D / 2 to its bias."""
         for link in links:
-            if isinstance(link, Affine):
+            if isinstance(link, AffineLink):
                 probes = _times(link.linear, probes)
                 continue
             gradient, hessian = self._derivatives[link]
             parts = _triples(link, probes, link.entries, link.reads)
             for i, j in itertools.combinations_with_replacement(range(3), 2):
                 products = np.einsum("...s,...s->...", parts[i], parts[j])
-                self._curvature[link] += hessian[i, j] * products / (1 + (i == j))
+                factor = 0.5 if i == j else 1.0  # the Hessian has each mixed term twice
+                self._curvature[link] += hessian[i, j] * products * factor
             probes = _dot(gradient[..., None], parts)
         return probes
 
     def _bias(self) -> Array:
+        """Each activation's own bias, carried to the output by the gradients after it."""
         bias = None
         for link in self._links:
-            if isinstance(link, Affine):
-                bias = None if bias is None else _times(link.linear, bias)
+            if isinstance(link, AffineLink):
+                if bias is not None:
+                    bias = _times(link.linear, bias)
             elif bias is None:  # the first hidden layer's input does not fluctuate
                 bias = self._curvature[link]
             else:
@@ -145,7 +160,18 @@ class Expansion:
         return np.zeros_like(self.variance) if bias is None else np.asarray(bias[0])
 
 
+def _bivariate_nodes(function: sp.Expr, covariance: Array) -> Iterator[tuple[Array, Array]]:
+    """As `Expansion._nodes`, for one pixel. The rule has the unit of larger variance first."""
+    pairs = covariance.shape[1]
+    swapped = (covariance[2] > covariance[0])[:, None]
+    for part in nodes.in_parts(function, covariance.T):
+        arrays = np.broadcast_arrays(part.first, part.second, part.weights)
+        larger, smaller, weights = (array.reshape(pairs, -1) for array in arrays)
+        yield np.where(swapped, [smaller, larger], [larger, smaller])[None], weights
+
+
 def _in_range(kernel: Array) -> Array:
+    """The kernel, unless its variances have left the range of floats."""
     peaks = kernel[:: math.isqrt(len(kernel)) + 1, ::2].max(axis=0)  # of each input's variances
     if not np.isfinite(peaks).all():
         raise InputError(OVERFLOW)
@@ -168,7 +194,7 @@ def _warn_of_heavy_tails(function: sp.Expr, sd: float, points: int) -> None:
         )
 
 
-def _triples(link: Hidden, values: Array, wanted: Array, held: Array) -> list[Array]:
+def _triples(link: HiddenLink, values: Array, wanted: Array, held: Array) -> list[Array]:
     """k11, k12 and k22 for the `wanted` entries, out of `values` of the `held` ones."""
     a, b = (np.searchsorted(held, p * (link.pixels + 1)) for p in np.divmod(wanted, link.pixels))
     return [
@@ -192,8 +218,9 @@ def _root(matrices: Array) -> Array:
     if not np.isfinite(matrices).all():
         return np.full_like(matrices, np.nan)
     # Eigenvalues are found only to within rounding of the largest, so far smaller rows are raised.
-    octaves = np.frexp(np.diagonal(matrices, axis1=1, axis2=2))[1]
-    octaves[np.diagonal(matrices, axis1=1, axis2=2) <= 0] = _LEAST_OCTAVE
+    diagonals = np.diagonal(matrices, axis1=1, axis2=2)
+    octaves = np.frexp(diagonals)[1]
+    octaves[diagonals <= 0] = _LEAST_OCTAVE
     below = (octaves.max(axis=1, keepdims=True) - octaves) // _DISPARITY * _DISPARITY
     raised = np.where(octaves == _LEAST_OCTAVE, 0, below // 2)[..., None]
     factors = 2.0**raised

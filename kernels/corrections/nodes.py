@@ -27,6 +27,8 @@ _BENDS = np.array([-3.0, 3.0])
 
 
 class Polar(NamedTuple):
+    """Two units' standard deviations, and the angle whose cosine is their correlation."""
+
     larger: Array
     smaller: Array
     cosine: Array
@@ -60,7 +62,8 @@ def in_parts(function: sp.Expr, covariances: Array) -> Iterator[Nodes]:
     larger, smaller, cosine, sine = (part[:, None] for part in polar(covariances))
     own, own_reach = _meshes(function, larger)
     other, other_reach = _meshes(function, smaller)
-    reach, width = max(own_reach, other_reach), mesh.FOURTH.width
+    reach = max(own_reach, other_reach)
+    width = mesh.FOURTH.width
     with np.errstate(all="ignore"):
         other = other / smaller
         cuts = [own / larger, other / cosine]

@@ -9,12 +9,12 @@ from widelimit.verify.checks.strategies import networks_with_inputs
 from helpers import assert_close, cnn, fcn, normal, z_limit
 
 few_points = pytest.mark.filterwarnings("ignore:.*Sobol points may miss")
+COVERED = ["avg_pool", "sum_pool", "normalize_edges", "resize", "scale"]
+RELU, ERF = wl.Activation("relu"), wl.Activation("erf")
 
 
 @few_points
-@given(
-    networks_with_inputs(extras=["avg_pool"], axes=[0, 1, 2], activations=["relu", "erf", "sin"])
-)
+@given(networks_with_inputs(extras=COVERED, axes=[0, 1, 2], activations=["relu", "erf", "sin"]))
 def test_it_expands_about_the_exact_kernel(problem):
     net, x = problem
     theory = wl.finite_width(net, x, points=64)
@@ -123,3 +123,64 @@ def test_the_advice_meets_its_tolerance_and_is_not_wasteful():
 def test_refusals(net, x, keys, message):
     with pytest.raises(wl.InputError, match=message):
         wl.finite_width(net, x, **keys)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (wl.Concat([], []), r"layer 2 \(concat\) is outside"),
+        (wl.Sum([], [wl.Dense()]), r"layer 2 \(sum\) is outside"),
+        (wl.Sum([], [wl.AvgPool([2], stride=1, padding="same")]), r"layer 2 \(sum\) is outside"),
+        (wl.Product([], [wl.Dense()]), r"layer 2 \(product\) is outside"),
+        (wl.KeepPixels(), r"layer 2 \(keep_pixels\) is outside"),
+        (wl.LayerNorm(over="all"), r"layer 2 \(layer_norm\) is outside"),
+        (wl.MaxPool([2]), r"layer 2 \(max_pool\) is outside"),
+        (wl.Repeat(2, RELU, wl.AvgPool([2])), "layer 2.1 .* no formula.*extrapolation"),
+    ],
+)
+def test_the_layer_outside_the_theory_is_named(layer, message):
+    readout = [] if layer.is_readout else [wl.Flatten()]
+    with pytest.raises(wl.InputError, match=message):
+        wl.finite_width(wl.Network(wl.Dense(), layer, *readout, wl.Dense()), np.ones((1, 4, 1)))
+
+
+@pytest.mark.parametrize(
+    ("layers", "function"),
+    [
+        ([RELU, wl.Scale(-2), ERF], "erf(-2*Max(x, 0))"),
+        ([wl.Scale(0.5), ERF, wl.Scale(3)], "3*erf(x/2)"),
+        ([wl.Sum([], [RELU])], "x + Max(x, 0)"),
+        ([wl.Product([], [ERF])], "x*erf(x)"),
+    ],
+)
+def test_layers_that_make_one_function_have_its_terms(layers, function):
+    x = normal(2, 3)
+    found = wl.finite_width(wl.Network(wl.Repeat(2, wl.Dense(), *layers), wl.Dense()), x)
+    expected = wl.finite_width(fcn(function, 2), x)
+    assert_close(found.bias, expected.bias, 1e-6)
+    assert_close(found.variance, expected.variance, 1e-6)
+
+
+def test_a_dense_layer_before_a_last_scale_is_hidden():
+    """K_n is then 9 times a mean of n squared normals."""
+    theory = wl.finite_width(wl.Network(wl.Dense(), wl.Scale(3)), [[1.0]])
+    assert theory.variance[0, 0] == pytest.approx(2 * 81, rel=1e-9)
+
+
+def test_finite_networks_that_change_their_pixels_have_the_predicted_terms():
+    net = wl.Network(
+        *(wl.ConvTranspose([3], stride=2, weight_var=6), ERF, wl.SumPool([2], stride=1)),
+        *(wl.Conv([2]), wl.Resize([4], method="linear"), wl.Scale(-1.5), ERF),
+        wl.AvgPool([3], stride=2, padding="same", normalize_edges=True),
+        *(wl.GlobalSumPool(), wl.Dense()),
+    )
+    x, width, draws = normal(2, 2, 2), 16, 60_000
+    theory = wl.finite_width(net, x)
+    found = wl.monte_carlo(net, x, width=width, draws=draws, seed=0, backend="numpy")
+    z, next_order = z_limit(6), 2 / width
+    bias = theory.bias / width
+    allowed = z * found.stderr + next_order * np.abs(bias)
+    assert (np.abs(found.mean - theory.kernel - bias) < allowed).all()
+    assert (np.abs(bias) > 2 * allowed).any()
+    variance = found.stderr**2 * draws * width
+    np.testing.assert_allclose(variance, theory.variance, z * np.sqrt(2.5 / draws) + next_order)
