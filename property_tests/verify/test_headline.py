@@ -16,8 +16,8 @@ from widelimit.limits.sampling.drawing import Drawing
 from widelimit.limits.sampling.ensemble import Draws
 from widelimit.verify.claims.novak2019.convergence_in_distribution import sampled_distance
 from widelimit.verify.engine import decide, effort, sampled
+from widelimit.verify.engine.choice_of_networks import chosen_networks
 from widelimit.verify.engine.claim import Change, Check, Findings, Verdict
-from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.suite.catalog import catalog
 from widelimit.verify.suite.run import run
 
@@ -201,7 +201,7 @@ def test_one_model_gets_all_four_claims(name):
 def test_a_change_to_both_built_in_networks_is_given_once():
     (outcome,) = run(["mc-variance-rate"], data=normal(5, 6, 6, 1), effort="quick").outcomes
     figures = []
-    for examined in subjects(None, normal(5, 6, 6, 1), 0):
+    for examined in chosen_networks(None, normal(5, 6, 6, 1), 0):
         kernels = (wl.nngp(examined.network, examined.at(size)) for size in ((4, 4), (6, 6)))
         small, full = (k / np.sqrt(np.outer(np.diag(k), np.diag(k))) for k in kernels)
         figures.append(f"{np.abs(small - full).max():.2g} ({examined.name})")
@@ -213,12 +213,12 @@ def test_a_change_to_both_built_in_networks_is_given_once():
 
 @pytest.mark.parametrize("name", ["examples/resnet.toml", "benchmarks/models/myrtle5.json"])
 def test_no_headline_claim_objects_to_the_example_models(name):
-    (examined,) = subjects(wl.load_model(ROOT / name), None, 0)
+    (examined,) = chosen_networks(wl.load_model(ROOT / name), None, 0)
     assert [catalog()[claim].objection(examined) for claim in IDS] == [None] * 4
 
 
 def test_a_model_with_no_pixels_is_told_why_two_claims_do_not_apply():
-    (examined,) = subjects(wl.load_model(ROOT / "benchmarks/models/fcn8_relu.json"), None, 0)
+    (examined,) = chosen_networks(wl.load_model(ROOT / "benchmarks/models/fcn8_relu.json"), None, 0)
     reasons = [catalog()[claim].objection(examined) for claim in IDS]
     assert reasons[:2] == [None, None]
     assert all("no layer with weights sees pixels" in reason for reason in reasons[2:])

@@ -9,8 +9,8 @@ import re
 import numpy as np
 import pytest
 
+from widelimit.verify.engine.choice_of_networks import chosen_networks
 from widelimit.verify.engine.claim import Change, Check, Claim, Differences, Findings, Verdict
-from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.report import figures, html_report, json_report, summary, terminal
 from widelimit.verify.suite import catalog
 from widelimit.verify.suite.run import ClaimResult, Report
@@ -159,7 +159,7 @@ def test_the_page_has_every_statement_once_and_no_broken_link():
 
 
 def test_the_page_says_what_was_examined_and_how_to_repeat_it():
-    used = subjects(None, np.arange(48.0).reshape(3, 4, 4, 1), 0)
+    used = chosen_networks(None, np.arange(48.0).reshape(3, 4, 4, 1), 0)
     text = on_page(report(outcome(HEADLINE), used=used), ["--data", "my x.npy"])
     examined = text.rpartition("What was examined")[2]
     assert "Activation('erf')" in examined

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.exact import nngp
-from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction, shown, whole_number
 from widelimit.kernels.support.progress import Progress
@@ -21,19 +20,27 @@ from widelimit.limits.statistics import rates
 from widelimit.verify.checks.check_kernel import effort_for, few_inputs
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.examined_networks import lack_of_formula
 from widelimit.verify.engine.ladders import Ladders
-from widelimit.verify.engine.preconditions import samples
+from widelimit.verify.engine.preconditions import samples, shares
 from widelimit.verify.engine.preconditions.firing import Need
 from widelimit.verify.engine.preconditions.widths import Needs
 from widelimit.verify.engine.undecidable import UndecidableError
 
 _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
 _GAUGE_WIDTH = 512
+_REFERENCE_UNITS = 128  # in the narrowest layer
 _WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 
 
 class Gap(NamedTuple):
-    """The entry of a statistic that decides its verdict, and half the length of its interval."""
+    """The entry of a statistic that decides its verdict.
+
+    Attributes:
+        verdict: "confirmed", "refuted" or "inconclusive".
+        value: The entry, which is 0 for the GP.
+        radius: Half the length of its interval.
+    """
 
     verdict: str
     value: float
@@ -41,9 +48,17 @@ class Gap(NamedTuple):
 
 
 class AtWidth(NamedTuple):
-    """`covariance` is E K_n less the limit, `fluctuation` Var K_n and `mean` the outputs' own.
+    """What the models of one width showed. Each gap is relative to the diagonal of the limit K.
 
-    They are relative to the limit's diagonal. `readout` is the outputs' mean square less E K_n.
+    Attributes:
+        width: What the factory was given.
+        verdict: "confirmed", "refuted" or "inconclusive".
+        draws: How many models were drawn.
+        net: The network whose GP they were held to.
+        covariance: E K_n - K.
+        fluctuation: Var K_n, on the diagonal.
+        mean: The mean of the outputs.
+        readout: The outputs' mean square, less E K_n.
     """
 
     width: int
@@ -58,9 +73,13 @@ class AtWidth(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelCheck:
-    """A verdict for each width that was tried.
+    """A verdict for each width that was tried. It is true only if the last is "confirmed".
 
-    `details` say, for each, why its verdict is inconclusive or why it is too narrow, or are empty.
+    Attributes:
+        widths: What each width showed, from the narrowest.
+        tolerance: As it was given.
+        error_rate: As it was given.
+        details: For each width, why its verdict is inconclusive or why it is too narrow, or "".
     """
 
     widths: tuple[AtWidth, ...]
@@ -91,15 +110,17 @@ class ModelCheck:
             f"{'width':>6} {'draws':>6}  {'verdict':13}" + "".join(f"{n:>19} " for n in names),
         ]
         for at in self.widths:
-            cells = (
-                f"{f'{gap.value:+.3f} +- {gap.radius:.3f}':>19}"
-                + " *"[gap.verdict == Verdict.REFUTED]
-                for gap in (getattr(at, name) for name in names)
-            )
-            lines.append(f"{at.width:6} {at.draws:6}  {at.verdict:13}" + "".join(cells))
+            cells = "".join(_cell(getattr(at, name)) for name in names)
+            lines.append(f"{at.width:6} {at.draws:6}  {at.verdict:13}{cells}")
         if any("*" in line for line in lines):
             lines.append("* beyond the tolerance")
         return "\n".join(filter(None, [*lines, *self.details[-1:]]))
+
+
+def _cell(gap: Gap) -> str:
+    interval = f"{gap.value:+.3f} +- {gap.radius:.3f}"
+    mark = "*" if gap.verdict == Verdict.REFUTED else " "
+    return f"{interval:>19}{mark}"
 
 
 def check_model(
@@ -116,24 +137,44 @@ def check_model(
 ) -> ModelCheck:
     """Whether the models of `factory(width)`, as it initialises them, are near a GP on `x`.
 
-    The GP is that of `net`, or by default of the `Sequential` that the factory returns, with the
-    variances that it has at each width. `x` has channels last, and the model gets them first.
+    They are near if E K_n - K, Var K_n and the square of the outputs' mean are all within the
+    tolerance, relative to the diagonal of the limit K. A verdict is about the models of one width,
+    and not about their limit. If K has no formula, it is estimated from finite networks.
 
-    By default the width doubles from 16 to 1,024, until two in a row are near. At most `max_draws`
-    models are drawn at each. A verdict is about the models of that width, and not about their
-    limit. The chance that any is wrong is at most `error_rate`, on three conditions: enough units
+    The chance that any verdict is wrong is at most `error_rate`, on three conditions: enough units
     fire, in all the models together; float64 can tell the GP's inputs apart; and the tails allow a
     normal interval, corrected for skewness. Each is tested. Where one fails the intervals are
     widened, or the verdict is "inconclusive" and the result's `details` say why.
+
+    Args:
+        factory: From a width to a new `torch.nn.Module` that ends in an `nn.Linear`.
+        x: N inputs, as (N, *pixels, channels). The model gets the channels first.
+        seed: It fixes PyTorch's generator for each model.
+        net: The network whose GP is meant. By default it is read from the `Sequential` that the
+            factory returns, with the variances that it has at each width.
+        widths: Those to try. By default they double from 16 to 1,024, until two in a row are near.
+        tolerance: For each entry, relative to the diagonal.
+        error_rate: The chance of a wrong verdict, over all widths, entries and looks at the draws.
+        max_draws: The most models at each width.
+        progress: Whether to show a bar on long work.
+
+    Returns:
+        The verdict at each width. Its `near_from` is the least from which all are confirmed.
+
+    Raises:
+        InputError: If the factory's models cannot be read or run, or are all the same.
     """
-    inputs, seed = few_inputs(x, net), whole_number("seed", seed, least=0)
-    tolerance, error_rate = fraction("tolerance", tolerance), fraction("error_rate", error_rate)
+    inputs = few_inputs(x, net)
+    seed = whole_number("seed", seed, least=0)
+    tolerance = fraction("tolerance", tolerance)
+    error_rate = fraction("error_rate", error_rate)
     if not callable(factory) or hasattr(type(factory), "forward"):
         raise InputError(
             f"factory must be a function from a width to a model; got {shown(factory)}"
         )
     listed = _WIDTHS if widths is None else np.ravel(np.asarray(widths, object)).tolist()
-    if not (tried := sorted({whole_number("each width", width) for width in listed})):
+    tried = sorted({whole_number("each width", width) for width in listed})
+    if not tried:
         raise InputError("widths is empty; give at least one")
     most = whole_number("max_draws", max_draws, least=_FIRST_LOOK)
     looks = [_FIRST_LOOK * 2**n for n in range((most // _FIRST_LOOK).bit_length())]
@@ -143,7 +184,8 @@ def check_model(
     with Progress("models", len(tried), show=progress) as bar:
         ladders = Ladders(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
-            models, seeds = Models(factory, width, inputs, net), _seeds(seed, width)
+            models = Models(factory, width, inputs, net)
+            seeds = _seeds(seed, width)
             with bar.stage(f"models of width {width}"):
                 for look in looks:
                     while len(models) < look:
@@ -168,11 +210,14 @@ def _seeds(seed: int, width: int) -> Iterator[int]:
 def _judged(
     width: int, models: Models, x: Array, seed: int, tolerance: float, critical: float
 ) -> AtWidth:
-    net, gaps = models.net, []
+    net = models.net
+    limit = _limit(net, x, seed, tolerance)
+    gaps = []
     # A mean of m moves the centred covariance by m^2.
     margins = tolerance, tolerance, tolerance**0.5, tolerance
-    for mean, margin in zip(_statistics(models.drawn, _limit(net, x, seed)), margins, strict=True):
-        short, long = critical * np.sqrt(mean.variance), samples.radius(mean, critical)
+    for mean, margin in zip(_statistics(models.drawn, limit), margins, strict=True):
+        short = critical * np.sqrt(mean.variance)
+        long = samples.radius(mean, critical)
         below = np.where(mean.third < 0, long, short)
         above = np.where(mean.third > 0, long, short)
         verdict, at = decide.judge(mean.value - below, mean.value + above, (-margin, margin))
@@ -199,7 +244,11 @@ def _with_preconditions(at: AtWidth, ladders: Ladders) -> tuple[AtWidth, str]:
     units = at.width * at.draws
     # A fluctuation that has been seen is there, however much more the draws have missed.
     seen = at.fluctuation.verdict == Verdict.REFUTED
+    reference = math.inf
+    if lack_of_formula(at.net):
+        reference = _reference_width(at.net, ladders.effort.covariance)
     for need, unmet in (
+        (needs.greatest, needs.greatest.width > reference),
         (needs.parting, math.isinf(needs.parting.width)),
         (needs.firing, needs.firing.width > units and not seen),
         (needs.units, needs.units.width > units and at.verdict != Verdict.REFUTED),
@@ -214,13 +263,19 @@ def _with_preconditions(at: AtWidth, ladders: Ladders) -> tuple[AtWidth, str]:
     return at, ""
 
 
-def _limit(net: Network, x: Array, seed: int) -> rates.Estimate:
-    if not any(isinstance(layer, nn.MaxPool) for layer in every_layer(net)):
+def _reference_width(net: Network, tolerance: float) -> int:
+    """Of the networks that stand in for a formula. Its half gives each branch its share too."""
+    half = math.ceil(_REFERENCE_UNITS / 2 / shares.narrowest(net))
+    return 2 * shares.whole_width(net, half, tolerance)
+
+
+def _limit(net: Network, x: Array, seed: int, tolerance: float) -> rates.Estimate:
+    if not lack_of_formula(net):
         return rates.Estimate(nngp(net, x, backend="numpy", progress=False), np.zeros(()))
     found = monte_carlo(
         net,
         x,
-        width=128,
+        width=_reference_width(net, tolerance),
         draws=1024,
         seed=seed,
         remove_bias="extrapolation",

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from widelimit.kernels.exact import nngp
+from widelimit.kernels.model.layers import Layer
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import by
@@ -25,7 +26,7 @@ def listed(phrases: list[str]) -> str:
 
 
 def on_each(effects: dict[str, str]) -> str:
-    """One effect for several subjects, by name. Words before a closing figure are said once."""
+    """One effect for several networks, by name. Words before a closing figure are said once."""
     parts = {name: effect.rpartition(" ") for name, effect in effects.items()}
     openings = {opening for opening, _, _ in parts.values()}
     if len(openings) > 1:
@@ -40,23 +41,38 @@ def to_run_on(
     finite: tuple[int, ...],
     exact: tuple[int, ...] | None = None,
 ) -> Findings:
-    """The changes that fit a subject to the sizes of a claim's finite networks and exact checks."""
-    full, changes = examined.images.shape[1:-1], []
+    """The changes that fit a network to the sizes of a claim's finite networks and exact checks."""
+    full = examined.full_size
+    changes = list(examined.changes)
     if finite != full:
         what = f"finite networks on inputs downsampled to {_size(finite)}"
-        if examined.fitted(finite).readout != examined.readout:
-            what += ", with the readout scaled to match"
+        pairs = zip(examined.on_pixels, examined.fitted(finite).on_pixels, strict=True)
+        scaled = {"the readout" if a.is_readout else a.type_name for a, b in pairs if _differ(a, b)}
+        if scaled:
+            what += f", with {listed(sorted(scaled))} scaled to match"
         changes.append(Change(what, _effect_of_size(examined, backend, finite)))
     if exact and exact != full:
         what = f"exact checks on inputs downsampled to {_size(exact)}"
         changes.append(Change(what, _effect_of_size(examined, backend, exact)))
     if examined.added_dense:
-        network, x = examined.fitted(finite).network, examined.at(finite)[:IMAGES]
+        network = examined.fitted(finite).network
+        x = examined.at(finite)[:IMAGES]
         written = nngp(Network(*network.layers[:-1]), x, backend=backend, progress=False)
         extended = nngp(network, x, backend=backend, progress=False)
         moved = percent(decide.relative_difference(written, extended))
         changes.append(Change("a final dense layer added", f"it changes the kernel by {moved}"))
     return Findings(changes=changes)
+
+
+def readouts_swapped(examined: ExaminedNetwork, new: Layer) -> list[str]:
+    """The words for each swap, if `new` takes the place of every readout."""
+    names = dict.fromkeys(layer.type_name for layer in examined.readouts if layer != new)
+    return [f"{new.type_name} in place of {name}" for name in names]
+
+
+def _differ(old: Layer, new: Layer) -> bool:
+    """In their own keys, and not in the layers that they hold."""
+    return not old.inner and old != new
 
 
 def _size(pixels: tuple[int, ...]) -> str:
@@ -72,14 +88,15 @@ def _effect_of_size(examined: ExaminedNetwork, backend: str, pixels: tuple[int, 
         return "not measured, since the model fits no other size within the limit of exact checks"
     moved = _correlations(examined, backend, pixels) - _correlations(examined, backend, reference)
     against = _size(reference)
-    if reference != examined.images.shape[1:-1]:
+    if reference != examined.full_size:
         against += " (the full size is beyond exact checks)"
     return f"against {against}, the kernel's correlations move by up to {np.abs(moved).max():.2g}"
 
 
 @functools.lru_cache(16)
 def _correlations(examined: ExaminedNetwork, backend: str, pixels: tuple[int, ...]) -> Array:
-    network, x = examined.fitted(pixels).network, examined.at(pixels)[:IMAGES]
+    network = examined.fitted(pixels).network
+    x = examined.at(pixels)[:IMAGES]
     kernel = nngp(network, x, backend=backend, progress=False)
     scale = np.sqrt(np.diag(kernel))
     scale[scale == 0] = 1

@@ -96,8 +96,8 @@ class Erratum(NamedTuple):
 class Claim:
     """A statement, and how to examine it. `formula` is in the LaTeX that Matplotlib knows.
 
-    A claim with an `objection` is examined on each subject, unless that gives a reason why it is
-    not about it. One without brings its own networks and inputs.
+    A claim with an `objection` is examined on each chosen network, unless that gives a reason why
+    it is not about it. One without brings its own networks and inputs.
     """
 
     id: str

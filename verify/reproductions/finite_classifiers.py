@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
@@ -35,18 +34,20 @@ def estimates(
     from widelimit.limits.pytorch.building import to_module
     from widelimit.limits.pytorch.training import applied
 
-    x, readout = np.concatenate([train, test], dtype=np.float32), net.layers[-1]
-    assert isinstance(readout, nn.Dense)
-    total, waiting = np.zeros((len(x), len(train))), []
+    x = np.concatenate([train, test], dtype=np.float32)
+    final_dense = net.layers[-1].settings()
+    total = np.zeros((len(x), len(train)))
+    waiting = []
     for count in range(1, draws[-1] + 1):
         module = to_module(net, x.shape[1:], width=width, seed=seed + count)
         waiting.append(applied(module.layers[:-1], x))
         size = waiting[0].shape[1]
         if count in draws or size * len(waiting) >= _FEATURES_AT_ONCE:
-            features, waiting = np.hstack(waiting), []
+            features = np.hstack(waiting)
+            waiting = []
             total += features @ features[: len(train)].T
         if count in draws:
-            kernel = readout.bias_var + readout.weight_var * total / (size * count)
+            kernel = final_dense["bias_var"] + final_dense["weight_var"] * total / (size * count)
             yield Kernels(kernel[: len(train)], kernel[len(train) :])
 
 

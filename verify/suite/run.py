@@ -1,4 +1,4 @@
-"""Examine claims on subjects, and collect the verdicts."""
+"""Examine claims on networks, and collect the verdicts."""
 
 import dataclasses
 import time
@@ -14,9 +14,10 @@ from widelimit.kernels.support.errors import InputError, one_of, whole_number
 from widelimit.kernels.support.progress import Progress
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.changes import on_each
+from widelimit.verify.engine.choice_of_networks import chosen_networks
 from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
 from widelimit.verify.engine.effort import EFFORTS, Effort
-from widelimit.verify.engine.examined_networks import ExaminedNetwork, subjects
+from widelimit.verify.engine.examined_networks import ExaminedNetwork
 from widelimit.verify.engine.statistical_tests import Examiner
 from widelimit.verify.suite import own_claims, workers
 from widelimit.verify.suite.catalog import catalog
@@ -26,6 +27,8 @@ _OWN_NETWORKS = "the networks and inputs are fixed, so leave out --model and --d
 
 @dataclass(frozen=True)
 class ClaimResult:
+    """What examining one claim found. `crash` is the exception that ended that, if one did."""
+
     claim: Claim
     findings: Findings
     seconds: float
@@ -38,6 +41,8 @@ class ClaimResult:
 
 @dataclass(frozen=True)
 class Report:
+    """A run of the suite: its settings, the headline claims' networks, and each result."""
+
     seed: int
     effort: str
     backend: str
@@ -73,11 +78,13 @@ def run(
     settings = EFFORTS[one_of("effort", effort, EFFORTS)]
     seed = whole_number("seed", seed, least=0)
     resolved = devices.resolve(backend)
-    chosen = subjects(model, data, seed, inputs, pixels)
+    chosen = chosen_networks(model, data, seed, inputs, pixels)
     users = model is not None or data is not None
     claims, skipped = _select(ids, chosen, users=users)
     # The other claims' evidence must not depend on `inputs` and `pixels`.
-    usual = chosen[0] if inputs is None and pixels is None else subjects(model, data, seed)[0]
+    usual = (
+        chosen[0] if inputs is None and pixels is None else chosen_networks(model, data, seed)[0]
+    )
 
     # A claim's own inputs are tiny, and compiling for them would take longer than NumPy does.
     small = "numpy" if backend.strip().lower() == "auto" else backend
@@ -135,9 +142,9 @@ def _select(
     files = [name for name in dict.fromkeys(ids) if name.lower().endswith(".py")]
     named = {_known(name) for name in ids if name not in files}
     claims, skipped = [], {}
-    for claim in (claim for claim in catalog().values() if claim.id in named or not ids):
-        reasons = map(claim.objection, chosen) if claim.objection else [_OWN_NETWORKS * users]
-        reason = next(filter(None, reasons), None)
+    wanted = [claim for claim in catalog().values() if claim.id in named or not ids]
+    for claim in wanted:
+        reason = _objection(claim, chosen, users=users)
         if reason and ids:
             raise InputError(f"{claim.id} does not apply: {reason}")
         if reason:
@@ -149,6 +156,12 @@ def _select(
         why = dict.fromkeys(reason for reason in skipped.values() if reason != _OWN_NETWORKS)
         raise InputError(f"no claim applies: {'; '.join(why)}")
     return claims, skipped
+
+
+def _objection(claim: Claim, chosen: Sequence[ExaminedNetwork], *, users: bool) -> str | None:
+    if claim.objection:
+        return next(filter(None, map(claim.objection, chosen)), None)
+    return _OWN_NETWORKS if users else None
 
 
 def _known(name: str) -> str:
@@ -166,26 +179,23 @@ def error_rate(claim: Claim) -> float:
 
     It is split over the whole catalogue, so that a claim's evidence is the same when it runs alone.
     """
-    peers = (
-        other for other in catalog().values() if bool(other.objection) == bool(claim.objection)
-    )
-    sharing = sum(bool(other.objection) or "statistical" in other.methods for other in peers)
-    return decide.FALSE_REFUTATION_RATE / 2 / max(sharing, 1)
+    peers = [other for other in catalog().values() if other.is_headline == claim.is_headline]
+    if not claim.is_headline:
+        peers = [other for other in peers if "statistical" in other.methods]
+    return decide.FALSE_REFUTATION_RATE / 2 / max(len(peers), 1)
 
 
 def _examine(claim: Claim, examiners: Sequence[Examiner], *, users: bool) -> ClaimResult:
     start = time.perf_counter()
-    findings, crash = Findings(), None
+    findings = Findings()
+    crash = None
     changes: dict[str, list[Change]] = {}
     for examiner in examiners:
         examiner.error_rate = error_rate(claim) / len(examiners)
         name = examiner.examined.name if claim.is_headline else ""
         # A statement that should fail is examined where it is exact at every width.
-        look = (
-            examiner.settle
-            if claim.expected is Verdict.CONFIRMED and not claim.file
-            else examiner.attempt
-        )
+        may_widen = claim.expected is Verdict.CONFIRMED and not claim.file
+        look = examiner.settle if may_widen else examiner.attempt
         with examiner.bar.stage(f"{claim.id} ({name})" if name else claim.id):
             try:
                 found = look(claim.examine)
@@ -213,9 +223,9 @@ def _labelled(findings: Findings, name: str) -> Findings:
 
 
 def _merged(changes: dict[str, list[Change]]) -> list[Change]:
-    """Each change once, with its effect on each subject."""
+    """Each change once, with its effect on each network."""
     effects: dict[str, dict[str, str]] = {}
     for name, found in changes.items():
         for what, effect in found:
             effects.setdefault(what, {})[name] = effect
-    return [Change(what, on_each(by_subject)) for what, by_subject in effects.items()]
+    return [Change(what, on_each(by_network)) for what, by_network in effects.items()]

@@ -14,9 +14,9 @@ from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.ensemble import Ensemble
 from widelimit.limits.statistics import gaussianity, mmd, rates
 from widelimit.verify.engine import decide
+from widelimit.verify.engine.choice_of_networks import chosen_networks
 from widelimit.verify.engine.claim import Check, Findings, Verdict
 from widelimit.verify.engine.effort import EFFORTS
-from widelimit.verify.engine.examined_networks import subjects
 from widelimit.verify.engine.rungs import Rung
 from widelimit.verify.engine.statistical_tests import Examiner, Test
 
@@ -106,7 +106,7 @@ def ensembles(seed):
 
 def examiner(seed):
     """The error in half-lengths of its interval, whose law does not depend on the sample's size."""
-    examined = subjects(_NET, _X, 0)[0]
+    examined = chosen_networks(_NET, _X, 0)[0]
     examiner = Examiner(
         examined, EFFORTS["quick"], seed, "numpy", 1e-3, Progress("", 1, show=False)
     )

@@ -12,7 +12,7 @@ from widelimit.cli.options import Backend, Inputs, Model, Seed, Threads
 from widelimit.kernels.corrections.finite_width import finite_width
 from widelimit.kernels.model.model_file import load_model
 from widelimit.kernels.support.errors import fraction
-from widelimit.verify.checks.check_kernel import check_kernel
+from widelimit.verify.checks.check_kernel import check_kernel, few_inputs, rows_per_input
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Verdict
 
@@ -40,11 +40,14 @@ def check(
     data = reader.read(x)
     claimed = read_npy(kernel)
     rows = reader.chosen(data, x)
-    if claimed.shape == data.x.shape[:1] * 2:  # any other shape is refused as it is
-        claimed = claimed[rows].T[rows].T
+    inputs = few_inputs(reader.prepared(data, rows, network, x).x, network)
+    each = rows_per_input(network, inputs)
+    if claimed.shape == (each * len(data.x),) * 2:  # any other shape is refused as it is
+        kept = np.arange(len(claimed)).reshape(-1, each)[rows].ravel()
+        claimed = claimed[np.ix_(kept, kept)]
     result = check_kernel(
         network,
-        reader.prepared(data, rows, network, x).x,
+        inputs,
         claimed,
         seed=seed,
         tolerance=tolerance,

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -30,7 +31,16 @@ _WITHOUT_PIXELS, _WITH_PIXELS = 1e-5, 0.01
 _STEP = 3e-4  # of a central difference, in standard deviations of one channel
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 
-Block = Sequence[nn.Layer]  # from a hidden layer's weights to its activation, if it has one
+
+class Block(NamedTuple):
+    """From a hidden layer's weights to its activation, if it has one."""
+
+    linear: Sequence[nn.Layer]
+    activation: nn.Activation | None = None
+
+    @property
+    def layers(self) -> list[nn.Layer]:
+        return [*self.linear, self.activation] if self.activation else list(self.linear)
 
 
 def _channel(covariance: Array) -> tuple[Array, Array]:
@@ -45,12 +55,9 @@ def _channel(covariance: Array) -> tuple[Array, Array]:
 
 def _fluctuations(state: State, block: Block) -> Iterator[Array]:
     """Matrices whose outer products sum to the covariance of one channel's y y^T."""
-    *linear, last = block
-    if isinstance(last, nn.Activation):
-        units, weights = _channel(state.through(linear).nngp)
-        units = plain_integrals.NAMED[last.name].phi(units)
-    else:
-        units, weights = _channel(state.through(block).nngp)
+    units, weights = _channel(state.through(block.linear).nngp)
+    if block.activation:
+        units = plain_integrals.NAMED[block.activation.name].phi(units)
     rows, columns = np.triu_indices(len(units))
     products = units[rows] * units[columns]
     deviations = products - (products @ weights)[:, None]
@@ -61,16 +68,21 @@ def _fluctuations(state: State, block: Block) -> Iterator[Array]:
         yield matrix
 
 
+def _layers(blocks: Sequence[Block], end: Sequence[nn.Layer]) -> list[nn.Layer]:
+    return [*(layer for block in blocks for layer in block.layers), *end]
+
+
 def _by_differences(
-    x: Array, blocks: Sequence[Block], end: Block, widths: Sequence[float]
+    x: Array, blocks: Sequence[Block], end: Sequence[nn.Layer], widths: Sequence[float]
 ) -> Array:
     """The delta method: each hidden layer's kernel is a mean over its channels."""
-    layers = [*itertools.chain(*blocks), *end]
+    layers = _layers(blocks, end)
     state = State.of(x)
     kernel = state.through(layers).nngp
     bias, variance = np.zeros((2, *kernel.shape))
     for block, width in zip(blocks, widths, strict=True):
-        after, layers = state.through(block), layers[len(block) :]
+        after = state.through(block.layers)
+        layers = layers[len(block.layers) :]
         for change in _fluctuations(state, block):
             above, below = (
                 after._replace(nngp=after.nngp + step * change).through(layers).nngp
@@ -82,14 +94,16 @@ def _by_differences(
     return np.array([kernel, bias, variance])
 
 
-def _expansion(name: str, x: Array, blocks: Sequence[Block], end: Block) -> Iterator[Comparison]:
+def _expansion(
+    name: str, x: Array, blocks: Sequence[Block], end: Sequence[nn.Layer]
+) -> Iterator[Comparison]:
     widths = [0.8, 1.3, 2.1][: len(blocks)]
     true = np.empty((3, len(x), len(x)))
     for i, j in itertools.combinations(range(len(x)), 2):
         true[:, [[i], [j]], [i, j]] = _by_differences(x[[i, j]], blocks, end, widths)
     kernel, bias, variance = true
 
-    net = Network(*itertools.chain(*blocks), *end)
+    net = Network(*_layers(blocks, end))
     found = finite_width(net, x, relative_widths=widths, points=2**13, progress=False)
     margin = _WITHOUT_PIXELS if x.ndim == 2 else _WITH_PIXELS
     yield kernels(f"{name}: kernel", found.kernel, kernel, NNGP)
@@ -99,7 +113,8 @@ def _expansion(name: str, x: Array, blocks: Sequence[Block], end: Block) -> Iter
 
 def _many_pixels() -> Iterator[Comparison]:
     """The pooled channels of one linear layer are Gaussian, so K_n is a Wishart matrix."""
-    x, layers = normals(2, 3, 3, 2), (nn.Conv((2, 2), bias_var=0.1), nn.GlobalAvgPool())
+    x = normals(2, 3, 3, 2)
+    layers = (nn.Conv((2, 2), bias_var=0.1), nn.GlobalAvgPool())
     kernel = State.of(x).through(layers).nngp
     found = finite_width(Network(*layers), x, progress=False).variance
     true = kernel**2 + diagonal_scale(kernel) ** 2
@@ -136,10 +151,10 @@ def _advice() -> Iterator[Comparison]:
 def _theory(_: Examiner) -> Iterator[Comparison]:
     relu, erf, tanh = map(nn.Activation, ("relu", "erf", "tanh"))
     dense = nn.Dense(weight_var=1.7, bias_var=0.13)
-    yield from _expansion(
-        "vectors", normals(3, 4), [(dense, erf), (dense,), (dense, relu)], [dense]
-    )
-    yield from _expansion("a series", normals(2, 4) / 2, [(dense, erf), (dense, tanh)], [dense])
+    first = Block([dense], erf)
+    blocks = [first, Block([dense]), Block([dense], relu)]
+    yield from _expansion("vectors", normals(3, 4), blocks, [dense])
+    yield from _expansion("a series", normals(2, 4) / 2, [first, Block([dense], tanh)], [dense])
 
     # Small variances keep erf so nearly a polynomial that few Gauss-Hermite nodes serve.
     x = normals(2, 5, 3) / 3
@@ -147,15 +162,15 @@ def _theory(_: Examiner) -> Iterator[Comparison]:
     conv = nn.Conv((2,), padding="circular", weight_var=0.9, bias_var=0.02)
     local = nn.Local((2,), weight_var=0.9, bias_var=0.02)
     pool = nn.AvgPool((2,), stride=1)
-    ends: dict[str, tuple[Block, Block]] = {
-        "flattened": ((conv, erf), (nn.Flatten(), dense)),
-        "pooled": ((pool, conv, erf), (nn.GlobalAvgPool(), dense)),
-        "local, and projected": ((local, erf), (nn.Project([0.9, -0.4, 0.6]),)),
+    ends: dict[str, tuple[Block, Sequence[nn.Layer]]] = {
+        "flattened": (Block([conv], erf), (nn.Flatten(), dense)),
+        "pooled": (Block([pool, conv], erf), (nn.GlobalAvgPool(), dense)),
+        "local, and projected": (Block([local], erf), (nn.Project([0.9, -0.4, 0.6]),)),
     }
     for name, (block, end) in ends.items():
-        yield from _expansion(f"signals, {name}", x, [(strided, erf), block], end)
+        yield from _expansion(f"signals, {name}", x, [Block([strided], erf), block], end)
     square = nn.Conv((2, 2), padding="valid", weight_var=0.8, bias_var=0.03)
-    blocks = [(square, erf), (nn.Conv((2, 3), weight_var=0.9), erf)]
+    blocks = [Block([square], erf), Block([nn.Conv((2, 3), weight_var=0.9)], erf)]
     yield from _expansion("images, one pixel", normals(2, 2, 4, 3) / 3, blocks, [nn.Pixel((0, 2))])
     yield from _many_pixels()
     yield from _advice()

@@ -14,23 +14,37 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by
 from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine import changes, decide, experiments, in_words, structure
 from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
-from widelimit.verify.engine.examined_networks import IMAGES, ExaminedNetwork, readout_pixels
+from widelimit.verify.engine.examined_networks import (
+    IMAGES,
+    ExaminedNetwork,
+    lack_of_formula,
+    readout_pixels,
+)
 from widelimit.verify.engine.statistical_tests import Examiner
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
 _WIDTH = 4  # sharing shows in every network, so one narrow one serves
 _WRONG_BY = 0.03  # the error planted in a formula or an exact kernel
-_KINDS = (nn.Conv, nn.Local)
 _KERNELS = "CNN kernel - LCN kernel"
 _FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
 
 
 def objection(examined: ExaminedNetwork) -> str | None:
-    if any(isinstance(layer, nn.WithWeights) for layer in examined.before_readout):
-        return None
-    return "no layer with weights sees pixels, so there are no weights to share between them"
+    if not any(layer.has_weights for layer in examined.on_pixels):
+        return "no layer with weights sees pixels, so there are no weights to share between them"
+    try:
+        unpooled, swaps = _without_pooling(_with_a_filter(examined))
+    except InputError as error:
+        return f"the model is not valid without its pooling: {error}"
+    if not _has_a_local_form(unpooled):
+        return "none of the layers that see pixels has a locally connected form"
+    if structure.mixes_pixels(unpooled.network):
+        return "the model adds different pixels of one channel, which is pooling by another name"
+    if reason := lack_of_formula(unpooled.network):
+        return f"with {changes.listed(swaps)}, {reason}"
+    return None
 
 
 def examine(examiner: Examiner) -> Findings:
@@ -43,80 +57,77 @@ def examine(examiner: Examiner) -> Findings:
         difference = changes.percent(decide.relative_difference(*_kernels(examiner, written)))
         effect = f"as written, the CNN's and LCN's kernels differ by {difference}"
         findings.changes.insert(0, Change(", ".join(swaps), effect))
-    findings += (
-        _symbolic(examiner, examined) + _numeric(examiner, examined) + _sharing(examiner, examined)
-    )
+    findings += _symbolic(examiner, examined)
+    findings += _numeric(examiner, examined)
+    findings += _sharing(examiner, examined)
     return findings + examiner.attempt(lambda _: _finite(examiner, examined))
+
+
+def _cnn_and_lcn(examined: ExaminedNetwork) -> list[Network]:
+    return [examined.with_weight_sharing(shared).network for shared in (True, False)]
+
+
+def _has_a_local_form(examined: ExaminedNetwork) -> bool:
+    cnn, lcn = _cnn_and_lcn(examined)
+    return cnn != lcn
 
 
 def _with_a_filter(examined: ExaminedNetwork) -> ExaminedNetwork:
     """If there is no other filter, dense layers on pixels are written as filters of one pixel."""
-    if any(isinstance(layer, nn.Filtered) for layer in examined.layers):
+    if _has_a_local_form(examined):
         return examined
-    one_pixel = (1,) * (examined.images.ndim - 2)
-    on_pixels = sum(isinstance(layer, nn.Dense) for layer in examined.before_readout)
-
-    def as_conv(layer: nn.Layer) -> nn.Layer:
-        nonlocal on_pixels
-        if not (isinstance(layer, nn.Dense) and on_pixels):
-            return layer
-        on_pixels -= 1
-        return nn.Conv(one_pixel, **vars(layer))
-
-    return examined.changed(as_conv)
+    return examined.changed(lambda layer: layer.as_filter(len(examined.full_size)))
 
 
 def _without_pooling(examined: ExaminedNetwork) -> tuple[ExaminedNetwork, list[str]]:
-    """The subject that the claim is about, and what was swapped to get it."""
-
-    def as_filter(layer: nn.Layer) -> nn.Layer:
-        if isinstance(layer, nn.Pool):
-            return nn.Conv(layer.window, stride=layer.strides, padding=layer.padding)
-        return layer
-
-    swaps = []
-    if isinstance(examined.readout, nn.GlobalAvgPool | nn.Project):
-        swaps.append(f"flatten in place of {examined.readout.type_name}")
+    """The network that the claim is about, and what was swapped to get it."""
+    examined, swaps = examined.with_stand_ins(lambda layer: layer.unpooled())
+    if structure.mixes_pixels(examined.network):
+        swaps = [*changes.readouts_swapped(examined, nn.Flatten()), *swaps]
         examined = examined.flattened()
-    if any(isinstance(layer, nn.Pool) for layer in examined.layers):
-        swaps.append("filters in place of avg_pool")
-        examined = examined.changed(as_filter)
     return examined, swaps
 
 
 def _symbolic(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
     pixels = examined.smallest(_SYMBOLIC_PIXELS)
-    examined, shape = examined.fitted(pixels), (*pixels, _SYMBOLIC_CHANNELS)
+    fitted = examined.fitted(pixels)
+    shape = (*pixels, _SYMBOLIC_CHANNELS)
     name = "CNN = LCN, as formulas"
 
     def formulas(examined: ExaminedNetwork) -> list[SymbolicKernel]:
-        networks = (examined.with_filters(kind).network for kind in _KINDS)
+        networks = _cnn_and_lcn(examined)
         return [symbolic_kernel(net, shape, symbolic_variances=True) for net in networks]
 
     try:
-        cnn, lcn = formulas(examined)
+        cnn, lcn = formulas(fitted)
     except InputError as too_large:
         return Findings([Check(name, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large))])
 
     # The last layer's, since depth can make the kernel forget an earlier one.
-    weight_var, _ = symbolic.scales(
-        sum(isinstance(layer, nn.WithWeights) for layer in examined.layers)
-    )
+    weight_var, _ = symbolic.scales(sum(layer.has_weights for layer in fitted.layers))
     off = {weight_var: weight_var * (1 - sp.nsimplify(_WRONG_BY))}
     wrong = dataclasses.replace(lcn, steps={k: v.xreplace(off) for k, v in lcn.steps.items()})
     controls = [_identity(examiner, f"formulas, one variance {_WRONG_BY:.0%} off", cnn, wrong)]
 
-    final = examined.reaching(pixels) or ()
-    if math.prod(final) > 1:  # pooling one pixel is no pooling
-        two_pixels = np.zeros(final)
-        two_pixels.flat[:2] = 0.5
-        pooled = "formulas, two pixels pooled"
+    if pooled := _with_two_pixels_pooled(fitted, examined.reaching(pixels) or (), pixels):
+        control = "formulas, two pixels pooled"
         try:
-            pair = formulas(examined.with_readout(nn.Project(two_pixels)))
-            controls.append(_identity(examiner, pooled, *pair))
+            controls.append(_identity(examiner, control, *formulas(pooled)))
         except InputError as too_large:
-            controls.append(Check(pooled, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large)))
+            controls.append(Check(control, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large)))
     return Findings([_identity(examiner, name, cnn, lcn)], controls)
+
+
+def _with_two_pixels_pooled(
+    fitted: ExaminedNetwork, reaching: tuple[int, ...], pixels: tuple[int, ...]
+) -> ExaminedNetwork | None:
+    """None if only one pixel reaches the readout, or there would be no formula."""
+    if math.prod(reaching) == 1:
+        return None
+    two_pixels = np.zeros(reaching)
+    two_pixels.flat[:2] = 0.5
+    pooled = fitted.with_readout(nn.Project(two_pixels))
+    return None if readout_pixels(pooled.network, pixels) is None else pooled
 
 
 def _identity(examiner: Examiner, name: str, cnn: SymbolicKernel, lcn: SymbolicKernel) -> Check:
@@ -142,8 +153,8 @@ def _identity(examiner: Examiner, name: str, cnn: SymbolicKernel, lcn: SymbolicK
 def _kernels(examiner: Examiner, examined: ExaminedNetwork) -> list[Array]:
     """The CNN's and the LCN's, at the size for exact checks."""
     pixels = examined.large()
-    examined, x = examined.fitted(pixels), examined.at(pixels)[:IMAGES]
-    return [examiner.kernel(examined.with_filters(kind).network, x) for kind in _KINDS]
+    x = examined.at(pixels)[:IMAGES]
+    return [examiner.kernel(network, x) for network in _cnn_and_lcn(examined.fitted(pixels))]
 
 
 def _numeric(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
@@ -154,9 +165,9 @@ def _numeric(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
         return decide.equal(name, decide.relative_difference(cnn, lcn), detail)
 
     cnn, lcn = _kernels(examiner, examined)
-    if math.prod(examined.reaching(pixels) or ()) > 1:
-        pooled = _kernels(examiner, examined.with_readout(nn.GlobalAvgPool()))
-        control = compare("kernels with pooling", *pooled)
+    pooled = examined.with_readout(nn.GlobalAvgPool())
+    if math.prod(pooled.reaching(pixels) or ()) > 1:
+        control = compare("kernels with pooling", *_kernels(examiner, pooled))
     else:
         control = compare(f"kernels, one {_WRONG_BY:.0%} too small", cnn, lcn * (1 - _WRONG_BY))
     return Findings([compare(_KERNELS, cnn, lcn)], [control])
@@ -164,31 +175,33 @@ def _numeric(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
 
 def _sharing(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
     """What tells the two kinds apart at finite width: a CNN answers equal patches equally."""
+    cnn_layers = dict.fromkeys(examined.with_weight_sharing(True).on_pixels)
+    convolutions = [layer for layer in cnn_layers if layer.with_weight_sharing(False) != layer]
 
-    def differences(kind: type[nn.Conv | nn.Local]) -> list[float]:
-        layers = dict.fromkeys(examined.with_filters(kind).layers)
+    def differences(*, shared: bool) -> list[float]:
         return [
-            _at_equal_patches(examiner, layer, axis)
-            for layer in layers
-            if isinstance(layer, nn.Filtered)
-            for axis in range(len(layer.filter))
+            _at_equal_patches(examiner, layer.with_weight_sharing(shared), axis)
+            for layer in convolutions
+            for axis in range(len(examined.full_size))
         ]
 
     detail = f"each kind of filter in the model, along each axis, at width {_WIDTH}"
     name = "outputs' difference at equal patches"
     return Findings(
-        [decide.equal(f"finite CNNs: {name}", max(differences(nn.Conv)), detail)],
-        [decide.equal(f"finite LCNs: {name}", min(differences(nn.Local)), detail)],
+        [decide.equal(f"finite CNNs: {name}", max(differences(shared=True)), detail)],
+        [decide.equal(f"finite LCNs: {name}", min(differences(shared=False)), detail)],
     )
 
 
-def _at_equal_patches(examiner: Examiner, layer: nn.Conv | nn.Local, axis: int) -> float:
+def _at_equal_patches(examiner: Examiner, layer: nn.Layer, axis: int) -> float:
     """The relative difference between neighbouring outputs of one layer, on a constant image."""
-    # Along `axis` the image is so long that the two middle patches meet no padding.
-    pixels = list(layer.extent)
-    pixels[axis] = 2 * layer.extent[axis] + 4 * layer.strides[axis]
     # With a variance of 0, weights would be equal whether or not they are shared.
-    network = Network(dataclasses.replace(layer, weight_var=1.0), nn.Flatten())
+    layer = layer.from_keys(layer.type_name, layer.settings() | {"weight_var": 1.0})
+    network = Network(layer, nn.Flatten())
+    (filter_,) = structure.filters(network)
+    # Along `axis` the image is so long that the two middle patches meet no padding.
+    pixels = ((np.array(filter_.size) - 1) * filter_.dilations + 1).tolist()
+    pixels[axis] = 2 * pixels[axis] + 4 * filter_.strides[axis]
     outputs = sample(
         network,
         np.ones((1, *pixels, 1)),
@@ -206,8 +219,7 @@ def _at_equal_patches(examiner: Examiner, layer: nn.Conv | nn.Local, axis: int) 
 
 def _finite(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
     """Each kind of finite network against the other kind's kernel."""
-    examined = examined.fitted(examiner.x.shape[1:-1])
-    cnn, lcn = (examined.with_filters(kind).network for kind in _KINDS)
+    cnn, lcn = _cnn_and_lcn(examined.fitted(examiner.x.shape[1:-1]))
     tests = []
     for name, finite, exact in zip(_FINITE, (cnn, lcn), (lcn, cnn), strict=True):
         ladder = examiner.ladder(finite, examiner.limit(finite))

@@ -25,9 +25,8 @@ _SAMPLED_RATIO = "sampled outputs' distance from Gaussian: wide / narrow"
 
 
 def examine(examiner: Examiner) -> Findings:
-    return changes.to_run_on(
-        examiner.examined, examiner.backend, examiner.x.shape[1:-1]
-    ) + examiner.attempt(_finite)
+    changed = changes.to_run_on(examiner.examined, examiner.backend, examiner.x.shape[1:-1])
+    return changed + examiner.attempt(_finite)
 
 
 def _finite(examiner: Examiner) -> Findings:

@@ -8,95 +8,108 @@ from collections.abc import Sequence
 import numpy as np
 
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.layers import Labelled
 from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import by
 from widelimit.limits.sampling.monte_carlo import sample
 from widelimit.verify.claims.novak2019 import sections
-from widelimit.verify.engine import changes, decide, experiments, in_words
+from widelimit.verify.engine import changes, decide, experiments, in_words, rewriting, structure
 from widelimit.verify.engine.claim import Change, Check, Claim, Findings, Verdict
-from widelimit.verify.engine.examined_networks import ExaminedNetwork
+from widelimit.verify.engine.examined_networks import (
+    ExaminedNetwork,
+    capped,
+    lack_of_formula,
+    readout_pixels,
+)
 from widelimit.verify.engine.statistical_tests import Examiner
+from widelimit.verify.engine.undecidable import UndecidableError
 
 _WIDTH, _DRAWS = 16, 4  # invariance holds for every network, so few and narrow ones serve
 _COARSE = 10  # times the usual margin of a covariance, since pooled networks are noisy
+_FEW_PIXELS = 4  # along an axis, where every shift is made
 _POOLED, _FLATTEN = "pooled kernel: change", "flatten kernel: change"
 _FINITE = "finite pooled networks: change"
 
-_Shift = tuple[int, ...]
+_Shift = _Size = tuple[int, ...]
 
 
 def objection(examined: ExaminedNetwork) -> str | None:
-    if not any(isinstance(layer, nn.WithWeights) for layer in examined.before_readout):
+    if not any(layer.has_weights for layer in examined.on_pixels):
         return "no layer with weights sees pixels, so there is no image for the network to shift"
-    invariant, _ = _invariant(examined)
-    size = _whole_periods(examined, examined.large())
-    if (size < 2 * _periods(examined)).all():
+    invariant, swaps = _invariant(examined)
+    if label := structure.obstacle_to_invariance(invariant.network):
+        return f"{label} is not known to commute with shifts"
+    if reason := lack_of_formula(invariant.network):
+        return f"with {changes.listed(swaps)}, {reason}"
+    size = _shiftable(invariant, examined.large())
+    if size is None:
+        return "with circular padding, the branches of a join end at different sizes"
+    if invariant.shift_periods(size) == size:
         return "the model's strides leave no shift smaller than the images"
-    if invariant.reaching(size) is None:
-        return "with circular padding, the branches of a residual end at different sizes"
     return None
 
 
 def examine(examiner: Examiner) -> Findings:
     examined, swaps = _invariant(examiner.examined)
-    size = _whole_periods(examined, examiner.examined.large())
+    size = _shiftable(examined, examiner.examined.large())
+    assert size is not None  # or there was an objection
     findings = changes.to_run_on(examiner.examined, examiner.backend, examiner.x.shape[1:-1], size)
     if swaps:
         findings.changes.insert(0, Change(", ".join(swaps), _effect_as_written(examiner)))
-    findings += _invariance(examiner, examined, size) + _mean_over_shifts(examiner, examined)
-    return findings + examiner.attempt(lambda _: _value(examiner, examined.network))
+    findings += _invariance(examiner, examined, size)
+    findings += _mean_over_shifts(examiner, examined, size)
+    return findings + examiner.attempt(lambda _: _value(examiner, examined))
 
 
 def _invariant(examined: ExaminedNetwork) -> tuple[ExaminedNetwork, list[str]]:
-    """The subject that the claim is about, and what was swapped to get it."""
-    layers, readout, swaps = examined.layers, examined.readout, []
-    paddings = {layer.padding for layer in layers if isinstance(layer, nn.Filtered | nn.Pool)}
+    """The network that the claim is about, and what was swapped to get it."""
+    swaps = []
+    paddings = {layer.settings().get("padding") for layer in examined.on_pixels}
     others = [word for key, word in (("same", "zeros"), ("valid", "valid")) if key in paddings]
     if others:
         swaps.append(f"circular padding in place of {' and '.join(others)}")
-    if readout and not isinstance(readout, nn.GlobalAvgPool):
-        swaps.append(f"global_avg_pool in place of {readout.type_name}")
-    if any(isinstance(layer, nn.Local) for layer in layers):
-        swaps.append("conv in place of local")
-    if any(isinstance(layer, nn.Dropout) and layer.rate for layer in layers):
-        swaps.append("no dropout")
-    examined = examined.with_padding("circular").with_filters(nn.Conv)
-    examined = examined.changed(lambda old: nn.Dropout(0) if isinstance(old, nn.Dropout) else old)
-    return examined.with_readout(nn.GlobalAvgPool()), swaps
+    swaps += changes.readouts_swapped(examined, nn.GlobalAvgPool())
+    examined = examined.with_padding("circular").with_readout(nn.GlobalAvgPool())
+    examined, stand_ins = examined.with_stand_ins(lambda layer: layer.equivariant())
+    return examined, swaps + stand_ins
 
 
 def _effect_as_written(examiner: Examiner) -> str:
     pixels = examiner.examined.large()
-    network, x = examiner.examined.fitted(pixels).network, examiner.examined.at(pixels)[:2]
+    network = examiner.examined.fitted(pixels).network
+    x = examiner.examined.at(pixels)[:2]
     shifts = [tuple(shift) for shift in np.eye(len(pixels), dtype=int).tolist()]
     change = changes.percent(max(_kernel_changes(examiner, network, x, shifts)))
     return f"as written, a shift of 1 pixel changes the kernel by {change}"
 
 
-def _periods(examined: ExaminedNetwork) -> Array:
-    """The product of the strides on each axis. Only shifts by its multiples commute with them."""
+def _shiftable(examined: ExaminedNetwork, most: _Size) -> _Size | None:
+    """The largest size up to `most` that fits, with each axis cut to one that has a shift.
 
-    def along(layers: Sequence[Labelled]) -> Array:
-        periods = np.ones(examined.images.ndim - 2, object)
-        for _, layer, branches in layers:
-            if isinstance(layer, nn.Filtered | nn.Pool):
-                periods *= layer.strides
-            elif branches:
-                periods *= np.lcm(*map(along, branches))
-        return periods
-
-    return along(unrolled(examined.network))
-
-
-def _whole_periods(examined: ExaminedNetwork, pixels: tuple[int, ...]) -> tuple[int, ...]:
-    pairs = zip(pixels, _periods(examined), strict=True)
-    return tuple(size // period * period or size for size, period in pairs)
+    An axis stays as it is if no length has one. The result is None if no size fits.
+    """
+    sizes = capped(most, range(max(most), 0, -1))
+    size = next((size for size in sizes if examined.shift_periods(size)), None)
+    if size is None:
+        return None
+    for axis in range(len(size)):
+        lengths = range(size[axis], 1, -1)
+        size = _with_a_shift(examined, size, axis, lengths)
+    return size
 
 
-def _shifts(examiner: Examiner, pixels: tuple[int, ...]) -> list[_Shift]:
+def _with_a_shift(examined: ExaminedNetwork, size: _Size, axis: int, lengths: range) -> _Size:
+    """`size` with the first of `lengths` along that axis that can be shifted, if any can."""
+    for length in lengths:
+        tried = (*size[:axis], length, *size[axis + 1 :])
+        periods = examined.shift_periods(tried)
+        if periods and periods[axis] < length:
+            return tried
+    return size
+
+
+def _shifts(examiner: Examiner, periods: Array, pixels: _Size) -> list[_Shift]:
     """The smallest shift along each axis, and one at random."""
-    periods = np.minimum(_periods(examiner.examined), pixels).astype(int)
     generator = np.random.default_rng(examiner.seed_for("shifts"))
     random = generator.integers(pixels // periods)
     shifts = np.vstack([np.diag(periods), random * periods]) % pixels
@@ -112,7 +125,8 @@ def _kernel_changes(
     examiner: Examiner, net: Network, x: Array, shifts: list[_Shift]
 ) -> list[float]:
     """For each shift, the largest change. They move the first and the second image in turn."""
-    kernel, found = examiner.kernel(net, x), []
+    kernel = examiner.kernel(net, x)
+    found = []
     for number, shift in enumerate(shifts):
         moved = _shifted(x, [shift])
         other = examiner.kernel(net, x, moved) if number % 2 else examiner.kernel(net, moved, x)
@@ -132,12 +146,15 @@ def _output_change(examiner: Examiner, net: Network, x: Array, shifts: list[_Shi
     return float(np.abs(outputs - outputs[:, :1]).max() / (np.abs(outputs).max() or 1))
 
 
-def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: tuple[int, ...]) -> Findings:
-    x, shifts = examined.at(size)[:2], _shifts(examiner, size)
+def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: _Size) -> Findings:
+    x = examined.at(size)[:2]
+    shifts = _shifts(examiner, np.array(examined.shift_periods(size)), size)
+    fitted = examined.fitted(size)
     detail = f"{len(shifts)} shifts of {examined.describe(x)}, circular padding"
     on_networks = f"{_DRAWS} networks of width {_WIDTH}; {detail}"
 
-    pooled, flattened = examined.network, examined.flattened().network
+    pooled = fitted.network
+    flattened = fitted.flattened().network
     unpooled = decide.equal(
         "unpooled kernel", max(_kernel_changes(examiner, flattened, x, shifts)), detail
     )
@@ -154,7 +171,7 @@ def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: tuple[int, 
     ]
 
     # The paper's "modulo edge effects", which it does not quantify.
-    zero_padded = examined.with_padding("same").network
+    zero_padded = fitted.with_padding("same").network
     smallest = shifts[0]
     sizes = itertools.takewhile(lambda n: 2 * n * max(smallest) <= max(size), (1, 4))
     edge_shifts = [tuple(n * step for step in smallest) for n in sizes]
@@ -170,18 +187,26 @@ def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: tuple[int, 
     return Findings(evidence, [unpooled, finite_unpooled])
 
 
-def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
+def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork, most: _Size) -> Findings:
     """Any multiple of an invariant kernel is invariant too, so its value needs checks of its own.
 
     At the readout it is the flatten kernel, averaged over all shifts of one image.
     """
-    periods, full = _periods(examined), examined.images.shape[1:-1]
-    size = _whole_periods(examined, tuple(np.minimum(full, np.maximum(2 * periods, 4)).tolist()))
+    size = most
+    for axis, length in enumerate(most):
+        size = _with_a_shift(examined, size, axis, range(min(_FEW_PIXELS, length), length))
     x = examined.at(size)[:2]
+    periods = np.array(examined.shift_periods(size))
     shifts = list(itertools.product(*map(range, [0] * len(size), size, periods)))
-    body = examined.network.layers[: examined.network.layers.index(nn.GlobalAvgPool())]
 
-    pooled = examiner.kernel(Network(*body, nn.GlobalAvgPool()), x)
+    body = rewriting.up_to_a_readout(unrolled(examined.fitted(size).network))
+    network = Network(*body, nn.GlobalAvgPool())
+    # After upsampling, one shift moves the last image by several pixels, which are pooled first.
+    steps = np.array(readout_pixels(network, size)) * periods // size
+    if steps.max() > 1:
+        body.append(nn.AvgPool(steps.tolist()))
+
+    pooled = examiner.kernel(network, x)
     flattened = examiner.kernel(Network(*body, nn.Flatten()), _shifted(x, shifts), x)
     mean = flattened.reshape(len(shifts), len(x), len(x)).mean(axis=0)
     detail = f"all {len(shifts)} shifts of {examined.describe(x)}, at the readout"
@@ -189,8 +214,14 @@ def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork) -> Findings
     return Findings([decide.equal(name, decide.relative_difference(pooled, mean), detail)])
 
 
-def _value(examiner: Examiner, network: Network) -> Findings:
+def _value(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
     """That the pooled kernel is the limit of finite pooled networks."""
+    pixels = examiner.x.shape[1:-1]
+    if examined.reaching(pixels) is None:
+        raise UndecidableError(
+            f"with circular padding the model does not fit images of {by(pixels)}; give --pixels"
+        )
+    network = examined.fitted(pixels).network
     limit = examiner.limit(network)
     ladder = examiner.ladder(network, limit)
     ends = [dataclasses.replace(rung, in_span=True) for rung in (ladder[0], ladder[-1])]

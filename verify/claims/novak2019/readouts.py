@@ -16,10 +16,13 @@ from widelimit.verify.engine.statistical_tests import Examiner
 _H = np.array([0.9, 0.5, -0.3, 0.1, 0.2])
 
 
-def _readout(examiner: Examiner, readout: nn.Readout, **rivals: nn.Readout) -> Findings:
+def _readout(
+    examiner: Examiner, readout: nn.Readout, *, is_noisy: bool = True, **rivals: nn.Readout
+) -> Findings:
     """A readout of few pixels is noisy, so it follows one hidden layer, which has no bias."""
-    depth, phi = (2, RELU) if isinstance(readout, nn.GlobalAvgPool) else (1, ERF)
-    examiner, network = examiner.on(inputs(len(_H), 1)), cnn(depth, phi, readout)
+    depth, phi = (1, ERF) if is_noisy else (2, RELU)
+    examiner = examiner.on(inputs(len(_H), 1))
+    network = cnn(depth, phi, readout)
     others = {name: cnn(depth, phi, rival) for name, rival in rivals.items()}
     return examiner.run(
         reaches_its_kernel(examiner, f"{phi.name} CNN of depth {depth}", network, **others)
@@ -50,7 +53,9 @@ POOLED = Claim(
     r"+ \sigma_b^2",
     methods=("statistical",),
     calls=("nngp",),
-    examine=lambda examiner: _readout(examiner, nn.GlobalAvgPool(), flatten_kernel=nn.Flatten()),
+    examine=lambda examiner: _readout(
+        examiner, nn.GlobalAvgPool(), is_noisy=False, flatten_kernel=nn.Flatten()
+    ),
 )
 PIXEL = Claim(
     id="pixel-readout",
@@ -66,7 +71,8 @@ PIXEL = Claim(
 
 
 def _dense_head(examiner: Examiner) -> Findings:
-    examiner, body = examiner.on(inputs(4, 1)), cnn(1, ERF, nn.GlobalAvgPool())
+    examiner = examiner.on(inputs(4, 1))
+    body = cnn(1, ERF, nn.GlobalAvgPool())
     network = Network(*body.layers, ERF, dense())
     return examiner.run(
         reaches_its_kernel(examiner, "pooled CNN and a dense layer", network, no_head=body)

@@ -4,11 +4,10 @@ import sys
 
 import numpy as np
 
-from widelimit.kernels.compiler.graph import Graph
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.limits.networks.finite import FiniteNetwork
 
 CHANNELS = ("auto", "last", "first", "none")
 _COLOURS = (1, 3)
@@ -29,7 +28,8 @@ def arranged(x: Array, channels: str, net: Network | None, name: str) -> Array:
 def _reading(shape: tuple[int, ...], net: Network | None, name: str) -> str:
     """The only one that fits. Channels come last unless the model or the shape says otherwise."""
     layers = every_layer(net) if net else []
-    if len(shape) < 2 or 0 in shape or (layers and isinstance(layers[0], nn.Flatten)):
+    ignores_pixels = bool(layers) and layers[0].is_readout and not layers[0].needs_pixels
+    if len(shape) < 2 or 0 in shape or ignores_pixels:
         return "last"
     needed = next(filter(None, (layer.pixel_axes for layer in layers)), None)
     if needed == len(shape) - 1:
@@ -41,9 +41,10 @@ def _reading(shape: tuple[int, ...], net: Network | None, name: str) -> str:
         return "none"
     if len(shape) < 3 or needed not in (None, len(shape) - 2):
         return "last"
-    last, first = (_fits(net, one) for one in (shape[1:], (*shape[2:], shape[1])))
-    if last != first:
-        return "last" if last else "first"
+    fits_last = _fits(net, shape[1:])
+    fits_first = _fits(net, (*shape[2:], shape[1]))
+    if fits_last != fits_first:
+        return "last" if fits_last else "first"
     if shape[1] in _COLOURS and shape[-1] > 4 and shape[1] < min(shape[2:]):
         raise InputError(
             f"{name} has shape {shape}, which looks like (count, channels, *pixels), but the model "
@@ -53,7 +54,11 @@ def _reading(shape: tuple[int, ...], net: Network | None, name: str) -> str:
 
 
 def _fits(net: Network | None, shape: tuple[int, ...]) -> bool:
+    """A finite network shows that, whether or not the limit has a formula."""
+    if net is None:
+        return True
     try:
-        return net is None or bool(Graph(net, shape))
+        FiniteNetwork(net, shape, 1)
     except InputError:
         return False
+    return True
