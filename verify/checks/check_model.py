@@ -180,7 +180,8 @@ def check_model(
     looks = [_FIRST_LOOK * 2**n for n in range((most // _FIRST_LOOK).bit_length())]
     intervals = len(tried) * len(looks) * len(inputs) * (len(inputs) + 2)
     critical = decide.critical_value(error_rate / intervals)
-    found, details = [], []
+    found = []
+    details = []
     with Progress("models", len(tried), show=progress) as bar:
         ladders = Ladders(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
@@ -197,7 +198,8 @@ def check_model(
                         break
             found.append(at)
             details.append(detail)
-            if widths is None and [at.verdict for at in found[-2:]] == [Verdict.CONFIRMED] * 2:
+            last_two = [each.verdict for each in found[-2:]]
+            if widths is None and last_two == [Verdict.CONFIRMED, Verdict.CONFIRMED]:
                 break
     return ModelCheck(tuple(found), tolerance, error_rate, tuple(details))
 

@@ -105,7 +105,8 @@ class ExaminedNetwork:
 
     def fitted(self, pixels: Sizes) -> "ExaminedNetwork":
         """With the layers that suit one size alone scaled as the images are, to `pixels`."""
-        old, new = self._reaching_each(self.full_size), self._reaching_each(pixels)
+        old = self._reaching_each(self.full_size)
+        new = self._reaching_each(pixels)
         if pixels == self.full_size or old is None or new is None:
             return self
         sizes = zip(old, new, strict=True)

@@ -96,7 +96,8 @@ def kernel_test(examiner: Examiner, name: str, ladder: Sequence[Rung], claimed: 
         )
 
     def picture(_: Sequence[Draws], fit: rates.Fit) -> Differences:
-        matrix, upper = np.zeros_like(claimed), np.triu_indices(len(claimed))
+        matrix = np.zeros_like(claimed)
+        upper = np.triu_indices(len(claimed))
         matrix[upper] = matrix[upper[::-1]] = fit.value
         return Differences(matrix)
 

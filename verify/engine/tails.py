@@ -19,4 +19,7 @@ def probability(n: int, deviation: float) -> float:
     active = np.arange(max(n // 2 - reach, 1), min(n // 2 + reach, n) + 1)
     below = stats.chi2.cdf(n * (MEAN - deviation), active)
     above = stats.chi2.sf(n * (MEAN + deviation), active)
-    return float(stats.binom.pmf(active, n, 0.5) @ (below + above) + 0.5**n * (deviation < MEAN))
+    total = float(stats.binom.pmf(active, n, 0.5) @ (below + above))
+    if deviation < MEAN:  # with no positive unit the sum is 0, which is then too far as well
+        total += 0.5**n
+    return total

@@ -97,13 +97,21 @@ def _curves(plot: Curves, axes: "Axes") -> None:
             axes.errorbar(x, y, error, fmt="o", markersize=3.5, capsize=2, label=label)
     if plot.logarithmic:
         axes.set(xscale="log", yscale="log")
-        ends = {end for s in plot.series for end in np.ravel(s.x)[[0, -1]].tolist()}
-        ticks = sorted(ends.union(*(np.ravel(s.x).tolist() for s in plot.series if not s.line)))
+        ticks = _ticks(plot)
         axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
         axes.set_xticks([], minor=True)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8)
+
+
+def _ticks(plot: Curves) -> list[float]:
+    """At each point, and at the ends of each line."""
+    ticks = set()
+    for series in plot.series:
+        places = np.ravel(series.x).tolist()
+        ticks.update([places[0], places[-1]] if series.line else places)
+    return sorted(ticks)
 
 
 def _differences(plot: Differences, axes: "Axes") -> None:

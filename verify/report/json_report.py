@@ -44,7 +44,8 @@ def versions() -> dict[str, str]:
 
 
 def _claim(outcome: ClaimResult) -> dict[str, Any]:
-    claim, findings = outcome.claim, outcome.findings
+    claim = outcome.claim
+    findings = outcome.findings
     return {
         "id": claim.id,
         "source": claim.source,

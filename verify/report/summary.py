@@ -46,7 +46,8 @@ class Summary(NamedTuple):
 
 def summarise(report: Report) -> Summary:
     left = {outcome.claim.id: outcome for outcome in report.outcomes}
-    headline, errata = [], []
+    headline = []
+    errata = []
     for outcome in report.outcomes:
         if outcome.claim.is_headline:
             headline.append(left.pop(outcome.claim.id))
@@ -61,9 +62,8 @@ def summarise(report: Report) -> Summary:
 
     unexpected = [outcome for outcome in report.outcomes if not is_as_expected(outcome)]
     unexpected.sort(key=lambda outcome: outcome.verdict is Verdict.INCONCLUSIVE)  # wrong ones first
-    return Summary(
-        unexpected, headline, errata, {title: each for title, each in groups.items() if each}
-    )
+    filled = {title: outcomes for title, outcomes in groups.items() if outcomes}
+    return Summary(unexpected, headline, errata, filled)
 
 
 def kind(claim: Claim) -> Kind:
@@ -124,7 +124,8 @@ def title(check: Check) -> str:
 
 def reasons(outcome: ClaimResult) -> list[tuple[str, Check]]:
     """The checks that kept a claim from its expected verdict, each with what became of it."""
-    evidence, controls = outcome.findings.evidence, outcome.findings.controls
+    evidence = outcome.findings.evidence
+    controls = outcome.findings.controls
     deciding = [
         (outcome.verdict.value, check) for check in evidence if check.verdict is outcome.verdict
     ]

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from widelimit.kernels.support.visible import visible
 from widelimit.verify.engine import decide
-from widelimit.verify.engine.claim import Check, Verdict
+from widelimit.verify.engine.claim import Check, Findings, Verdict
 from widelimit.verify.report import summary
 from widelimit.verify.suite.run import ClaimResult, Report
 
@@ -89,7 +89,6 @@ def _show_errata(errata: list[summary.Correction], console: Console) -> None:
 
 
 def _show_groups(groups: dict[str, list[ClaimResult]], console: Console) -> None:
-
     rows = table("claims as expected", *summary.KINDS.values())
     for title, outcomes in groups.items():
         rows.add_row(title, *map(_count, summary.counts(outcomes).values()))
@@ -147,32 +146,37 @@ def table(*headers: str) -> Table:
 
 
 def _show_claim(outcome: ClaimResult, console: Console) -> None:
-    claim, findings = outcome.claim, outcome.findings
+    claim = outcome.claim
     console.print(_heading(outcome))
     console.print(f"{claim.statement} ({claim.source})")
     console.print(f"{summary.basis(claim)} {outcome.seconds:.1f} s.", style="dim")
     if claim.erratum:
         console.print(f"Expected to be refuted ({claim.erratum.kind}). {claim.erratum.explanation}")
-    for network in dict.fromkeys(check.network for check in findings.evidence):
-        notes: dict[str, int] = {}
-        rows = table(
-            f"on {network}" if network else "check", "estimate", "interval", "margin", "result", ""
-        )
-        for checks, is_control in ((findings.evidence, False), (findings.controls, True)):
-            for check in (check for check in checks if check.network == network):
-                rows.add_row(
-                    f"control: {check.name}" if is_control else check.name,
-                    number(check.estimate),
-                    interval(check.interval),
-                    margin(check.margin),
-                    _caught(check) if is_control else coloured(check.verdict),
-                    f"[{notes.setdefault(check.detail, len(notes) + 1)}]" if check.detail else "",
-                )
-        console.print()
-        console.print(rows)
-        for note, mark in notes.items():
-            console.print(f"[{mark}] {note}", style="dim")
+    for network in dict.fromkeys(check.network for check in outcome.findings.evidence):
+        _show_checks(outcome.findings, network, console)
     console.print()
+
+
+def _show_checks(findings: Findings, network: str, console: Console) -> None:
+    """Those on one network, with each distinct detail as a numbered note under them."""
+    title = f"on {network}" if network else "check"
+    rows = table(title, "estimate", "interval", "margin", "result", "")
+    notes: dict[str, int] = {}
+    results = [(check.name, check, coloured(check.verdict)) for check in findings.evidence]
+    results += [(f"control: {check.name}", check, _caught(check)) for check in findings.controls]
+    for name, check, result in results:
+        if check.network != network:
+            continue
+        mark = ""
+        if check.detail:
+            notes.setdefault(check.detail, len(notes) + 1)
+            mark = f"[{notes[check.detail]}]"
+        figures = number(check.estimate), interval(check.interval), margin(check.margin)
+        rows.add_row(name, *figures, result, mark)
+    console.print()
+    console.print(rows)
+    for note, place in notes.items():
+        console.print(f"[{place}] {note}", style="dim")
 
 
 def _heading(outcome: ClaimResult) -> Text:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +39,13 @@ def network(
     readout: nn.Readout | None = None,
 ) -> Network:
     scales: dict[str, Any] = {"weight_var": units.weight_var, "bias_var": units.bias_var}
-    dense, phi = nn.Dense(**scales), nn.Activation(units.activation)
+    dense = nn.Dense(**scales)
+    phi = nn.Activation(units.activation)
     if architecture == "FCN":
         return Network(nn.Flatten(), nn.Repeat(depth, dense, phi), dense)
     kind = nn.Conv if architecture.startswith("CNN") else nn.Local
-    readout = readout or (nn.GlobalAvgPool() if architecture.endswith("pooled") else nn.Flatten())
+    if readout is None:
+        readout = nn.GlobalAvgPool() if architecture.endswith("pooled") else nn.Flatten()
     return Network(nn.Repeat(depth, kind((3, 3), padding=padding, **scales), phi), readout, dense)
 
 
@@ -63,10 +66,13 @@ class Task(NamedTuple):
         name = hashlib.sha256(repr((net, dtype)).encode()).hexdigest()[:16]
         options: dict[str, Any] = {"backend": run.backend, "dtype": dtype}
         options["progress"] = run.tiles is not None
-        stores = (run.tiles and run.tiles / f"{name}-{part}" for part in Kernels._fields)
+
+        def store(part: str) -> Path | None:
+            return run.tiles / f"{name}-{part}" if run.tiles else None
+
         return Kernels(
-            nngp(net, self.train.x, store=next(stores), **options),
-            nngp(net, self.test.x, self.train.x, store=next(stores), **options),
+            nngp(net, self.train.x, store=store("train"), **options),
+            nngp(net, self.test.x, self.train.x, store=store("cross"), **options),
         )
 
     def scores(self, outputs: Array) -> Step:
@@ -74,12 +80,17 @@ class Task(NamedTuple):
         targets = targets_of(self.train.y, len(self.train.y), classify=True)
         wanted = targets.like(self.test.y, len(outputs), "the test labels").values
         right = wanted[np.arange(len(outputs)), outputs.argmax(axis=1)] > 0
-        return {"accuracy": 100.0 * right, "loss": np.square(outputs - wanted).mean(axis=1)}
+        return {
+            "accuracy": np.where(right, 100.0, 0.0),
+            "loss": np.square(outputs - wanted).mean(axis=1),
+        }
 
     def gp_scores(self, kernels: Kernels, relative_noise: float) -> Step:
         """A kernel that cannot be solved predicts 0, and so scores as chance does (G.4)."""
-        noise, eps = Noise(relative_noise, relative=True), float(np.finfo(kernels.train.dtype).eps)
-        weights, system = np.zeros_like(self.targets), Triangle.of(kernels.train)
+        noise = Noise(relative_noise, relative=True)
+        eps = float(np.finfo(kernels.train.dtype).eps)
+        weights = np.zeros_like(self.targets)
+        system = Triangle.of(kernels.train)
         with hardware.algebra(None):
             with contextlib.suppress(InputError):
                 weights = fit(system, self.targets, noise, eps, progress=False).weights

@@ -48,17 +48,18 @@ class Run:
         self, text: str, keys: Iterable[Key], compute: Callable[[Key], Any], threads: int = 1
     ) -> dict[Key, Step]:
         """`compute` gives a dictionary of arrays. With `text`, a key names all it depends on."""
-        listed, found = list(dict.fromkeys(keys)), {}
+        listed = list(dict.fromkeys(keys))
+        found = {}
 
         def step(key: Key) -> Step:
-            return self.remembered(
-                f"{text}: {key!r}", lambda: {n: np.asarray(a) for n, a in compute(key).items()}
-            )
+            def computed() -> Step:
+                return {name: np.asarray(values) for name, values in compute(key).items()}
+
+            return self.remembered(f"{text}: {key!r}", computed)
 
         with Progress(text, len(listed), show=True) as bar:
-            for key, result in zip(
-                listed, hardware.in_parallel(step, listed, threads), strict=True
-            ):
+            results = hardware.in_parallel(step, listed, threads)
+            for key, result in zip(listed, results, strict=True):
                 found[key] = result
                 bar.advance(1)
         return found

@@ -1,6 +1,6 @@
 """Novak et al., Figure 1: what locality, weight sharing and pooling each bring (Appendix G.6)."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, Unit
 from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
 from widelimit.verify.reproductions.findings import beats, contrast, matches
 from widelimit.verify.reproductions.finite_classifiers import Search
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _UNITS = Units("relu", 2, 0.01)
 _NOISES = 1e-2, 1e-4, 1e-9  # of the mean diagonal
@@ -81,15 +84,20 @@ def reproduce(run: Run, size: Figure1Size, task: Task) -> Reproduced:
         }
         for (name, step), found in zip(limits.items(), results, strict=True)
     }
+    return Reproduced(findings, numbers, _figure(numbers))
+
+
+def _figure(numbers: dict[str, Any]) -> "Figure":
     figure = experiment.figure(7, 3.8)
     axes = figure.subplots()
     for shift, kind, label in ((-0.2, "trained", "trained with Adam"), (0.2, "gp", "its GP")):
         points = [each[kind]["accuracy"] for each in numbers.values()]
-        values, errors = ([point[k] for point in points] for k in ("value", "stderr"))
-        bars = axes.bar(np.arange(len(nets)) + shift, values, 0.4, yerr=errors, label=label)
+        values = [point["value"] for point in points]
+        errors = [point["stderr"] for point in points]
+        bars = axes.bar(np.arange(len(numbers)) + shift, values, 0.4, yerr=errors, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
-    axes.set_xticks(range(len(nets)), nets)
+    axes.set_xticks(range(len(numbers)), numbers)
     axes.set_ylabel("accuracy (%), with its standard error")
     axes.margins(y=0.1)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    return Reproduced(findings, numbers, figure)
+    return figure

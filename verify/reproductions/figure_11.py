@@ -35,7 +35,8 @@ FULL = Figure11Size(500, 1000, None, (50, 50), (1, 10, 100, 1000), (1, 10, 100, 
 
 
 def reproduce(run: Run, size: Figure11Size, task: Task) -> Reproduced:
-    weights, biases = np.linspace(0.1, 5, size.grid[0]), np.linspace(0, 2, size.grid[1])
+    weights = np.linspace(0.1, 5, size.grid[0])
+    biases = np.linspace(0, 2, size.grid[1])
     depths = {"CNN": size.cnn_depths, "FCN": size.fcn_depths}
     cells = list(itertools.product(biases.tolist(), weights.tolist()))
 
@@ -84,7 +85,8 @@ def _figure(
     grids: dict[tuple[str, int], Array], weights: Array, biases: Array, *line: Array
 ) -> "Figure":
     names, depths = (sorted(set(each)) for each in zip(*grids, strict=True))
-    figure, values = experiment.figure(1 + 2.6 * len(depths), 4.8), np.array([*grids.values()])
+    figure = experiment.figure(1 + 2.6 * len(depths), 4.8)
+    values = np.array([*grids.values()])
     panels = figure.subplots(len(names), len(depths), sharex=True, sharey=True)
     for axes, key in zip(panels.ravel(), itertools.product(names, depths), strict=True):
         if key not in grids:

@@ -1,7 +1,7 @@
 """Novak et al., Figure 4: the readouts against depth (Appendix G.3)."""
 
 import itertools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.verify.reproductions import experiment, finite_classifiers
 from widelimit.verify.reproductions.classifiers import MONTE_CARLO_NOISE, Task, network
 from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
-from widelimit.verify.reproductions.findings import beats, contrast, matches
+from widelimit.verify.reproductions.findings import Measured, beats, contrast, matches
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 POOLED, SAMPLED, PADDED = "pooled, exact", "pooled, Monte Carlo", "CNN-GP, zero padding"
 UNPADDED, CENTRE, DENSE = "CNN-GP, no padding", "centre pixel", "FCN-GP"
@@ -41,7 +44,8 @@ def _network(curve: str, depth: int, pixels: int) -> Network:
 
 
 def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
-    collapse, held = size.pixels // 2, max(len(task.test.x) // _TUNING, 1)
+    collapse = size.pixels // 2
+    held = max(len(task.test.x) // _TUNING, 1)
     deepest = dict.fromkeys((POOLED, SAMPLED), size.pooled_depth) | {UNPADDED: collapse}
     depths = {
         curve: [depth for depth in size.depths if depth <= deepest.get(curve, depth)]
@@ -69,7 +73,9 @@ def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
     def at(curve: str, *some: int) -> Array:
         return np.asarray(np.mean([steps[curve, d]["accuracy"][held:] for d in some], axis=0))
 
-    pooled, last = depths[POOLED], size.depths[-1]
+    pooled = depths[POOLED]
+    padded = at(PADDED, *size.depths)
+    last = size.depths[-1]
     gaps = [at(PADDED, depth) - at(CENTRE, depth) for depth in (size.depths[0], last)]
     findings = [
         beats("Exact pooling beats the CNN-GP", at(POOLED, *pooled), at(PADDED, *pooled)),
@@ -80,24 +86,11 @@ def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
             at(PADDED, collapse),
             at(UNPADDED, collapse),
         ),
-        beats(
-            "The CNN-GP beats the centre pixel", *(at(c, *size.depths) for c in (PADDED, CENTRE))
-        ),
+        beats("The CNN-GP beats the centre pixel", padded, at(CENTRE, *size.depths)),
         beats("The centre pixel gains on the CNN-GP with depth", *gaps),
-        beats("The CNN-GP beats the FCN-GP", *(at(c, *size.depths) for c in (PADDED, DENSE))),
+        beats("The CNN-GP beats the FCN-GP", padded, at(DENSE, *size.depths)),
     ]
     curves = {curve: [contrast(at(curve, depth)) for depth in depths[curve]] for curve in depths}
-    figure = experiment.figure(7, 4)
-    axes = figure.subplots()
-    for (curve, points), style in zip(
-        curves.items(), ["o-", "s--", "o-", "^-", "v-", "D-"], strict=True
-    ):
-        values, errors = zip(*((point.value, point.stderr) for point in points), strict=True)
-        axes.errorbar(depths[curve], values, errors, fmt=style, ms=4, capsize=2, label=curve)
-    axes.set(xscale="log", xlabel="depth", ylabel="accuracy (%), with its standard error")
-    axes.set_xticks(size.depths, map(str, size.depths))
-    axes.minorticks_off()
-    figure.legend(loc="outside right upper", frameon=False)
     numbers = {
         "accuracy": {
             curve: [{"depth": d} | p.numbers() for d, p in zip(depths[curve], points, strict=True)]
@@ -106,4 +99,21 @@ def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
         "chosen_draws": [steps[SAMPLED, depth]["draws"] for depth in pooled],
         "scored_inputs": len(task.test.x) - held,
     }
-    return Reproduced(findings, numbers, figure)
+    return Reproduced(findings, numbers, _figure(curves, depths, size))
+
+
+def _figure(
+    curves: dict[str, list[Measured]], depths: dict[str, list[int]], size: Figure4Size
+) -> "Figure":
+    figure = experiment.figure(7, 4)
+    axes = figure.subplots()
+    styles = "o-", "s--", "o-", "^-", "v-", "D-"
+    for (curve, points), style in zip(curves.items(), styles, strict=True):
+        values = [point.value for point in points]
+        errors = [point.stderr for point in points]
+        axes.errorbar(depths[curve], values, errors, fmt=style, ms=4, capsize=2, label=curve)
+    axes.set(xscale="log", xlabel="depth", ylabel="accuracy (%), with its standard error")
+    axes.set_xticks(size.depths, map(str, size.depths))
+    axes.minorticks_off()
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure

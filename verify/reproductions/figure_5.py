@@ -46,7 +46,8 @@ def distance(kernel: Array, limit: Array) -> float:
 
 
 def reproduce(run: Run, size: Figure5Size, task: Task) -> Reproduced:
-    powers, few = [2**k for k in range(size.largest.bit_length())], task.train.x[:_FEW]
+    powers = [2**k for k in range(size.largest.bit_length())]
+    few = task.train.x[:_FEW]
     nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
 
     def exact(name: str) -> Step:
@@ -54,20 +55,24 @@ def reproduce(run: Run, size: Figure5Size, task: Task) -> Reproduced:
         return task.gp_scores(kernels, MONTE_CARLO_NOISE) | {"kernel": kernels.train}
 
     def row(key: tuple[str, int]) -> dict[str, Any]:
-        inputs, limit = (nets[key[0]], task.train.x, task.test.x), limits[key[0]]["kernel"]
-        found = [
-            (task.gp_scores(each, MONTE_CARLO_NOISE)["accuracy"], distance(each.train, limit))
-            for each in finite_classifiers.estimates(*inputs, key[1], powers, run.seed_for(*key))
-        ]
-        return dict(zip(("accuracy", "distance"), zip(*found, strict=True), strict=True))
+        name, width = key
+        kernels = finite_classifiers.estimates(
+            nets[name], task.train.x, task.test.x, width, powers, run.seed_for(*key)
+        )
+        found: dict[str, list[Any]] = {"accuracy": [], "distance": []}
+        for each in kernels:
+            found["accuracy"].append(task.gp_scores(each, MONTE_CARLO_NOISE)["accuracy"])
+            found["distance"].append(distance(each.train, limits[name]["kernel"]))
+        return found
 
     def repeated(key: tuple[str, tuple[int, int]]) -> dict[str, Any]:
-        net, (width, draws) = nets[key[0]], key[1]
+        name, (width, draws) = key
+        net = nets[name]
         kernels = (
             next(finite_classifiers.estimates(net, few, few[:0], width, [draws], seed)).train
             for seed in (run.seed_for(*key, n) for n in range(size.seeds))
         )
-        limit = limits[key[0]]["kernel"][:_FEW, :_FEW]
+        limit = limits[name]["kernel"][:_FEW, :_FEW]
         return {"distance": [distance(kernel, limit) for kernel in kernels]}
 
     limits = run.each("exact kernels", nets, exact)
@@ -76,11 +81,11 @@ def reproduce(run: Run, size: Figure5Size, task: Task) -> Reproduced:
         again = run.each("distances", itertools.product(nets, (_SMALL, _LARGE)), repeated, threads)
     spread = {key: Measured.mean(step["distance"]).log() for key, step in again.items()}
 
-    findings, numbers = [], {}
+    findings = []
+    numbers = {}
     for name, net in nets.items():
-        right, far = (
-            np.array([rows[name, n][k] for n in powers]) for k in ("accuracy", "distance")
-        )
+        right = np.array([rows[name, n]["accuracy"] for n in powers])
+        far = np.array([rows[name, n]["distance"] for n in powers])
         # Each network adds this many outer products to the kernel, so its rank grows by as many.
         features = [FiniteNetwork(net, few.shape[1:], n).features for n in powers]
         octaves = np.rint(np.log2(np.outer(features, powers) / len(task.train.x)))
@@ -114,7 +119,8 @@ def reproduce(run: Run, size: Figure5Size, task: Task) -> Reproduced:
 
 def _band(name: str, right: Array, octaves: Array) -> PaperFinding:
     """Where the rank just reaches the number of inputs, against a quarter of that rank."""
-    statement, sides = f"{name}: accuracy dips in the band", (octaves == -2, octaves == 0)
+    statement = f"{name}: accuracy dips in the band"
+    sides = (octaves == -2, octaves == 0)
     if not all(side.any() for side in sides):
         return PaperFinding(
             statement, "", Measured(math.nan), doubt="the grid does not cross the band"
@@ -124,12 +130,14 @@ def _band(name: str, right: Array, octaves: Array) -> PaperFinding:
 
 def _figure(numbers: dict[str, Any], powers: list[int], count: int) -> "Figure":
     figure = experiment.figure(13, 5.2)
-    panels, places = figure.subplots(2, len(numbers), sharex=True, sharey=True), np.log2(powers)
+    panels = figure.subplots(2, len(numbers), sharex=True, sharey=True)
+    places = np.log2(powers)
     grids = [
         np.array([each["accuracy"] for each in numbers.values()]),
         np.log10([each["distance"] for each in numbers.values()]),
     ]
-    labels, colours = ("accuracy (%)", "log10 of the distance (Eq. 126)"), ("viridis", "magma_r")
+    labels = ("accuracy (%)", "log10 of the distance (Eq. 126)")
+    colours = ("viridis", "magma_r")
     for row, grid, label, cmap in zip(panels, grids, labels, colours, strict=True):
         for axes, values in zip(row, grid, strict=True):
             mesh = axes.pcolormesh(

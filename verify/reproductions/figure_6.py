@@ -49,13 +49,15 @@ FULL = Figure6Size(
 
 def reproduce(run: Run, size: Figure6Size, task: Task) -> Reproduced:
     nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
-    widths = {n: [w * (size.dense_factor if n == "FCN" else 1) for w in size.widths] for n in nets}
+    widths = {name: list(size.widths) for name in nets}
+    widths["FCN"] = [size.dense_factor * width for width in size.widths]
     models = [(nets[name], width) for name in nets for width in widths[name]]
     results = iter(finite_classifiers.trained(run, task, models, size.search, "loss"))
     limits = run.each(
         "exact kernels", nets, lambda name: task.gp_scores(task.exact(nets[name], run), _NOISE)
     )
-    findings, numbers = [], {}
+    findings = []
+    numbers = {}
     for name, limit in limits.items():
         found = [next(results) for _ in widths[name]]
         findings += _findings(name, found, limit)
@@ -95,7 +97,8 @@ def _figure(numbers: dict[str, Any]) -> "Figure":
     for column, (name, each) in zip(panels.T, numbers.items(), strict=True):
         widths = [point["width"] for point in each["trained"]]
         for axes, row in zip(column, _ROWS, strict=True):
-            values, errors = ([p[row][k] for p in each["trained"]] for k in ("value", "stderr"))
+            values = [point[row]["value"] for point in each["trained"]]
+            errors = [point[row]["stderr"] for point in each["trained"]]
             axes.errorbar(widths, values, errors, fmt="o--", ms=4, capsize=2, label="trained")
             if row in each["gp"]:
                 axes.axhline(each["gp"][row]["value"], color="C1", label="its GP")

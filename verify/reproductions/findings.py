@@ -95,7 +95,8 @@ def judged(findings: Sequence[PaperFinding]) -> list[Check]:
         with np.errstate(invalid="ignore"):
             verdict, _ = decide.judge(np.array([low]), np.array([high]), margin)
         tie = margin == POSITIVE and low == high == 0  # as when two models agree on every image
-        verdict = Verdict.INCONCLUSIVE if doubt or tie else verdict
+        if doubt or tie:
+            verdict = Verdict.INCONCLUSIVE
         detail = f"{quantity}; {doubt}" if doubt else quantity
         checks.append(
             Check(statement, "statistical", verdict, measured.value, (low, high), margin, detail)

@@ -73,9 +73,11 @@ class Trained(NamedTuple):
     training_loss: Array
 
     def numbers(self) -> dict[str, Any]:
-        found = contrast(self.accuracy), contrast(self.loss), *map(Measured.mean, self[3:])
         return self.settings | {
-            n: m.numbers() for n, m in zip(self._fields[1:], found, strict=True)
+            "accuracy": contrast(self.accuracy).numbers(),
+            "loss": contrast(self.loss).numbers(),
+            "training_accuracy": Measured.mean(self.training_accuracy).numbers(),
+            "training_loss": Measured.mean(self.training_loss).numbers(),
         }
 
 
@@ -87,7 +89,8 @@ def trained(
     from widelimit.limits.pytorch.training import Recipe, applied, train
 
     train_x, test_x = (side.x.astype(np.float32) for side in task)
-    targets, on_itself = task.targets, Task(task.train, task.train)
+    targets = task.targets
+    on_itself = Task(task.train, task.train)
     schedule = search.steps, search.slow_after, search.stop_after
     grid = itertools.product(search.rates, search.weight_decays, search.batches)
     recipes = [Recipe(*each, *schedule) for each in grid]
@@ -105,9 +108,8 @@ def trained(
     def badness(step: Step) -> tuple[float, ...]:
         if by == "accuracy":
             return (-step["accuracy"].mean(),)
-        return float(step["training_accuracy"] < 100), np.nan_to_num(
-            step["loss"].mean(), nan=math.inf
-        )
+        underfits = bool(step["training_accuracy"] < 100)  # those that fit come first
+        return underfits, np.nan_to_num(step["loss"].mean(), nan=math.inf)
 
     with one_thread_each() as threads:
         tried = run.each("training", itertools.product(models, recipes, [0]), one, threads)

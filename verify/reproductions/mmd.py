@@ -34,7 +34,8 @@ DEFAULT, FULL = Size(500, 20_000), Size(500, 200_000)
 
 def reproduce(run: Run, size: Size) -> Reproduced:
     stored = datasets.matthews_mmd()
-    x, indices = np.array(stored["x"]), [index for index in stored["H"] if index <= size.largest]
+    x = np.array(stored["x"])
+    indices = [index for index in stored["H"] if index <= size.largest]
     curves = list(itertools.product(_FUNCTIONS, _DEPTHS))
 
     def one(widths: tuple[int, ...]) -> dict[str, Any]:
@@ -48,19 +49,21 @@ def reproduce(run: Run, size: Size) -> Reproduced:
             kernels = ensemble.first(size.draws).kernels
         return estimate(kernels, nngp(net, x, backend="numpy"))._asdict()
 
-    widths = {(*c, index): rung(*c, index).widths for index in indices for c in curves}
-    steps, freedom = run.each("networks", widths.values(), one), size.draws // mmd.GROUP - 1
-    found = {
-        key: Measured(steps[w]["value"].item(), ((steps[w]["variance"].item(), freedom),))
-        for key, w in widths.items()
-    }
-    findings, ratio = [], "log of the ratio of squared MMDs"
+    widths = {(*curve, index): rung(*curve, index).widths for index in indices for curve in curves}
+    steps = run.each("networks", widths.values(), one)
+    freedom = size.draws // mmd.GROUP - 1
+    found = {}
+    for key, layer_widths in widths.items():
+        step = steps[layer_widths]
+        found[key] = Measured(step["value"].item(), ((step["variance"].item(), freedom),))
+    findings = []
+    ratio = "log of the ratio of squared MMDs"
     for function in _FUNCTIONS:
-        name, place = function.replace("_", " ").capitalize(), stored["H"].index(_NARROW)
-        shallow, deep, wide = (
-            found[function, depth, index].log()
-            for depth, index in ((1, _NARROW), (3, _NARROW), (3, _WIDE))
-        )
+        name = function.replace("_", " ").capitalize()
+        place = stored["H"].index(_NARROW)
+        shallow = found[function, 1, _NARROW].log()
+        deep = found[function, 3, _NARROW].log()
+        wide = found[function, 3, _WIDE].log()
         theirs, error = (stored[function][k][2][place] for k in ("mmd2_mean", "mmd2_se"))
         findings += [
             PaperFinding(
@@ -94,16 +97,17 @@ def _reference(stored: Any) -> float:
 
 
 def _figure(numbers: dict[str, Any], stored: Any) -> "Figure":
-    figure, indices = experiment.figure(11, 3.8), numbers["H"]
+    figure = experiment.figure(11, 3.8)
+    indices = numbers["H"]
     panels = figure.subplots(1, len(_FUNCTIONS), sharey=True)
     for axes, (function, curves) in zip(panels, numbers["mmd2"].items(), strict=True):
         for n, (depth, curve) in enumerate(zip(_DEPTHS, curves, strict=True)):
             values, errors = np.array([(p["value"], 2 * p["stderr"]) for p in curve]).T
-            label = f"{depth} hidden layer{'s' * (depth > 1)}"
+            label = "1 hidden layer" if depth == 1 else f"{depth} hidden layers"
             axes.errorbar(indices, values, errors, fmt=f"C{n}o", ms=3, lw=1, label=label)
             theirs, error = (np.array(stored[function][k][n]) for k in ("mmd2_mean", "mmd2_se"))
             resolved = np.logical_and.accumulate(theirs > 2 * error)
-            label = "the authors', where resolved" * (depth == _DEPTHS[-1])
+            label = "the authors', where resolved" if depth == _DEPTHS[-1] else ""
             axes.plot(np.array(stored["H"])[resolved], theirs[resolved], "0.6", lw=1, label=label)
         axes.axhline(numbers["between_two_rbf_gps"], color="k", ls="--", lw=1, label="two RBF GPs")
         axes.set(xscale="log", yscale="log", xlabel="H", title=function.replace("_", " "))

@@ -59,21 +59,24 @@ class RegressionSet(NamedTuple):
 def problems(
     snelson: LabelledInputs | None, yacht: LabelledInputs | None, seed: int
 ) -> dict[str, RegressionSet]:
-    found, stored = {}, datasets.matthews_posteriors()
+    found = {}
+    stored = datasets.matthews_posteriors()
     for name, key in (("1-D", "line"), ("XOR", "xor")):
         x, y, test = (np.array(stored[key][part]) for part in ("x_train", "y_train", "x_test"))
         found[name] = RegressionSet(LabelledInputs(x, y), test, stored=stored[key])
     if snelson:
         if snelson.x.shape[1:] != (1,) or len(snelson.x) < 4:
             raise InputError(f"Snelson's set is 200 rows of x and y; got x of {snelson.x.shape}")
-        x, y = snelson.x - 3, snelson.y
+        x = snelson.x - 3
+        y = snelson.y
         found["Snelson"] = RegressionSet(LabelledInputs(x[::2], y[::2]), x[1::2], y[1::2])
     if yacht:
         if yacht.x.shape[1:] != (6,) or len(yacht.x) < _YACHT_TRAINING + 2:
             raise InputError(f"the yacht set is 308 rows of 7 numbers; got x of {yacht.x.shape}")
         generator = np.random.default_rng(seed)
         table = datasets.standardise(generator.permutation(np.column_stack(yacht)).T).T
-        x, y = table[:, :-1], table[:, -1] + generator.normal(0, 0.1, len(table))
+        x = table[:, :-1]
+        y = table[:, -1] + generator.normal(0, 0.1, len(table))
         n = _YACHT_TRAINING
         found["yacht"] = RegressionSet(LabelledInputs(x[:n], y[:n]), x[n:], y[n:])
     return found
@@ -110,7 +113,9 @@ def reproduce(run: Run, size: PosteriorsSize, given: dict[str, RegressionSet]) -
     limits = run.each("GPs", given, lambda name: _limit(given[name]))
 
     def finite(key: tuple[str, str]) -> dict[str, Any]:
-        problem, (*scales, noise_var) = given[key[0]], limits[key[0]]["variances"]
+        name, method = key
+        problem = given[name]
+        *scales, noise_var = limits[name]["variances"]
         chains = size.few_inputs if problem.stored else size.yacht
         # The verdicts carry its doubts.
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
@@ -120,18 +125,20 @@ def reproduce(run: Run, size: PosteriorsSize, given: dict[str, RegressionSet]) -
                 width=_WIDTH,
                 noise_var=noise_var,
                 seed=run.seed_for(*key),
-                method=key[1],
-                draws=chains.draws if key[1] == "nuts" else size.prior_draws,
+                method=method,
+                draws=chains.draws if method == "nuts" else size.prior_draws,
                 chains=chains.chains,
                 warmup=chains.warmup,
             )
         numbers = vars(found) | vars(found.predict(problem.test_x))
-        kept = {n: v for n, v in numbers.items() if v is not None and not n.startswith("_")}
+        public = {field: value for field, value in numbers.items() if not field.startswith("_")}
+        kept = {field: value for field, value in public.items() if value is not None}
         return kept | {"doubt": "; ".join(found.doubts)}
 
     keys = [(name, method) for name in given for method in _METHODS[name]]
     steps = run.each("finite networks", keys, finite)
-    findings, numbers = [], {}
+    findings = []
+    numbers = {}
     for name, problem in given.items():
         methods = {method: step for (owner, method), step in steps.items() if owner == name}
         findings += _findings(name, problem, limits[name], methods)
@@ -148,9 +155,11 @@ def _mean_gap(first: Array, second: Array, stderr: Array, unit: Array | float = 
 def _findings(
     name: str, problem: RegressionSet, gp: Step, methods: dict[str, Step]
 ) -> list[PaperFinding]:
-    net, noise_var = methods[_METHODS[name][0]], gp["variances"][2]
+    net = methods[_METHODS[name][0]]
+    noise_var = gp["variances"][2]
     gap = _mean_gap(net["mean"], gp["mean"], net["stderr"], np.sqrt(gp["variance"] + noise_var))
-    doubt, quantity = str(net["doubt"]), "mean gap between the means"
+    doubt = str(net["doubt"])
+    quantity = "mean gap between the means"
     findings = [
         PaperFinding(
             f"{name}: the network is near its GP", f"{quantity}, in sd", gap, _CLOSE, doubt
@@ -164,29 +173,29 @@ def _findings(
         statement = f"{name}: it predicts as well as its GP"
         gain = Measured.mean(np.asarray(ours - limit))
         return [*findings, PaperFinding(statement, "gain in log density", gain, _AS_GOOD, doubt)]
-    prior, hmc = methods["importance"], np.array(problem.stored["hmc_mean"])
+    prior = methods["importance"]
+    hmc = np.array(problem.stored["hmc_mean"])
     both = _mean_gap(net["mean"], prior["mean"], np.hypot(net["stderr"], prior["stderr"]))
     doubts = "; ".join(filter(None, (doubt, str(prior["doubt"]))))
     findings.append(PaperFinding(f"{name}: the two methods agree", quantity, both, _AGREE, doubts))
     for method, step in methods.items():
-        gap, statement = _mean_gap(step["mean"], hmc, step["stderr"]), f"{name}: {method} agrees"
-        findings.append(
-            PaperFinding(
-                f"{statement} with the authors' HMC", quantity, gap, _AGREE, str(step["doubt"])
-            )
-        )
+        gap = _mean_gap(step["mean"], hmc, step["stderr"])
+        statement = f"{name}: {method} agrees with the authors' HMC"
+        findings.append(PaperFinding(statement, quantity, gap, _AGREE, str(step["doubt"])))
     return findings
 
 
 def _figure(given: dict[str, RegressionSet], numbers: dict[str, Any]) -> "Figure":
     figure = experiment.figure(3.3 * len(given), 3.6)
     for axes, (name, problem) in zip(figure.subplots(1, len(given)), given.items(), strict=True):
-        gp, net = numbers[name]["gp"], numbers[name][_METHODS[name][0]]
+        gp = numbers[name]["gp"]
+        net = numbers[name][_METHODS[name][0]]
         if problem.test_x.shape[1] == 1:
             order = problem.test_x[:, 0].argsort()
             x = problem.test_x[order, 0]
             for step, colour, label in ((gp, "C1", "GP"), (net, "C0", "network")):
-                mean, reach = step["mean"][order], 2 * np.sqrt(step["variance"][order])
+                mean = step["mean"][order]
+                reach = 2 * np.sqrt(step["variance"][order])
                 axes.plot(x, mean, colour, label=f"{label}, 2 sd")
                 axes.fill_between(x, mean - reach, mean + reach, color=colour, alpha=0.2, lw=0)
             axes.plot(*problem.train, "k.", ms=3)

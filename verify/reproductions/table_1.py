@@ -1,6 +1,7 @@
 """Table 1 of Novak et al.: the test error of FCN-GP and CNN-GP, by the protocol of Appendix G.5."""
 
 import hashlib
+import itertools
 import json
 import time
 from dataclasses import replace
@@ -65,7 +66,7 @@ def search(
     where: Resources,
 ) -> list[dict[str, Any]]:
     """Every configuration with its validation error, the best first."""
-    settings = [(a, d, v) for a in ("relu", "erf") for d in grid.depths for v in grid.variances]
+    settings = list(itertools.product(("relu", "erf"), grid.depths, grid.variances))
     selection = select(
         [network(family, *each) for each in settings],
         *train,
@@ -101,17 +102,14 @@ def evaluate(
     where: Resources,
 ) -> dict[str, Any]:
     """The only step that sees the test set."""
-    start, count = time.monotonic(), len(train.x)
+    start = time.monotonic()
+    count = len(train.x)
     net = network(family, best["activation"], best["depth"], best["variance"])
     if where.store is not None:
-        name = "-".join(
-            map(str, [family, best["activation"], best["depth"], best["variance"], count])
-        )
+        name = f"{family}-{best['activation']}-{best['depth']}-{best['variance']}-{count}"
         where = replace(where, store=Path(where.store) / name)
-    targets, noise = (
-        targets_of(train.y, count, classify=True),
-        Noise.of(None, best["relative_noise"]),
-    )
+    targets = targets_of(train.y, count, classify=True)
+    noise = Noise.of(None, best["relative_noise"])
     covariance = covariance_of(net, backend, DTYPES[family])
     found = conditioned(covariance, train.x, targets, noise, "auto", where, test.x)
     wrong = int(np.sum(found.predict(test.x, variance=False).labels != test.y))

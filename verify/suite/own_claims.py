@@ -100,7 +100,8 @@ def _checks(function: _Examine, seed: int) -> list[Check]:
 def _check(result: KernelCheck) -> Check:
     reach = np.nan_to_num(abs(result.difference) + result.radius)
     i, j = result.off[0] if result.off else np.unravel_index(reach.argmax(), reach.shape)
-    value, radius = float(result.difference[i, j]), float(result.radius[i, j])
+    value = float(result.difference[i, j])
+    radius = float(result.radius[i, j])
     return Check(
         f"difference in K[{i}, {j}]",
         "statistical",

@@ -141,7 +141,8 @@ def _select(
     """The claims to examine, and why each of the others does not apply."""
     files = [name for name in dict.fromkeys(ids) if name.lower().endswith(".py")]
     named = {_known(name) for name in ids if name not in files}
-    claims, skipped = [], {}
+    claims = []
+    skipped = {}
     wanted = [claim for claim in catalog().values() if claim.id in named or not ids]
     for claim in wanted:
         reason = _objection(claim, chosen, users=users)

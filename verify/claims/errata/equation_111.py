@@ -29,7 +29,8 @@ def _near_one(power: sp.Expr) -> Check:
 
 
 def _corrected(_: Examiner) -> Findings:
-    grid, product = psd_2(_R), _FACTOR * _FACTOR.T - sp.Matrix([[k11, k12], [k12, k22]])
+    grid = psd_2(_R)
+    product = _FACTOR * _FACTOR.T - sp.Matrix([[k11, k12], [k12, k22]])
     entries = sp.lambdify((k11, k12, k22), [_FACTOR[0], _FACTOR[2], _FACTOR[3]])(*grid.T + 0j)
     # A22^2 is (1 + R)^2-Lipschitz. A21 is Lipschitz as below, and Sigma moves by at most 2 R.
     constant = max(1 + _R, math.sqrt(2 * _R) * (_R**0.5 + _R**1.5 / 2))

@@ -26,7 +26,8 @@ def _formulas(examiner: Examiner) -> tuple[Array, Array]:
 
 
 def _as_printed(examiner: Examiner) -> Findings:
-    examiner, rungs = examiner.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    examiner = examiner.on(inputs(8, 8, 3, count=1))
+    rungs = [Rung.of(_NETWORK, _CHANNELS)]
     test = experiments.rival_control(
         examiner, "output variance: K_n - K", rungs, *_formulas(examiner)
     )
@@ -34,7 +35,8 @@ def _as_printed(examiner: Examiner) -> Findings:
 
 
 def _corrected(examiner: Examiner) -> Findings:
-    examiner, rungs = examiner.on(inputs(8, 8, 3, count=1)), [Rung.of(_NETWORK, _CHANNELS)]
+    examiner = examiner.on(inputs(8, 8, 3, count=1))
+    rungs = [Rung.of(_NETWORK, _CHANNELS)]
     right, printed = _formulas(examiner)
 
     def check(name: str, formula: Array) -> Check:

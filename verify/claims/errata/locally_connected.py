@@ -140,7 +140,8 @@ def _pooled_formula(
 
 
 def _pooled(examiner: Examiner, *, corrected: bool) -> Findings:
-    examiner, findings = examiner.on(inputs(_PIXELS, 2)), Findings()
+    examiner = examiner.on(inputs(_PIXELS, 2))
+    findings = Findings()
     for phi in (RELU, ERF):
         kernel = examiner.limit(cnn(_DEEP, phi, nn.GlobalAvgPool(), kind=nn.Local))
         difference = decide.relative_difference(

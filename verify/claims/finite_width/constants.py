@@ -64,10 +64,8 @@ class _Deviations:
 
     def __call__(self, features: Array, bias_std: float, z: Array) -> Sequence[Array]:
         features, z = (a.reshape(len(a), -1, a.shape[-1]) for a in (features, z))
-        covariance, y = (
-            features @ features.swapaxes(1, 2) + bias_std**2,
-            on_arrays(self.activation.function)(z),
-        )
+        covariance = features @ features.swapaxes(1, 2) + bias_std**2
+        y = on_arrays(self.activation.function)(z)
         mean = devices.of(z).asarray(activated(self.activation, devices.on_host(covariance)))
         return [y @ y.swapaxes(1, 2) / y.shape[2] - mean]
 

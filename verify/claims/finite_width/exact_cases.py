@@ -43,8 +43,10 @@ def _predicts_no_bias(theory: FiniteWidth) -> Check:
 
 
 def _one_layer(examiner: Examiner) -> Findings:
-    examiner, network = examiner.on(inputs(3, 2)), cnn(1, ERF)
-    theory, rung = finite_width(network, examiner.x, progress=False), Rung.of(network, 1)
+    examiner = examiner.on(inputs(3, 2))
+    network = cnn(1, ERF)
+    theory = finite_width(network, examiner.x, progress=False)
+    rung = Rung.of(network, 1)
     tests = experiments.reaches(examiner, "one channel", [rung], theory.kernel)
     tests += _exact_variance(examiner, "one channel", rung, theory.variance)
     return examiner.run(tests) + Findings([_predicts_no_bias(theory)])
@@ -74,7 +76,8 @@ def _linear_variance(x: Array, width: float) -> Array:
     mean = np.einsum("iac,jbc->iajb", x, x) / x.shape[-1]
     covariance = np.zeros(mean.shape * 2)
     for _ in range(_DEPTH):
-        mean, carried = filtered(mean, 0) + BIAS_VAR, filtered(filtered(covariance, 0), 4)
+        mean = filtered(mean, 0) + BIAS_VAR
+        carried = filtered(filtered(covariance, 0), 4)
         second = carried + np.multiply.outer(mean, mean)
         wishart = np.einsum("iakcjbld->iajbkcld", second) + np.einsum("ialdjbkc->iajbkcld", second)
         covariance = carried + wishart / width
@@ -84,7 +87,8 @@ def _linear_variance(x: Array, width: float) -> Array:
 def _deep_linear(examiner: Examiner) -> Findings:
     examiner = examiner.on(inputs(4, 2, count=2))
     network = Network(*[conv(3)] * _DEPTH, nn.Flatten(), nn.Dense())
-    theory, rung = finite_width(network, examiner.x, progress=False), Rung.of(network, 8)
+    theory = finite_width(network, examiner.x, progress=False)
+    rung = Rung.of(network, 8)
 
     def error(draws: Draws) -> Array:
         return experiments.relative(draws.kernels - theory.kernel, theory.kernel)
@@ -123,7 +127,9 @@ DEEP_LINEAR = Claim(
 
 def _one_input(examiner: Examiner) -> Findings:
     """With no biases, each layer multiplies K_n by an independent factor of mean 1."""
-    examiner, tests, leading_terms = examiner.on(inputs_with(np.eye(1))), [], []
+    examiner = examiner.on(inputs_with(np.eye(1)))
+    tests = []
+    leading_terms = []
 
     def add(
         name: str,
@@ -140,7 +146,8 @@ def _one_input(examiner: Examiner) -> Findings:
         test = dataclasses.replace(test, groups=[experiments.HEAVY_TAILS])
         tests.extend([test, experiments.against(test, f"{name}, as at infinite width", limit)])
 
-    relu, margin = fcn(_DEPTH, bias_var=0), examiner.effort.constant
+    relu = fcn(_DEPTH, bias_var=0)
+    margin = examiner.effort.constant
     for name, network, noise, n in (
         ("linear", fcn(_DEPTH, _LINEAR, bias_var=0), 2, 8),
         ("ReLU", relu, 5, 20),
@@ -160,7 +167,7 @@ def _one_input(examiner: Examiner) -> Findings:
     add(
         "ReLU: P(K_n = 0)",
         Rung.of(relu, 2),
-        lambda k: 1.0 * (k == 0),
+        lambda k: np.where(k == 0, 1.0, 0.0),
         examiner.effort.probability,
         dead,
         0,
@@ -184,11 +191,10 @@ ONE_INPUT = Claim(
 
 def _relu_variances(examiner: Examiner) -> Findings:
     """Denoising leaves ReLU's diagonal with no noise, so it is also tested as it is drawn."""
-    examiner, network = examiner.on(inputs(3, 2, count=2)), cnn(_DEPTH)
-    theory, rung = (
-        finite_width(network, examiner.x, points=2**12, progress=False),
-        Rung.of(network, 4),
-    )
+    examiner = examiner.on(inputs(3, 2, count=2))
+    network = cnn(_DEPTH)
+    theory = finite_width(network, examiner.x, points=2**12, progress=False)
+    rung = Rung.of(network, 4)
 
     def as_drawn(draws: Draws) -> Array:
         return np.diagonal(draws.kernels / theory.kernel, axis1=1, axis2=2)

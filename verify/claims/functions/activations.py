@@ -62,8 +62,10 @@ def _inputs(variances: Sequence[float]) -> Array:
 def _one_layer(
     text: str, function: Function, variances: Sequence[float], *, tangent: bool = True
 ) -> Iterator[Comparison]:
-    activation, x = nn.Activation(text), _inputs(variances)
-    net, covariance = Network(nn.Dense(), activation), x @ x.T / 2
+    activation = nn.Activation(text)
+    x = _inputs(variances)
+    net = Network(nn.Dense(), activation)
+    covariance = x @ x.T / 2
     products, slopes = plain_integrals.maps(function, covariance)
     where = f"{text}, variances {min(variances):g} to {max(variances):g}"
     yield kernels(f"nngp: {where}", nngp(net, x, backend="numpy", progress=False), products, NNGP)
@@ -116,13 +118,15 @@ EXPRESSIONS = Claim(
 
 
 def _derivation(text: str, function: Function, *, with_code: bool) -> Iterator[Comparison]:
-    derivation, x = derive(text), _inputs(_MODERATE)[[0, 1, 3]]
+    derivation = derive(text)
+    x = _inputs(_MODERATE)[[0, 1, 3]]
     covariance = x @ x.T / 2
     true, _ = plain_integrals.maps(function, covariance)
     variances = np.diag(covariance)
     arguments = np.broadcast_arrays(variances[:, None], covariance, variances)
 
-    row, scale = 1, diagonal_scale(true)
+    row = 1
+    scale = diagonal_scale(true)
     integrals = [derivation.quadrature(*at).value for at in np.stack(arguments, axis=2)[row]]
     yield Comparison(f"quadrature: {text}", integrals, true[row], NNGP, scale[row])
     # Were a rule wrong, the series would take over in silence, and the kernels would be right.
@@ -147,8 +151,10 @@ def _derivations(examiner: Examiner) -> Iterator[Comparison]:
         yield from _derivation(text, function, with_code=with_code)
 
     u, weights = plain_integrals.single(1.69)
-    phi, integral = plain_integrals.NAMED["softplus"].phi, derive("softplus").quadrature
-    opposite, blank = integral(1.69, -0.91, 0.49).value, integral(1.69, 0, 0).value
+    phi = plain_integrals.NAMED["softplus"].phi
+    integral = derive("softplus").quadrature
+    opposite = integral(1.69, -0.91, 0.49).value
+    blank = integral(1.69, 0, 0).value
     true = [weights @ (phi(u) * phi(ratio * u)) for ratio in (-0.7 / 1.3, 0)]
     yield Comparison("quadrature of opposite units, and a blank one", [opposite, blank], true, NNGP)
 

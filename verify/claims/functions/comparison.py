@@ -33,7 +33,8 @@ class Comparison(NamedTuple):
     scale: ArrayLike | None = None
 
     def check(self) -> Check:
-        found, true = np.asarray(self.found, float), np.asarray(self.true, float)
+        found = np.asarray(self.found, float)
+        true = np.asarray(self.true, float)
         margin = (0.0, self.margin)
         if found.shape != true.shape or np.isnan(found).any():
             detail = f"expected numbers of shape {true.shape}; got NaN or shape {found.shape}"
@@ -44,7 +45,8 @@ class Comparison(NamedTuple):
 
     def control(self) -> Check:
         """The same check, with the last entry of the result just past the margin."""
-        found, true = np.array(self.found, float), np.asarray(self.true, float)
+        found = np.array(self.found, float)
+        true = np.asarray(self.true, float)
         if found.shape == true.shape:
             found.flat[-1] = true.flat[-1] + _OFF_BY * self.margin * self._scales().flat[-1]
         name = f"{self.name}, with one value off by {_OFF_BY * self.margin:g}"

@@ -138,7 +138,9 @@ def _advice() -> Iterator[Comparison]:
         (theory.advice(0.7, 0.6), 0.7, 0.6),
     ):
         enough = functools.partial(fits, tolerance, confidence)
-        single, width, draws = advice.single_width, advice.width, advice.draws
+        single = advice.single_width
+        width = advice.width
+        draws = advice.draws
         what = f"advice for a tolerance of {tolerance:g}"
         yield fact(f"{what}: one network", enough(single, 1) and not enough(single - 1, 1))
         least = max(bias.max() / (tolerance / 2), 10 * deviation.max() ** 2)

@@ -36,10 +36,13 @@ def _one_layer(text: str, x: Array) -> Array:
 
 
 def _scaling() -> Iterator[Comparison]:
-    dense, x = nn.Dense(weight_var=1.7), normals(3, 4)
+    dense = nn.Dense(weight_var=1.7)
+    x = normals(3, 4)
     net = Network(dense, RELU, dense, RELU, dense)
-    true, sizes = State.of(x).through(net.layers), np.array([1e-100, 3, 1e100])
-    scaled, scale = x * sizes[:, None], np.outer(sizes, sizes)
+    true = State.of(x).through(net.layers)
+    sizes = np.array([1e-100, 3, 1e100])
+    scaled = x * sizes[:, None]
+    scale = np.outer(sizes, sizes)
     yield kernels(
         "nngp, sizes 1e-100 to 1e100", nngp(net, scaled, **_KEYS), true.nngp * scale, NNGP
     )
@@ -70,7 +73,8 @@ def _blank() -> Iterator[Comparison]:
     x = np.array([[0.0], [1.2]])
     u, weights = plain_integrals.single(1.2**2)
     for name in ("relu", "step", "sin", "sigmoid"):
-        at_zero, units = NAMED[name].phi(np.zeros(1))[0], NAMED[name].phi(u)
+        at_zero = NAMED[name].phi(np.zeros(1))[0]
+        units = NAMED[name].phi(u)
         between = at_zero * weights @ units
         true = [[at_zero**2, between], [between, weights @ units**2]]
         yield Comparison(f"a blank input: {name}", _one_layer(name, x), true, NNGP)
@@ -80,7 +84,8 @@ def _blank() -> Iterator[Comparison]:
 
 def _equal() -> Iterator[Comparison]:
     """A chaotic network magnifies rounding, and would part an input from its own copy."""
-    x, copies = normals(2, 4), [0, 1, 0]
+    x = normals(2, 4)
+    copies = [0, 1, 0]
     net = Network(nn.Repeat(30, nn.Dense(weight_var=30, bias_var=0.1), ERF))
     found = nngp(net, x[copies], **_KEYS)
     variance = np.mean(x[0] ** 2)
@@ -105,10 +110,8 @@ def _out_of_reach() -> Iterator[Comparison]:
     yield fact("nearly equal inputs in a steep network warn", warned)
     yield Comparison("their diagonal", np.diag(found), [1, 1], NNGP)
 
-    x, function = (
-        np.array([[0.13, 0], [0.05, 0.14]]),
-        Function(lambda x: np.maximum(x - 0.6, 0), (0.6,)),
-    )
+    x = np.array([[0.13, 0], [0.05, 0.14]])
+    function = Function(lambda x: np.maximum(x - 0.6, 0), (0.6,))
     found, warned = _warned(Network(nn.Dense(), nn.Activation("Max(x - 0.6, 0)")), x)
     yield fact("units that hardly ever fire warn", warned)
     true = [plain_integrals.mean_squares(function, each)[0] for each in np.mean(x**2, axis=1)]

@@ -60,7 +60,8 @@ def _symbolic(_: Examiner) -> Iterator[Comparison]:
         found = symbolic_kernel(case.net, case.shape[1:]).evaluate(*case.x)
         yield Comparison(case.name, found, State.of(case.x).through(case.layers).nngp[0, 1], NNGP)
 
-    x, last = normals(2, 3), nn.Dense(weight_var=0.6, bias_var=0.4)
+    x = normals(2, 3)
+    last = nn.Dense(weight_var=0.6, bias_var=0.4)
     true = State.of(x).through([DENSE, RELU, last]).nngp[0, 1]
     net = Network(nn.Dense(), RELU, nn.Dense())
     formula = symbolic_kernel(net, (3,), symbolic_variances=True, by_norms=True)
@@ -106,7 +107,8 @@ def _run(source: str, kernel: Array) -> dict[str, Array]:
 
 @compared
 def _printed(_: Examiner) -> Iterator[Comparison]:
-    net, x = Network(DENSE, RELU, nn.Dense(weight_var=0.6), ERF, DENSE), normals(4, 3)
+    net = Network(DENSE, RELU, nn.Dense(weight_var=0.6), ERF, DENSE)
+    x = normals(4, 3)
     inputs = State.of(x)
     true = inputs.through(net.layers)
     held = _run(generated_source(net, x, backend="numpy", ntk=True), inputs.nngp)

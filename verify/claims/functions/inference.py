@@ -46,7 +46,8 @@ class Gaussian(NamedTuple):
         """`kernel` has the training inputs first. `y` is (inputs, outputs)."""
         count, outputs = y.shape
         noisy = kernel[:count, :count] + noise_var * np.eye(count)
-        inverse, cross = np.linalg.inv(noisy), kernel[count:, :count]
+        inverse = np.linalg.inv(noisy)
+        cross = kernel[count:, :count]
         volume = np.linalg.slogdet(2 * np.pi * noisy)[1]
         log_evidence = -(np.vdot(y, inverse @ y) + outputs * volume) / 2
         covariance = kernel[count:, count:] - cross @ inverse @ cross.T
@@ -74,7 +75,8 @@ def _encoded(labels: Array) -> Array:
 def _predictions(
     what: str, found: Posterior, new: Array, true: Gaussian, margin: float = _SOLVE
 ) -> Iterator[Comparison]:
-    apart, jointly = found.predict(new), found.predict(new, covariance=True)
+    apart = found.predict(new)
+    jointly = found.predict(new, covariance=True)
     means = [apart.mean, jointly.mean, found.predict(new, variance=False).mean]
     yield Comparison(f"{what}: mean", means, [true.mean] * 3, margin)
     variances = np.array([apart.variance, jointly.variance])
@@ -85,8 +87,11 @@ def _predictions(
 
 
 def _regression() -> Iterator[Comparison]:
-    net, both = _network(), normals(44, 3)
-    x, new, y = both[:40], both[40:], normals(40, 2) * [0.3, 7]
+    net = _network()
+    both = normals(44, 3)
+    x = both[:40]
+    new = both[40:]
+    y = normals(40, 2) * [0.3, 7]
     kernel = _kernel(net, both)
     true = Gaussian.given(kernel, y, _NOISE)
     found = posterior(net, x, y, noise_var=_NOISE, backend="numpy")
@@ -109,7 +114,8 @@ def _regression() -> Iterator[Comparison]:
 
 
 def _other_kernels() -> Iterator[Comparison]:
-    both, y = normals(9, 5, 2), normals(6)
+    both = normals(9, 5, 2)
+    y = normals(6)
     conv = nn.Conv((3,), weight_var=1.9, bias_var=0.07)
     net = Network(conv, _RELU, nn.Dropout(0.3), nn.GlobalAvgPool(), nn.Dense(bias_var=0.2))
     keys: dict[str, Any] = {"width": 3, "draws": 300, "seed": 5}
@@ -128,8 +134,11 @@ def _other_kernels() -> Iterator[Comparison]:
 
 def _many_inputs(count: int) -> Iterator[Comparison]:
     """A linear network's posterior is that of its few weights, however many the inputs."""
-    x, new, y = normals(count, 4), normals(3, 4), normals(count, 2)
-    features, new_features = x / 2, new / 2
+    x = normals(count, 4)
+    new = normals(3, 4)
+    y = normals(count, 2)
+    features = x / 2
+    new_features = new / 2
     precision = np.eye(4) + features.T @ features / _NOISE
     weights = np.linalg.solve(precision, features.T @ y / _NOISE)
     misfit = np.vdot(y, y - features @ weights) / _NOISE
@@ -142,8 +151,11 @@ def _many_inputs(count: int) -> Iterator[Comparison]:
 
 def _jitter() -> Iterator[Comparison]:
     """The repeated input comes late, so that the factor is half made when it fails."""
-    net, both, y = _network(depth=1), normals(523, 9), normals(520, 1)
-    kernel, rows = _kernel(net, both), [*range(520), 7]
+    net = _network(depth=1)
+    both = normals(523, 9)
+    y = normals(520, 1)
+    kernel = _kernel(net, both)
+    rows = [*range(520), 7]
     with warnings.catch_warnings(record=True, action="always", category=AccuracyWarning) as caught:
         found = posterior(net, both[rows], y[rows], noise_var=0, **_KEYS)
     yield fact("a singular kernel warns", caught)
@@ -186,7 +198,8 @@ def _left_out(kernel: Array, y: Array, noise_var: float) -> Array:
 
 
 def _selection(by: str, *, classify: bool) -> Iterator[Comparison]:
-    both, count = normals(19, 3), 12
+    both = normals(19, 3)
+    count = 12
     y = _labels(19) if classify else 5 * normals(19, 2)
     targets = _encoded(y) if classify else y
     grid: dict[str, Any] = {"depth": [1, 3], "weight_var": [0.9, 2.3], "bias_var": [0.4]}
@@ -202,7 +215,8 @@ def _selection(by: str, *, classify: bool) -> Iterator[Comparison]:
         mean, _, log_evidence = Gaussian.given(kernel, targets[:count], noise_var)
         wanted = targets[count:]
         if by == "leave-one-out":
-            mean, wanted = _left_out(kernel, targets[:count], noise_var), targets[:count]
+            mean = _left_out(kernel, targets[:count], noise_var)
+            wanted = targets[:count]
         scores = [np.mean((mean - wanted) ** 2)]
         if classify:
             scores.insert(0, np.mean(mean.argmax(axis=1) != wanted.argmax(axis=1)))
@@ -234,7 +248,9 @@ def _select(_: Examiner) -> Iterator[Comparison]:
     yield from _selection("validation", classify=True)
     yield from _selection("validation", classify=False)
 
-    nets, x, y = [_network(1), _network(2)], normals(6, 3), normals(6, 1)
+    nets = [_network(1), _network(2)]
+    x = normals(6, 3)
+    y = normals(6, 1)
     trials = select(nets, x, y, by="evidence", **_KEYS).trials
     true = []
     for number, share in itertools.product((0, 1), (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 0.1, 1)):
@@ -259,8 +275,13 @@ SELECTION = Claim(
 
 
 def _reweighted(y: Array, width: int, *, classify: bool) -> Iterator[Comparison]:
-    dense, both, draws, groups = nn.Dense(weight_var=1.7, bias_var=0.13), normals(7, 2), 480, 16
-    net, noise_var, seed = Network(dense, _RELU, dense), 2.3, 5
+    dense = nn.Dense(weight_var=1.7, bias_var=0.13)
+    both = normals(7, 2)
+    draws = 480
+    groups = 16
+    net = Network(dense, _RELU, dense)
+    noise_var = 2.3
+    seed = 5
     targets = _encoded(y) if classify else y.reshape(len(y), -1)
     drawn = Ensemble(FiniteNetwork(net, (2,), width), both, seed).first(draws).kernels
     given = [Gaussian.given(kernel, targets, noise_var) for kernel in drawn]

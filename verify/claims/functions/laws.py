@@ -45,7 +45,8 @@ class Law(NamedTuple):
             found = decide.statistical(name, fit, rate, (-self.margin, self.margin))
             return dataclasses.replace(found, detail=f"{draws:,} draws")
 
-        off, noisiest = 2 * self.margin, fit.noisiest()
+        off = 2 * self.margin
+        noisiest = fit.noisiest()
         moved = noisiest._replace(value=noisiest.value + off)
         control = check(f"{self.name}, off by {off:g}", moved, each_rate)
         return Findings([check(self.name, fit, error_rate)], [control])
@@ -63,7 +64,8 @@ def _moment_errors(values: Array, covariance: Array) -> Array:
 
 def _weight_free(name: str, x: Array, *layers: nn.Layer, width: int | list[int]) -> Law:
     """With one activation, on the first layer, the covariance is exact at every width."""
-    net, covariance = Network(*layers), State.of(x).through(layers).nngp
+    net = Network(*layers)
+    covariance = State.of(x).through(layers).nngp
 
     def errors(draws: int, seed: int) -> Array:
         outputs = sample(net, x, width=width, draws=draws, seed=seed, weight_free=True, **_KEYS)
@@ -99,8 +101,10 @@ def _posterior_samples() -> Law:
 
 def _laws(examiner: Examiner) -> Findings:
     scales: dict[str, Any] = {"weight_var": 1.7, "bias_var": 0.13}
-    dense, relu = nn.Dense(**scales), nn.Activation("relu")
-    conv, local = nn.Conv((2,), filter_var=[0.3, 0.7], **scales), nn.Local((2,), **scales)
+    dense = nn.Dense(**scales)
+    relu = nn.Activation("relu")
+    conv = nn.Conv((2,), filter_var=[0.3, 0.7], **scales)
+    local = nn.Local((2,), **scales)
     readout = nn.Project([0.8, -0.5])
     laws = [
         _weight_free("vectors", normals(3, 5), dense, relu, dense, nn.Residual(dense), width=200),
@@ -110,7 +114,8 @@ def _laws(examiner: Examiner) -> Findings:
     ]
     if not is_quick(examiner):  # from 128 patches on a compiled routine takes over
         wide = nn.Conv((2, 3), filter_var=[[0.05, 0.2, 0.1], [0.3, 0.12, 0.23]], **scales)
-        x, readout = normals(3, 1, 1, 24) + normals(3, 5, 9, 24), nn.Project(normals(5, 9))
+        x = normals(3, 1, 1, 24) + normals(3, 5, 9, 24)
+        readout = nn.Project(normals(5, 9))
         laws.append(
             _weight_free("images", x, wide, relu, readout, dense, nn.Residual(dense), width=200)
         )

@@ -109,7 +109,8 @@ def pair(k11: float, k12: float, k22: float, kinks: tuple[float, ...] = ()) -> P
     blurred_kinks = np.add.outer(np.array([0, *kinks]) / b, s * _BLURS).ravel()
     cuts = np.concatenate([bends / a, bends / (b * c), blurred_kinks / c])
     z, outer = _normal_rule(np.unique(cuts[np.abs(cuts) < _GRID[-1]]))
-    z, outer = z[outer > 0, None], outer[outer > 0, None]
+    z = z[outer > 0, None]
+    outer = outer[outer > 0, None]
     w, inner = _normal_rule((bends / b - c * z) / s)
     score = (z * w / s - c * (w * w - 1) / s**2) / (a * b)
     return Pair(a * z, b * (c * z + s * w), outer * inner, outer * inner * score)

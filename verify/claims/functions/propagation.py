@@ -28,7 +28,8 @@ def _iterated(function: Function, weight_var: float, bias_var: float, start: flo
     """The variance after so many layers that it has stopped moving."""
     variance = start
     for _ in range(1000):
-        before, variance = variance, bias_var + weight_var * mean_squares(function, variance)[0]
+        before = variance
+        variance = bias_var + weight_var * mean_squares(function, variance)[0]
         if abs(variance / before - 1) < 1e-11:
             break
     return variance
@@ -49,7 +50,8 @@ def _fixed(name: str, weight_var: float, bias_var: float, start: float) -> Itera
     function = NAMED[name]
     q = _iterated(function, weight_var, bias_var, start)
     chi = weight_var * mean_squares(function, q)[1]
-    correlation, slope = 1.0, chi
+    correlation = 1.0
+    slope = chi
     if chi > 1:
 
         def move(c: float) -> float:
@@ -67,8 +69,10 @@ def _fixed(name: str, weight_var: float, bias_var: float, start: float) -> Itera
 
 def _critical(name: str, q: float) -> Iterator[Comparison]:
     square, slope = mean_squares(NAMED[name], q)
-    found, true = critical_point(name, q), [1 / slope, q - square / slope, q]
-    numbers, what = [found.weight_var, found.bias_var, found.variance], f"{name}, critical at {q:g}"
+    found = critical_point(name, q)
+    true = [1 / slope, q - square / slope, q]
+    numbers = [found.weight_var, found.bias_var, found.variance]
+    what = f"{name}, critical at {q:g}"
     yield Comparison(what, numbers, true, _PROMISE, scale=[1 / slope, q, q])
     stable = _variance_slope(NAMED[name], 1 / slope, q) <= 1 + _PROMISE
     yield fact(f"{what}: whether it is stable", found.stable == stable)

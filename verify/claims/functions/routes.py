@@ -199,22 +199,26 @@ def _in_tiles(case: RouteCase, count: int, backend: str) -> Iterator[Comparison]
     """Each of many inputs is a multiple of one of a few, so the plain recursion stays small."""
     few = case.x[:3]
     generator = np.random.default_rng(count)
-    which, sizes = generator.integers(len(few), size=count), generator.uniform(0.5, 2, count)
+    which = generator.integers(len(few), size=count)
+    sizes = generator.uniform(0.5, 2, count)
     x = few[which] * sizes.reshape(-1, *[1] * (few.ndim - 1))
     true = State.of(few).through(case.layers).nngp[which][:, which] * np.outer(sizes, sizes)
 
     keys: dict[str, Any] = {"backend": backend, "threads": 3, "progress": False}
     what = f"{count:,} {case.name} by {backend}, on 3 threads"
     yield kernels(what, nngp(case.net, x, **keys), true, NNGP)
-    rows, columns = slice(count // 9), slice(count // 9, None)
-    found, scale = nngp(case.net, x[rows], x[columns], **keys), diagonal_scale(true)
+    rows = slice(count // 9)
+    columns = slice(count // 9, None)
+    found = nngp(case.net, x[rows], x[columns], **keys)
+    scale = diagonal_scale(true)
     yield Comparison(f"{what}, as two sets", found, true[rows, columns], NNGP, scale[rows, columns])
 
 
 @compared
 def _pieces(examiner: Examiner) -> Iterator[Comparison]:
     # With ReLU and no biases, the kernel is proportional to the size of each input.
-    dense, filtered = nn.Dense(weight_var=1.7), conv(3, 3, bias_var=0)
+    dense = nn.Dense(weight_var=1.7)
+    filtered = conv(3, 3, bias_var=0)
     vectors = RouteCase("vectors", (3, 5), (dense, RELU, dense))
     images = RouteCase("images", (3, 3, 2, 2), (filtered, RELU, nn.GlobalAvgPool(), dense, RELU))
     yield from _in_tiles(vectors, 2100, "numba")

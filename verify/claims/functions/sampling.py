@@ -51,7 +51,9 @@ _OVERFLOWING: dict[str, Callable[[Array], Array]] = {
 
 def _averages() -> Iterator[Comparison]:
     """With 50 inputs, 300 networks take several blocks, and each block several batches."""
-    net, x, draws = Network(_DENSE, _ERF, _DENSE, _ERF), normals(50, 3), 300
+    net = Network(_DENSE, _ERF, _DENSE, _ERF)
+    x = normals(50, 3)
+    draws = 300
     keys: dict[str, Any] = {"width": [3, 5], "backend": "numpy", "progress": False}
     units = sample(net, x, draws=draws, seed=5, **keys)
     each = units @ units.swapaxes(1, 2) / 5
@@ -74,13 +76,16 @@ def _averages() -> Iterator[Comparison]:
 
     # So wide that the inputs run in batches.
     wide: dict[str, Any] = {"width": 4100, "draws": 2} | _KEYS
-    net, x = Network(_DENSE, _ERF, _DENSE), normals(70, 2)
-    together, apart = sample(net, x, outputs=2, **wide), sample(net, x[60:], outputs=2, **wide)
+    net = Network(_DENSE, _ERF, _DENSE)
+    x = normals(70, 2)
+    together = sample(net, x, outputs=2, **wide)
+    apart = sample(net, x[60:], outputs=2, **wide)
     yield Comparison("inputs in batches", together[:, 60:], apart)
 
 
 def _without_bias() -> Iterator[Comparison]:
-    net, x = Network(_DENSE, _ERF, _DENSE, _ERF, _DENSE), normals(3, 2)
+    net = Network(_DENSE, _ERF, _DENSE, _ERF, _DENSE)
+    x = normals(3, 2)
     keys: dict[str, Any] = {"width": [3, 6], "draws": 20} | _KEYS
     narrow = monte_carlo(net, x, **keys)
     bias = finite_width(net, x, relative_widths=[1, 2], progress=False).bias / 3

@@ -123,7 +123,8 @@ RADEMACHER = Claim(
 
 def _exchangeable(examiner: Examiner) -> Findings:
     """X_i = sqrt(2) w_i max(f_i, 0), where f_i given the first layer is N(0, s), and E s = 1."""
-    n, w = sp.Symbol("n", positive=True), sp.Symbol("w", real=True)
+    n = sp.Symbol("n", positive=True)
+    w = sp.Symbol("w", real=True)
     density = sp.exp(-(w**2) / 2) / sp.sqrt(2 * sp.pi)
     second, third, fourth = map(relu_moment, (2, 3, 4))
     s_squared = 1 + (fourth / second**2 - 1) / n  # s is a mean of n independent terms

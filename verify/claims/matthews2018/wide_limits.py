@@ -16,7 +16,8 @@ _NARROW = 2
 
 
 def _one_layer(examiner: Examiner) -> Findings:
-    examiner, network = examiner.on(inputs(4)), fcn(1)
+    examiner = examiner.on(inputs(4))
+    network = fcn(1)
     limit = examiner.limit(network)
     ladder = examiner.ladder(network, limit)
     law = experiments.law_test(examiner, ladder, limit)
@@ -39,7 +40,9 @@ ONE_LAYER = Claim(
 
 
 def _width_functions(examiner: Examiner) -> Findings:
-    examiner, network, tests = examiner.on(inputs(4)), fcn(2), []
+    examiner = examiner.on(inputs(4))
+    network = fcn(2)
+    tests = []
     limit = examiner.limit(network)
     indices = [rung.width for rung in examiner.ladder(network, limit)]
     # The second function grows as n^(3/2), so the two part without bound.
@@ -71,7 +74,8 @@ def _bottleneck(examiner: Examiner) -> Findings:
 
     In the limit K_n is the narrow layer's mean of 2 max(u, 0)^2, whose terms are 0 or chi-squared.
     """
-    examiner, network = examiner.on(inputs_with(np.eye(1) / 2)), fcn(3, bias_var=0)
+    examiner = examiner.on(inputs_with(np.eye(1) / 2))
+    network = fcn(3, bias_var=0)
     widths = (4 * examiner.effort.least_width * examiner.widening << step for step in range(RUNGS))
     ladder = [Rung(network, (n, _NARROW, n), in_span=True) for n in widths]
     predicted = ((1 + (1 + 2 / _NARROW) ** -0.5) / 2) ** _NARROW

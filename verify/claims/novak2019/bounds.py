@@ -26,7 +26,8 @@ def _function_class(_: Examiner) -> Findings:
             "its ratio to the bound is continuous, with finite limits",
         )
 
-    bound, power = a * sp.exp(b * x), sp.Symbol("n", integer=True, positive=True)
+    bound = a * sp.exp(b * x)
+    power = sp.Symbol("n", integer=True, positive=True)
     return Findings(
         [
             bounded("any power of x", x**power, sp.S.One),

@@ -26,7 +26,8 @@ def over_pairs(values: Array) -> Array:
 
 
 def _conditional(examiner: Examiner) -> Findings:
-    examiner, network = examiner.on(inputs(4, 1)), cnn(2)
+    examiner = examiner.on(inputs(4, 1))
+    network = cnn(2)
     rung = dataclasses.replace(Rung.of(network, 2), channels=_CHANNELS)
     directions = np.vstack([np.eye(3), np.ones(3), [2, -1, 1]])
 
@@ -45,7 +46,8 @@ def _conditional(examiner: Examiner) -> Findings:
         large = np.sign(abs(directions @ draws.outputs / sd[..., None]) - _QUARTILE)
         return over_pairs(large - large.mean(axis=(0, 2), keepdims=True))
 
-    margin, limit = examiner.effort.probability, examiner.limit(network)
+    margin = examiner.effort.probability
+    limit = examiner.limit(network)
     law = experiments.mean_test(
         "given K_n: distribution function - Gaussian's", [rung], gap, margin
     )
@@ -76,8 +78,10 @@ CONDITIONAL = Claim(
 
 
 def _independent(examiner: Examiner) -> Findings:
-    examiner, network = examiner.on(inputs(4)), fcn(2, ERF)
-    limit, margin = examiner.limit(network), examiner.effort.probability
+    examiner = examiner.on(inputs(4))
+    network = fcn(2, ERF)
+    limit = examiner.limit(network)
+    margin = examiner.effort.probability
     ladder = [dataclasses.replace(r, channels=_CHANNELS) for r in examiner.ladder(network, limit)]
     sd = np.sqrt(np.diag(limit))[:, None]
 

@@ -22,7 +22,8 @@ _DETAIL = "dense erf networks on 3 images"
 def _gaps(examiner: Examiner, scales: dict[str, float], depths: Sequence[int]) -> Array:
     """The largest distance of a correlation from the fixed one, at each depth."""
     kernels = np.array([examiner.kernel(fcn(depth, ERF, **scales), inputs(16)) for depth in depths])
-    sd, (i, j) = np.sqrt(np.diagonal(kernels, axis1=1, axis2=2)), np.triu_indices(3, 1)
+    sd = np.sqrt(np.diagonal(kernels, axis1=1, axis2=2))
+    i, j = np.triu_indices(3, 1)
     correlations = kernels[:, i, j] / sd[:, i] / sd[:, j]
     return np.asarray(abs(correlations - _point(scales).correlation).max(axis=1))
 
@@ -77,7 +78,8 @@ def _constants(examiner: Examiner) -> Findings:
         variance = examiner.kernel(network, inputs_with(np.eye(1)))[0, 0]
         chi = fixed_point("erf", weight_var=weight_var, bias_var=bias_var).chi
         # The constants are printed to 5e-5, and these two move by under 4 times as much.
-        margin, detail = (1 - 2e-4, 1 + 2e-4), f"erf with variances {weight_var} and {bias_var}"
+        margin = (1 - 2e-4, 1 + 2e-4)
+        detail = f"erf with variances {weight_var} and {bias_var}"
         return [
             decide.between(prefix + name, value, margin, detail)
             for name, value in (("q*", variance), ("chi", chi))

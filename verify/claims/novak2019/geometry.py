@@ -42,7 +42,8 @@ STRIDES = Claim(
 
 def _linear_maps(examiner: Examiner) -> Findings:
     """The covariance after the map is seen through a projection on h, whose entries all differ."""
-    x, identity = inputs(_PIXELS, 2), np.eye(_PIXELS)
+    x = inputs(_PIXELS, 2)
+    identity = np.eye(_PIXELS)
     before = pixels.by_shifts(examiner, x, conv(3))
 
     def check(name: str, b: Array, *layers: nn.Layer) -> Check:
@@ -113,7 +114,8 @@ def _non_uniform(examiner: Examiner) -> Findings:
     def network(shares: list[float]) -> Network:
         return cnn(1, ERF, nn.Pixel([0]), filter_var=shares)
 
-    examiner, shares = examiner.on(inputs(4, 1)), [0.7, 0.25, 0.05]
+    examiner = examiner.on(inputs(4, 1))
+    shares = [0.7, 0.25, 0.05]
     return examiner.run(
         reaches_its_kernel(
             examiner, "erf CNN", network(shares), filter_flipped=network(shares[::-1])
@@ -142,7 +144,8 @@ def _equivariance(examiner: Examiner) -> Findings:
     def check(name: str, kind: type[nn.Conv | nn.Local]) -> Check:
         """A flatten with no layer after it shows a network's last activations."""
         network = Network(*(conv(3, kind=kind), RELU) * 2, nn.Flatten())
-        both, seed = np.concatenate([x, np.roll(x, 1, axis=1)]), examiner.seed_for(name)
+        both = np.concatenate([x, np.roll(x, 1, axis=1)])
+        seed = examiner.seed_for(name)
         outputs = sample(network, both, width=8, draws=4, seed=seed, backend=examiner.backend)
         plain, shifted = np.split(outputs.reshape(4, len(both), _PIXELS, -1), 2, axis=1)
         change = np.abs(np.roll(plain, 1, axis=2) - shifted).max() / np.abs(plain).max()

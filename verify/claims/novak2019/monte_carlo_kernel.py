@@ -29,7 +29,8 @@ _DRAWS = 160_000
 
 def _bias_is_small(examiner: Examiner) -> Findings:
     """Two inputs at right angles, since ReLU's bias vanishes as they align."""
-    network, x = fcn(3), inputs_with(np.eye(2))
+    network = fcn(3)
+    x = inputs_with(np.eye(2))
     limit = examiner.kernel(network, x)[0, 1]
     predicted = finite_width(network, x, progress=False).bias[0, 1] / _WIDTH
     seed = examiner.seed_for("bias")
@@ -95,7 +96,8 @@ def _estimate(examiner: Examiner, x: Array, width: int, draws: int, purpose: str
 
 
 def _rank(examiner: Examiner) -> Findings:
-    x, sizes = inputs(_PIXELS, 6, count=40), ((1, 1), (2, 1), (1, 3), (2, 2), (8, 4))
+    x = inputs(_PIXELS, 6, count=40)
+    sizes = ((1, 1), (2, 1), (1, 3), (2, 2), (8, 4))
     ranks = np.array([np.linalg.matrix_rank(_estimate(examiner, x, *size)) for size in sizes])
 
     def check(name: str, pixels: int) -> Check:

@@ -18,7 +18,8 @@ _RATE = 0.3
 
 def _max_pooling(examiner: Examiner) -> Findings:
     """It has no closed form, so the limit's first layer is integrated over its 12 Gaussians."""
-    examiner, head = examiner.on(inputs(4, 1)), fcn(1, ERF)
+    examiner = examiner.on(inputs(4, 1))
+    head = fcn(1, ERF)
     values, vectors = np.linalg.eigh(
         pixels.by_shifts(examiner, examiner.x, conv(3)).reshape(12, 12)
     )
@@ -32,10 +33,8 @@ def _max_pooling(examiner: Examiner) -> Findings:
     def network(pool: type[nn.AvgPool | nn.MaxPool]) -> Network:
         return Network(conv(3), ERF, pool([2]), nn.Flatten(), *head.layers)
 
-    ladder, averaged = (
-        examiner.ladder(network(nn.MaxPool), limit),
-        examiner.limit(network(nn.AvgPool)),
-    )
+    ladder = examiner.ladder(network(nn.MaxPool), limit)
+    averaged = examiner.limit(network(nn.AvgPool))
     return examiner.run(
         experiments.reaches(examiner, "max pooling", ladder, limit, average_pooling=averaged)
     )
@@ -59,7 +58,8 @@ MAX_POOLING = Claim(
 def _dropout(examiner: Examiner) -> Findings:
     examiner = examiner.on(inputs(4))
     dropped = Network(dense(), ERF, nn.Dropout(_RATE))
-    before, after = examiner.limit(Network(dense(), ERF)), examiner.limit(dropped)
+    before = examiner.limit(Network(dense(), ERF))
+    after = examiner.limit(dropped)
 
     def check(name: str, divisors: Array | float) -> Check:
         difference = decide.relative_difference(after, before / divisors)

@@ -197,7 +197,8 @@ def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork, most: _Size
         size = _with_a_shift(examined, size, axis, range(min(_FEW_PIXELS, length), length))
     x = examined.at(size)[:2]
     periods = np.array(examined.shift_periods(size))
-    shifts = list(itertools.product(*map(range, [0] * len(size), size, periods)))
+    along_axes = [range(0, length, period) for length, period in zip(size, periods, strict=True)]
+    shifts = list(itertools.product(*along_axes))
 
     body = rewriting.up_to_a_readout(unrolled(examined.fitted(size).network))
     network = Network(*body, nn.GlobalAvgPool())

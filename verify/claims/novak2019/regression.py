@@ -57,8 +57,10 @@ def _proof(mean: sp.Expr, variance: sp.Expr) -> Findings:
 
 
 def _posterior(examiner: Examiner) -> Findings:
-    network, x = fcn(1), inputs(4, count=5)
-    y, other_y = np.array([1.5, -0.4]), np.array([-0.2, 0.7])
+    network = fcn(1)
+    x = inputs(4, count=5)
+    y = np.array([1.5, -0.4])
+    other_y = np.array([-0.2, 0.7])
     mean, variance = _conditional()
 
     kernel = examiner.kernel(network, x)

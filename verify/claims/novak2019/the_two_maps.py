@@ -36,7 +36,8 @@ def _squares(a: Sequence[sp.Expr], y: Sequence[sp.Expr], shares: Sequence[sp.Exp
 
 def _rule_keeps_psd() -> Findings:
     """Every PSD matrix is a sum of y y^T, so it is enough to write a^T A(y y^T) a as squares."""
-    y, a = sp.symbols(f"y:{_PIXELS}"), sp.symbols(f"a:{_PIXELS}")
+    y = sp.symbols(f"y:{_PIXELS}")
+    a = sp.symbols(f"a:{_PIXELS}")
     shares = sp.symbols(f"v:{_FILTER}", nonnegative=True)
     rule = rules.CONV.subs(rules.filter_size, _FILTER).doit()
     rule = rule.xreplace({rules.filter_var[b]: share for b, share in enumerate(shares)})
@@ -50,7 +51,8 @@ def _rule_keeps_psd() -> Findings:
         return sp.Add(*(a[p] * a[q] * entry(p, q) for p, q in np.ndindex(_PIXELS, _PIXELS)))
 
     squares = _squares(a, y, shares)
-    t, detail = sp.Symbol("t"), f"{_PIXELS} pixels and a filter of {_FILTER}, all symbolic"
+    t = sp.Symbol("t")
+    detail = f"{_PIXELS} pixels and a filter of {_FILTER}, all symbolic"
     return Findings(
         [
             decide.identity(
@@ -64,7 +66,8 @@ def _rule_keeps_psd() -> Findings:
 
 def _keeps_psd(_: Examiner) -> Findings:
     """The rule is proved for any a and filter. A network takes those as numbers."""
-    a, shares = [3, -1, 2, 5], [0.5, 0.375, 0.125]
+    a = [3, -1, 2, 5]
+    shares = [0.5, 0.375, 0.125]
     layer = conv(_FILTER, weight_var=rules.weight_var, bias_var=rules.bias_var, filter_var=shares)
     kernel = symbolic_kernel(Network(layer, nn.Project(a)), (_PIXELS, 1))
     found = kernel.expression.xreplace(dict(zip(kernel.x.flat, kernel.y.flat, strict=True)))
@@ -144,7 +147,8 @@ CLOSED_FORMS = Claim(
 
 def psd_2(radius: float) -> Array:
     """A grid over PSD_2(R) as rows (k11, k12, k22), crowded towards correlations of +-1."""
-    variances, near = np.geomspace(1 / radius, radius, 5), 1 - np.geomspace(1e-8, 0.5, 9)
+    variances = np.geomspace(1 / radius, radius, 5)
+    near = 1 - np.geomspace(1e-8, 0.5, 9)
     grid = itertools.product(variances, [-1, *-near, 0, *near, 1], variances)
     return np.array([(p, c * (p * q) ** 0.5, q) for p, c, q in grid])
 
@@ -183,7 +187,9 @@ def _slopes_of_layers(examiner: Examiner) -> Check:
         whole = pixels.by_shifts(examiner, x, *layers)
         return np.stack([whole[:3, :, :3], whole[3:, :, 3:]])
 
-    before, affine, both = covariances(nn.Dense()), covariances(conv(3)), covariances(conv(3), RELU)
+    before = covariances(nn.Dense())
+    affine = covariances(conv(3))
+    both = covariances(conv(3), RELU)
     moved, *changes = (np.abs(first - second).max() for first, second in (before, affine, both))
     variances = np.einsum("siaia->sia", affine)
     radius = max(variances.max(), 1 / variances.min())

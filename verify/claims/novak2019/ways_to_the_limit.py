@@ -18,8 +18,10 @@ from widelimit.verify.engine.statistical_tests import Examiner
 
 
 def _unequal_widths(examiner: Examiner) -> Findings:
-    examiner, network = examiner.on(inputs(3, 1)), cnn(2, ERF)
-    limit, tests = examiner.limit(network), []
+    examiner = examiner.on(inputs(3, 1))
+    network = cnn(2, ERF)
+    limit = examiner.limit(network)
+    tests = []
     for ratios in ((1, 3), (3, 1)):
         ladder = examiner.ladder(network, limit, ratios)
         tests += experiments.reaches(examiner, "widths {}:{}".format(*ratios), ladder, limit)
@@ -42,8 +44,10 @@ UNEQUAL_WIDTHS = Claim(
 
 def _sequential(examiner: Examiner) -> Findings:
     """With the first layer infinite, the second is exactly unbiased at any width."""
-    together, network = examiner.on(inputs(4), share=1 / 2), fcn(2)
-    limit, first = together.limit(network), together.limit(Network(dense(), RELU))
+    together = examiner.on(inputs(4), share=1 / 2)
+    network = fcn(2)
+    limit = together.limit(network)
+    first = together.limit(Network(dense(), RELU))
     in_turn = examiner.on(inputs_with(first), share=1 / 2)
     tests = experiments.reaches(in_turn, "one layer, then the next", [Rung.of(fcn(1), 32)], limit)
     return in_turn.run(tests) + together.run(
@@ -74,13 +78,16 @@ def _largest_weight(examiner: Examiner, name: str, law: str | None, bound: float
     (draws,) = examiner.draw({rung: FEWEST_DRAWS})
     squares = np.square(draws.outputs[:, 0]) / draws.kernels[:, 0, :1]
     # The largest of 1,024 uniform weights' squares is 5% short of the bound with probability 4e-12.
-    margin, detail = (0.95, 1 + decide.ROUNDING), f"{squares.size:,} weights of the last layer"
+    margin = (0.95, 1 + decide.ROUNDING)
+    detail = f"{squares.size:,} weights of the last layer"
     return decide.between(name, squares.max() / bound, margin, detail)
 
 
 def _non_gaussian(examiner: Examiner) -> Findings:
     """There are no biases: one is not summed with others, so its law would stay in the limit."""
-    examiner, network, tests = examiner.on(inputs(4)), fcn(2, bias_var=0), []
+    examiner = examiner.on(inputs(4))
+    network = fcn(2, bias_var=0)
+    tests = []
     evidence = [
         _largest_weight(examiner, f"{law}: largest squared weight / {bound}", law, bound)
         for law, bound in (("Rademacher", 1), ("uniform", 3))
@@ -115,7 +122,8 @@ NON_GAUSSIAN = Claim(
 
 
 def _fast_growth(examiner: Examiner) -> Findings:
-    examiner, activation = examiner.on(inputs(4)), nn.Activation("x + x**2/8")
+    examiner = examiner.on(inputs(4))
+    activation = nn.Activation("x + x**2/8")
     derived = derive(activation)
     premise = decide.holds(
         "x + x^2/8 meets the condition, and has no linear envelope",

@@ -75,8 +75,10 @@ def _denoised(generator: np.random.Generator, count: int) -> rates.Fit:
 
 def _monte_carlo(generator: np.random.Generator, count: int) -> rates.Fit:
     """On orthogonal inputs a linear network's variances are independent, and tend to 2."""
-    inputs, network = 16, Network(nn.Dense(weight_var=2), nn.Dense())
-    x, estimates = math.sqrt(inputs) * np.eye(inputs), []
+    inputs = 16
+    network = Network(nn.Dense(weight_var=2), nn.Dense())
+    x = math.sqrt(inputs) * np.eye(inputs)
+    estimates = []
     for seed in generator.integers(2**62, size=count // inputs).tolist():
         found = monte_carlo(network, x, width=8, draws=_DRAWS, seed=seed, progress=False)
         estimates.append(rates.Estimate(np.diag(found.mean), np.diag(found.stderr) ** 2))

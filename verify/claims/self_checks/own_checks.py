@@ -63,14 +63,16 @@ def _dense_sampler(function: Callable[[Array], Array], depth: int, variance: flo
 
 
 def _easy_cases(examiner: Examiner) -> Iterator[_Case]:
-    net, x = _network("erf", 2), _pair(1)
+    net = _network("erf", 2)
+    x = _pair(1)
     kernel = examiner.kernel(net, x)
     yield _Case("a true kernel", _kernel(net, x, kernel), true=True)
     off = kernel + 1.6 * _TOLERANCE * kernel[0, 0] * (1 - np.eye(2))
     yield _Case("a kernel with one pair 8% off", _kernel(net, x, off), true=False)
 
     # A near pair, a copy, an opposite, a blank and an input of variance 1e-300
-    net, x = _network("erf"), np.array([*_pair(1e-9), x[0], -x[0], 0 * x[0], 1e-150 * x[1]])
+    net = _network("erf")
+    x = np.array([*_pair(1e-9), x[0], -x[0], 0 * x[0], 1e-150 * x[1]])
     kernel = examiner.kernel(net, x)
     yield _Case("a true kernel on degenerate inputs", _kernel(net, x, kernel), true=True)
     for name, at in (("blank", 4), ("faint", 5)):
@@ -85,8 +87,11 @@ def _easy_cases(examiner: Examiner) -> Iterator[_Case]:
 
 def _hard_cases(examiner: Examiner) -> Iterator[_Case]:
     """Each false kernel is what narrow networks show."""
-    sign, ones, zeros = _network("sign", 4), np.ones((2, 2)), np.zeros((2, 2))
-    steep, jump = _network("erf(100*x)", 6), _network("x + 300*Heaviside(x - 4.7)")
+    sign = _network("sign", 4)
+    ones = np.ones((2, 2))
+    zeros = np.zeros((2, 2))
+    steep = _network("erf(100*x)", 6)
+    jump = _network("x + 300*Heaviside(x - 4.7)")
     families = {
         "sign, on inputs 1e-5 apart": (sign, _pair(1e-5), ones),
         "sign, on inputs 1e-3 from opposite": (sign, _pair(math.pi - 1e-3), 2 * np.eye(2) - 1),
@@ -117,7 +122,8 @@ def _made_up(widths: list[int], draws: Callable[[int], Array], *, foreign: bool 
     """The verdict on differences that are given for each width."""
 
     def ladder(widening: int) -> sequential.Ladder:
-        wider, ones = [widening * width for width in widths], np.ones(len(widths))
+        wider = [widening * width for width in widths]
+        ones = np.ones(len(widths))
         means = [samples.Mean.of(draws(width)) for width in wider]
         moments = np.array([True]) if foreign else None
         return sequential.Ladder(wider, ones, ones, 1, lambda _: means, moments)
@@ -153,7 +159,8 @@ def _examine(examiner: Examiner) -> Findings:
     with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
         cases = [*_easy_cases(examiner), *_hard_cases(examiner)]
         for case in cases:
-            seed, rate = examiner.seed_for(case.name), examiner.error_rate / len(cases)
+            seed = examiner.seed_for(case.name)
+            rate = examiner.error_rate / len(cases)
             result = case.check(seed=seed, error_rate=rate, progress=False)
             findings.evidence.append(_judged(case, result))
             if not (case.true or case.hard):

@@ -29,7 +29,8 @@ def critical_values() -> Findings:
 
     def power(name: str, factor: float) -> Check:
         """A truth that lies `room` inside the margin is missed if its interval reaches the edge."""
-        room, ratios = 0.3, []
+        room = 0.3
+        ratios = []
         for rate in _RATES:
             stderr = factor * decide.stderr_needed(room, rate)
             slack = room / stderr - decide.critical_value(rate)

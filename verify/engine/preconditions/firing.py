@@ -116,7 +116,8 @@ class GaugedActivation:
         second, fourth = self.drawn
         is_reached = self.sds > 0
         if not each_pixel:
-            second, fourth = second.mean(axis=1), fourth.mean(axis=1)
+            second = second.mean(axis=1)
+            fourth = fourth.mean(axis=1)
             is_reached = is_reached.any(axis=1)
         rarities = self.units * np.where(fourth > 0, fourth / second**2, _SIGHTINGS)
         return float(rarities[is_reached].max(initial=1))

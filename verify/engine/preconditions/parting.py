@@ -69,7 +69,8 @@ class DistanceGrowth:
         for layer in filter(self.is_steep_after, self._layers):
             distances, inputs = _pairs(layer, across_pixels)
             counted = (distances > 0) & self._matters(layer, np.maximum(distances, resolution / 30))
-            distances, inputs = distances[counted], inputs[counted]
+            distances = distances[counted]
+            inputs = inputs[counted]
             if not distances.size:
                 continue
             if distances.min() < resolution:
@@ -106,7 +107,8 @@ def _pairs(layer: GaugedActivation, across_pixels: bool) -> tuple[Array, Array]:
     values = layer.sketch.swapaxes(0, 1)
     owners = np.broadcast_to(layer.inputs, values.shape[:2])
     if across_pixels:
-        values, owners = values.reshape(1, -1, values.shape[2]), owners.reshape(1, -1)
+        values = values.reshape(1, -1, values.shape[2])
+        owners = owners.reshape(1, -1)
     if values.shape[1] > _MOST_ROWS:  # so every distance is taken to occur
         every = np.exp(LOG_DISTANCES)
         return every, np.full((len(every), 2), -1)
@@ -117,7 +119,9 @@ def _pairs(layer: GaugedActivation, across_pixels: bool) -> tuple[Array, Array]:
 def _distances(rows: Array, owners: Array) -> tuple[Array, Array]:
     """How far each pair of rows is from equal or opposite, as they are and at unit length."""
     sds = rms(rows)
-    rows, owners, sds = rows[sds > 0], owners[sds > 0], sds[sds > 0]
+    rows = rows[sds > 0]
+    owners = owners[sds > 0]
+    sds = sds[sds > 0]
     i, j = np.triu_indices(len(rows), 1)
     largest = sds.max(initial=0)
     distances = []

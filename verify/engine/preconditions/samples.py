@@ -71,7 +71,8 @@ def drift(widths: Sequence[int], means: Sequence[Mean], *, errors: float) -> Arr
 
     It comes from the step between the two widest rungs, less so many standard errors.
     """
-    step, ratio = combined(np.array([-1.0, 1.0]), means[-2:]), widths[-1] / widths[-2]
+    step = combined(np.array([-1.0, 1.0]), means[-2:])
+    ratio = widths[-1] / widths[-2]
     shown = np.maximum(abs(step.value) - errors * np.sqrt(step.variance), 0)
     return np.asarray(shown * (1 / (math.sqrt(ratio) - 1) - 1 / (ratio - 1)))
 

@@ -80,7 +80,8 @@ def needs(
         rarities += compounds.needs
         judged = [(each, singled_out or growth.is_steep_after(each)) for each in reached]
         judged += [(probe, singled_out or growth.is_steep) for probe in compounds.probes]
-        tails, units = [], []
+        tails = []
+        units = []
         for activation, each_pixel in judged:
             rarities.append(activation.firing(each_pixel=each_pixel))
             for_mean, for_fluctuation = activation.tails(tolerance / 2, each_pixel=each_pixel)
@@ -148,9 +149,11 @@ def _lost_to_rounding(
 def _dropout(rate: float, growth: DistanceGrowth) -> Need:
     """Few units may be kept. Or few are dropped, and they alone part equal inputs."""
     if growth.is_steep and 0 < rate < 0.5:
-        rarity, fate = 1 / rate, "dropped, and later layers magnify that"
+        rarity = 1 / rate
+        fate = "dropped, and later layers magnify that"
     else:
-        rarity, fate = 1 / (1 - rate), "kept"
+        rarity = 1 / (1 - rate)
+        fate = "kept"
     return Need(
         CAUTION * max(rarity - ORDINARY_RARITY, 0),
         f"at a dropout rate of {rate:g}, one unit in {rarity:.2g} is {fate}",
@@ -163,7 +166,8 @@ def _beyond_float64(sds: Sequence[Array], numbers: Array) -> Need | None:
     for each in sds:
         if not (each < 1 / _SMALLEST_SD).all():
             return Need(math.inf, "the finite networks overflow float64", "Scale the inputs down.")
-        if (tiny := (each > 0) & (each < _SMALLEST_SD)).any():
+        tiny = (each > 0) & (each < _SMALLEST_SD)
+        if tiny.any():
             cause = f"a variance of input {numbers[np.argwhere(tiny)[0, 0]]} underflows float64"
             return Need(math.inf, cause, "Scale it up, or leave it out.")
     return None

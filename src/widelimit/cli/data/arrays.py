@@ -74,7 +74,8 @@ def read_idx(path: Path, *, gzipped: bool) -> Array:
         zero, kind, axes = struct.unpack(">HBB", file.read(4).ljust(4, b"\xff"))
         if zero or kind not in _IDX_TYPES or not 1 <= axes <= 10:
             raise ValueError("its first bytes are not IDX's. Unpack any other archive first")
-        shape, dtype = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist(), _IDX_TYPES[kind]
+        shape = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist()
+        dtype = _IDX_TYPES[kind]
         size = math.prod(shape) * np.dtype(dtype).itemsize
         hardware.require_memory(2 * size, f"{path}, of shape {tuple(shape)},", _SMALLER)
         content = file.read(size + 1)
@@ -94,7 +95,8 @@ def idx_labels(images: Path) -> Path | None:
 
 def read_cifar(paths: Sequence[Path]) -> Dataset:
     """A record is one label (CIFAR-10) or two (CIFAR-100, the fine one last), and three planes."""
-    xs, ys = [], []
+    xs = []
+    ys = []
     for path in paths:
         with reading(path, "a CIFAR binary batch"):
             size = path.stat().st_size

@@ -82,7 +82,9 @@ def _folded(name: str) -> str:
 
 
 def chosen(table: Columns, choice: Choice, *, announce: bool) -> Columns:
-    words = [w for each in choice.drop for w in ([each] if table.named(each) else each.split(","))]
+    words = []
+    for given in choice.drop:  # a name may hold a comma
+        words += [given] if table.named(given) else given.split(",")
     dropped = set(map(table.place_of, words))
     kept = [place for place in range(table.count) if place not in dropped]
     target = table.place_of(choice.target) if choice.target else None

@@ -51,7 +51,8 @@ def _listed(folder: Path) -> tuple[list[Path], bool]:
     found = entries(folder)
     classes = {path: entries(path) for path in found if path.is_dir()}
     within = [path for each in classes.values() for path in each]
-    loose, paths = [*filter(_is_image, found)], [*filter(_is_image, within)]
+    loose = [*filter(_is_image, found)]
+    paths = [*filter(_is_image, within)]
     if loose and paths:
         raise InputError(f"{loose[0]} is in no class's folder, as the other images are; move it")
     if not (loose or paths):

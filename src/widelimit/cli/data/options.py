@@ -96,7 +96,8 @@ class DataOptions:
 
     def prepared(self, data: Dataset, rows: Any, net: Network | None, path: Path) -> Dataset:
         """Appendix G's steps, in its order."""
-        x, channels = data.x[rows], one_of("channels", self.channels, axes.CHANNELS)
+        x = data.x[rows]
+        channels = one_of("channels", self.channels, axes.CHANNELS)
         if shape := _sizes("shape", self.shape):
             if x.size != math.prod(x.shape[:1]) * math.prod(shape) or not x.ndim:
                 raise InputError(
@@ -120,7 +121,8 @@ class DataOptions:
         words = []
         for name, value in vars(self).items():
             if value != getattr(DataOptions, name):
-                flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+                prefix = "--no-" if value is False else "--"
+                flag = prefix + name.replace("_", "-")
                 for each in value if isinstance(value, list) else [value]:
                     words += [flag] if isinstance(each, bool) else [flag, str(each)]
         return words

@@ -37,7 +37,8 @@ def read_picture(path: Path) -> Picture:
             if image.mode.startswith(("I", "F")):  # grey, of more than 8 bits
                 has_16_bits = image.mode.startswith("I;16") or (image.mode, opened.format) == _PGM
                 white = _WHITE_IN_16_BITS if has_16_bits else None
-                values, on_black = _deep(image), False
+                values = _deep(image)
+                on_black = False
             else:
                 white = _WHITE_IN_8_BITS
                 values, on_black = _opaque(image)
@@ -59,7 +60,8 @@ def _opaque(image: "Image") -> tuple[Array, bool]:
     if not image.has_transparency_data:
         return np.asarray(image.convert(mode)), False
     layers = np.asarray(image.convert(mode + "A"), np.float32)
-    colour, cover = layers[..., :-1], layers[..., -1:] / _WHITE_IN_8_BITS
+    colour = layers[..., :-1]
+    cover = layers[..., -1:] / _WHITE_IN_8_BITS
     values = np.rint(colour * cover + _WHITE_IN_8_BITS * (1 - cover))
     on_black = bool(values.min() == _WHITE_IN_8_BITS and cover.min() < cover.max())
     return np.rint(colour * cover if on_black else values).astype(np.uint8), on_black

@@ -41,7 +41,8 @@ def read(
         if path.is_dir():
             return _read_folder(path, split, wanted, pixels)
         with path.open("rb") as file:
-            start, suffix = file.read(6), path.suffix.lower()
+            start = file.read(6)
+            suffix = path.suffix.lower()
     if start == b"\x93NUMPY" or suffix == ".npy":
         return Dataset(arrays.read_npy(path))
     if start.startswith(b"PK\x03\x04") or suffix == ".npz":
@@ -51,7 +52,8 @@ def read(
     if suffix == ".bin":
         return arrays.read_cifar([path])
     if start.startswith((arrays.GZIP, b"\0\0")):
-        x, labels = _read_idx(path), arrays.idx_labels(path) if "images" in path.name else None
+        x = _read_idx(path)
+        labels = arrays.idx_labels(path) if "images" in path.name else None
         y = None if labels is None else _read_idx(labels)
         return Dataset(x[..., None], y, images=True) if x.ndim == 3 else Dataset(x, y)
     if start.startswith(b"\x80"):

@@ -55,7 +55,8 @@ def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
     what = f"a table of {len(widths):,} lines of up to {width:,} cells"
     hardware.require_memory(16 * len(widths) * width, what, "Save a part of it")
     # Titles and short rows are filled out, since pandas 2 can overrun its buffer on them.
-    even, start = io.BytesIO(), 0
+    even = io.BytesIO()
+    start = 0
     for line, missing in zip(masked, (width - widths).tolist(), strict=True):
         row = text[start : start + len(line)].replace("\0", _NULL)
         even.write(f"{row}{separator * missing}\n".encode())
@@ -107,16 +108,22 @@ def _separator(text: str, labels_only: bool) -> str:
     return " " if len(words) > 1 and any(map(is_number, numbers)) else "\t"
 
 
+def _first_true(flags: Array) -> int:
+    """Its place, or their number if none is true."""
+    return int(np.append(flags, True).argmax())
+
+
 def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
     """`advice` says how to settle whether a row holds names."""
     head = rows.cells[:_HEAD]
-    filled, numbers = head.astype(bool), np.vectorize(is_number)(head)
+    filled = head.astype(bool)
+    numbers = np.vectorize(is_number)(head)
     body = slice(-max((len(head) - 1) // 2, 1), None)
     used = (filled[body].mean(axis=0) > 0.5) | (filled.mean(axis=0) > 0.5)
     numeric: Array = numbers[body].mean(axis=0) > 0.5
     corner = 1 if used.sum() > 1 else 0  # which pandas leaves blank
     full: Array = np.asarray(filled[:, used][:, corner:].all(axis=1))
-    first = int(np.append(full & numbers[:, numeric].all(axis=1), True).argmax())
+    first = _first_true(full & numbers[:, numeric].all(axis=1))
     if not numeric.any():  # labels alone
         first = 0
 
@@ -133,7 +140,8 @@ def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
 
     above = np.flatnonzero(full[:first]).tolist()
     named = [row for row in above if is_words(row)]
-    named = named or [row for row in above if counts_up(row, 2 if head[row, 0] else 1)][:1]
+    if not named:
+        named = [row for row in above if counts_up(row, 2 if head[row, 0] else 1)][:1]
     if header and not named:  # some names are numbers
         named = [first - 1] if first - 1 in above else [min(first, len(head) - 1)]
     if named and header is not False:
@@ -141,7 +149,8 @@ def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
         used |= filled[named[-1]]
         blank = np.flatnonzero(~used).tolist()
         if used.sum() > 1 and names[0] in _INDEX:
-            used[0], blank = False, [column for column in blank if column]
+            used[0] = False
+            blank = [column for column in blank if column]
         return Layout(tuple(names[used]), np.flatnonzero(used).tolist(), blank, named[-1] + 1)
     below = head[first + 1 :][numbers[first + 1 :]]
     suspect = header is None and len(head) > first + 2 and counts_up(first, 3)
@@ -149,7 +158,7 @@ def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
         raise InputError(
             f"line {rows.lines[first]} counts up, so it may be column names or data. {advice}"
         )
-    titles = int(np.append(numbers[:first].any(axis=1), True).argmax())
+    titles = _first_true(numbers[:first].any(axis=1))
     halves = used.sum() == 2 and all(c.lstrip("-").isdigit() for c in head[body, used].flat)
     if titles and halves and rows.widths[titles - 1] == 1:
         raise InputError(

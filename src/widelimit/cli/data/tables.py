@@ -73,7 +73,8 @@ def _read(path: Path, wanted: Wanted) -> Dataset:
 
 
 def _columns(table: Columns, wanted: Wanted) -> Columns:
-    like, choice = wanted.like, wanted.choice
+    like = wanted.like
+    choice = wanted.choice
     if like and like.columns:
         if found := columns.by_name(table, like.columns, required=wanted.labelled):
             unnamed = choice.target is not None and not choice.target.strip(string.digits)
@@ -101,12 +102,17 @@ def _floats(cells: Array, text: str) -> Array:
 
 class _Reader:
     def __init__(self, layout: Layout, table: Columns, separator: str, wanted: Wanted) -> None:
-        self._layout, self._table, self._wanted = layout, table, wanted
+        self._layout = layout
+        self._table = table
+        self._wanted = wanted
         self._marks: dict[str, str] = {}  # the first cell with a point, and with a comma
         self._may_be_thousands = separator != ";"
 
     def read(self, chunks: Iterable[Rows]) -> Dataset:
-        table, x, lines, labels = self._table, [], [], []
+        table = self._table
+        x = []
+        lines = []
+        labels = []
         for rows in chunks:
             self._check_lengths(rows)
             cells = rows.cells[:, self._layout.used]
@@ -128,7 +134,8 @@ class _Reader:
         return Dataset(np.concatenate(x), y, columns=self._table)
 
     def _check_lengths(self, rows: Rows) -> None:
-        filled, table = rows.cells.astype(bool), self._table
+        filled = rows.cells.astype(bool)
+        table = self._table
         last = max([*table.inputs, table.target or 0])
         long = np.asarray(filled[:, self._layout.blank].any(axis=1))
         short = ~filled[:, self._layout.used[last] :].any(axis=1)
@@ -144,7 +151,8 @@ class _Reader:
         text = "".join(cells.ravel().tolist())
         values = _floats(cells, text)
         for row, column in np.argwhere(~np.isfinite(values))[:1]:
-            cell, place = cells[row, column], places[column]
+            cell = cells[row, column]
+            place = places[column]
             mostly = 2 * np.isnan(values[:, column]).sum() > len(values)
             is_text = mostly and any(map(str.isalpha, cell))
             raise InputError(f"line {lines[row]}, {self._fault(cell, place, is_text)}")
@@ -157,8 +165,10 @@ class _Reader:
         return values
 
     def _fault(self, cell: str, place: int, is_text: bool) -> str:
-        wanted, word = self._wanted, self._table.word(place)
-        missing, is_target = cell.lower() in MISSING, place == self._table.target
+        wanted = self._wanted
+        word = self._table.word(place)
+        missing = cell.lower() in MISSING
+        is_target = place == self._table.target
         advice = "Fill it in, or delete the row" if missing else "Write it as a plain number"
         if is_target and wanted.labelled and not missing:
             advice += ". If this column holds class names, give --task classify"

@@ -42,7 +42,8 @@ def call(
 ) -> Calls:
     """`share` is that of the progress bar."""
     explicit = examiner.ensemble(rung).network.explicit
-    errors, variances = [], []
+    errors = []
+    variances = []
     for number in range(calls):
         found = monte_carlo(
             rung.network,
