@@ -37,16 +37,11 @@ def _cases(examiner: Examiner) -> list[tuple[str, Examiner, Network, nn.Activati
         ("ReLU FCN", inputs_with(np.eye(2)), fcn(3), RELU, 16),
         ("erf CNN", inputs(3, 1, count=2), cnn(2, ERF, padding="same"), ERF, 3),
     )
-    return [
-        (
-            name,
-            examiner.on(x, 1 / len(cases)),
-            net,
-            phi,
-            dataclasses.replace(Rung.of(net, round(width * scale)), in_span=True, channels=1),
-        )
-        for name, x, net, phi, width in cases
-    ]
+    found = []
+    for name, x, net, phi, width in cases:
+        rung = dataclasses.replace(Rung.of(net, round(width * scale)), in_span=True, channels=1)
+        found.append((name, examiner.on(x, 1 / len(cases)), net, phi, rung))
+    return found
 
 
 def _with_control(examiner: Examiner, test: Test) -> Findings:

@@ -38,7 +38,6 @@ def estimate(kernels: Array, limit: Array) -> rates.Estimate:
 def _examine(examiner: Examiner) -> Findings:
     stored = datasets.matthews_mmd()
     examiner = examiner.on(np.array(stored["x"]))
-    tests = []
     limit = examiner.limit(rung("identity", _DEPTH, 1).network)
 
     def test(function: str, indices: Sequence[int]) -> Test:

@@ -137,12 +137,12 @@ def _misleading_samples() -> list[Check]:
 
     # 256 draws show 2 of the 12 large values that they should, about once in 2,500 samples.
     unlucky = np.where(np.arange(256) < 2, 256 / 12, 0) - 1
+    tailless = _made_up([1], lambda _: unlucky)
     root = _made_up([8, 16, 32, 64], with_mean(lambda n: 4 / math.sqrt(n), 0.001))
     logarithm = _made_up([8, 32, 128], with_mean(lambda n: 2 / math.log(n), 0.3), foreign=True)
     masked = _made_up([8, 32], with_mean(lambda n: 0.07 - 0.3 / math.sqrt(n), 0.001), foreign=True)
     truths = {
-        "a sample that lacks its tail refutes no truth": _made_up([1], lambda _: unlucky)
-        is not Verdict.REFUTED,
+        "a sample that lacks its tail refutes no truth": tailless is not Verdict.REFUTED,
         "a bias of 4 / sqrt(n) refutes no truth": root is not Verdict.REFUTED,
         "a bias of 2 / log n refutes no right sampler": logarithm is not Verdict.REFUTED,
         "a bias of 0.3 / sqrt(n) hides no error of 7%": masked is not Verdict.CONFIRMED,
