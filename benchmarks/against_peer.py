@@ -45,18 +45,25 @@ CASES = [
         )
         for variant in ("32x32x3", "valid", "circular", "ntk")
     ),
+    *(Case(model, 32, POOL[:2], variant=v) for model in ("unet", "densenet") for v in ("", "ntk")),
 ]
 # Width, draws and whether ours are weight-free.
 SAMPLERS = [(32, 8000, False), (256, 600, False), (256, 3000, True)]
+
+
+def saved(inputs, folder):
+    """The paths of the arrays, for another process."""
+    paths = [str(folder / f"x{number}.npy") for number in range(len(inputs))]
+    for path, x in zip(paths, inputs, strict=True):
+        np.save(path, x)
+    return paths
 
 
 def turns(options, ours, theirs, inputs):
     """Each side's best result, with its first run's compile time, and the values that it saved."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for number, x in enumerate(inputs):
-            np.save(folder / f"x{number}.npy", x)
-        paths = [str(folder / f"x{number}.npy") for number in range(len(inputs))]
+        paths = saved(inputs, folder)
         sides = {"ours": (sys.executable, ours, []), "peer": (options.peer, theirs, [])}
         for _ in range(options.turns):
             for name, (python, job, results) in sides.items():
@@ -74,27 +81,38 @@ def turns(options, ours, theirs, inputs):
         ]
 
 
-def compare(case, options):
-    text = (common.MODELS / f"{case.model}.json").read_text()
+def kernel_job(case, images):
+    """The row's name, its job for ours.py and peer.py, and its two sets of inputs."""
+    text = json.dumps(common.model(case.model).to_dict())
     if case.variant in ("valid", "circular"):
         text = text.replace('"same"', f'"{case.variant}"')
-    x = common.images(options.images, 2 * case.count * (3 if case.variant == "32x32x3" else 1))
+    x = common.images(images, 2 * case.count * (3 if case.variant == "32x32x3" else 1))
     if case.variant == "32x32x3":  # three images make the channels of one
         x = np.pad(np.concatenate(np.split(x, 3), axis=3), [(0, 0), (2, 2), (2, 2), (0, 0)], "edge")
     if "fcn" in case.model:
         x = x.reshape(len(x), -1)
     kind = "ntk" if case.variant == "ntk" else "nngp"
     job = json.loads(text) | {"dtype": case.dtype, "kind": kind, "batches": case.batches}
-    ours, peer = turns(options, job, job, np.split(x, 2))
+    name = ", ".join(filter(None, [f"`{case.model}`", case.variant, case.dtype]))
+    return name, job, np.split(x, 2)
+
+
+def compare(case, options):
+    name, job, inputs = kernel_job(case, options.images)
+    ours, peer = turns(options, job, job, inputs)
 
     difference = np.abs(ours["values"] - peer["values"]).max() / np.abs(peer["values"]).max()
-    allowed = 1e-4 if case.dtype == "float32" else 1e-6 if kind == "ntk" else 1e-10
+    allowed = 1e-4 if case.dtype == "float32" else 1e-6 if job["kind"] == "ntk" else 1e-10
     if peer["values"].dtype != case.dtype or not difference < allowed:
         raise SystemExit(f"{case}: the {peer['values'].dtype} kernels differ by {difference:.1e}")
-    net = wl.Network.from_dict(json.loads(text))
-    share = ours["rate"] * common.maps(net, x.shape[1:]) / ceiling.maps_a_second(net, case.dtype)
+    net = wl.Network.from_dict({"layers": job["layers"]})
+    share = (
+        ours["rate"]
+        * common.maps(net, inputs[0].shape[1:])
+        / ceiling.maps_a_second(net, case.dtype)
+    )
     common.row(
-        ", ".join(filter(None, [f"`{case.model}`", case.variant, case.dtype])),
+        name,
         f"{ours['rate']:,.0f}",
         f"{peer['rate']:,.1f} ({peer['batch']})",
         f"{ours['rate'] / peer['rate']:.1f}",
@@ -105,20 +123,27 @@ def compare(case, options):
     )
 
 
-def compare_samplers(width, draws, weight_free, options):
+def sampler_job(sampler, images):
+    width, draws, weight_free = sampler
     conv = wl.Conv((3, 3), padding="circular", weight_var=2, bias_var=0.01)
     net = wl.Network(wl.Repeat(3, conv, wl.Activation("relu")), wl.GlobalAvgPool())
-    x = datasets.standardise(datasets.downsample(common.images(options.images, 4), (8, 8)))
+    x = datasets.standardise(datasets.downsample(common.images(images, 4), (8, 8)))
     job = net.to_dict() | {"dtype": "float32", "width": width, "weight_free": weight_free}
-    counts = draws, (2000 if width < 256 else 200)
-    ours, peer = turns(options, *(job | {"draws": count} for count in counts), [x])
+    name = f"{width}, weight-free" if weight_free else str(width)
+    return name, job | {"draws": draws}, [x]
+
+
+def compare_samplers(sampler, options):
+    name, job, inputs = sampler_job(sampler, options.images)
+    counts = job["draws"], (2000 if job["width"] < 256 else 200)
+    ours, peer = turns(options, job, job | {"draws": counts[1]}, inputs)
     # Both draw from one law, so our standard error gives the peer's.
     stderr = ours["values"][1] * np.sqrt(1 + counts[0] / counts[1])
     score = np.abs((ours["values"][0] - peer["values"]) / stderr).max()
     if not score < 6:
-        raise SystemExit(f"width {width}: the estimates differ by {score:.1f} standard errors")
+        raise SystemExit(f"width {name}: the estimates differ by {score:.1f} standard errors")
     common.row(
-        f"{width}{', weight-free' * weight_free}",
+        name,
         *(f"{side['rate']:,.0f}" for side in (ours, peer)),
         f"{ours['rate'] / peer['rate']:.1f}",
         f"{score:.1f}",
@@ -142,4 +167,4 @@ if __name__ == "__main__":
     common.header("Width", "Networks a second", "Peer", "Ratio", "Difference, standard errors")
     for number, sampler in enumerate(SAMPLERS, len(CASES)):
         if number in rows:
-            compare_samplers(*sampler, options)
+            compare_samplers(sampler, options)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import widelimit as wl
 from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.support.hardware import cores
 from widelimit.verify import datasets
@@ -24,6 +25,12 @@ def add_images_option(parser):
     parser.add_argument(
         "--images", type=Path, default=DEBIAN_IMAGES, help="Fashion-MNIST's gzipped training images"
     )
+
+
+def model(name):
+    """One of the benchmarks' own, or else one of the examples."""
+    own = MODELS / f"{name}.json"
+    return wl.load_model(own if own.exists() else MODELS.parents[1] / "examples" / f"{name}.toml")
 
 
 def images(path, count):
@@ -64,9 +71,11 @@ class Run(NamedTuple):
     errors: str
 
 
-def measured(*command, cache=None):
-    """Run the command in a new process."""
+def measured(*command, cache=None, source=None):
+    """Run the command in a new process, perhaps with widelimit from the folder `source`."""
     environment = os.environ | ({"WIDELIMIT_CACHE": str(cache)} if cache else {})
+    if source:
+        environment["PYTHONPATH"] = str(source)
     # A process inherits its parent's peak, so the one that is measured is a grandchild.
     measure = (
         "import resource, subprocess, sys;"

@@ -20,9 +20,14 @@ def translate(layer, width):
     match layer["type"]:
         case "repeat":
             return network(layer["layers"] * layer["times"], width)
-        case "conv":
-            padding = layer["padding"].upper()
-            return stax.Conv(width, tuple(layer["filter"]), padding=padding, **scales)
+        case "conv" | "conv_transpose":
+            kind = stax.Conv if layer["type"] == "conv" else stax.ConvTranspose
+            sizes, strides = tuple(layer["filter"]), tuple(layer["stride"])
+            return kind(width, sizes, strides, padding=layer["padding"].upper(), **scales)
+        case "concat":
+            branches = [network(b, width) if b else stax.Identity() for b in layer["branches"]]
+            fan_out = stax.FanOut(len(branches))
+            return stax.serial(fan_out, stax.parallel(*branches), stax.FanInConcat(axis=-1))
         case "dense":
             return stax.Dense(width, **scales)
         case "avg_pool":

@@ -89,7 +89,7 @@ def _add_to_pooled(pooled: Array, k: Array, plane: Plane) -> None:
     outlets = [strand.levels[-1] for strand in plane]
     places = np.ix_(*(outlet.left[outlet.left != NOTHING] for outlet in outlets))
     slots = np.ix_(*(outlet.source[outlet.left != NOTHING] for outlet in outlets))
-    np.add.at(pooled, (slice(None), *places), k[:, *slots])
+    np.add.at(np.moveaxis(pooled, 0, -1), places, np.moveaxis(k[:, *slots], 0, -1))
 
 
 class Runner(runner.Runner):

@@ -188,6 +188,8 @@ def _expectation(
     first, second = equation.functions
     if first != second:
         k11, k22 = (side.moment(equation) for side in sides)
+        assert k11 is not None
+        assert k22 is not None
         return cross.expectation(first, second, k11, k, k22)
     held: dict[int | None, Any] = {KERNEL: k}
     for step in steps_of(equation):

@@ -48,7 +48,7 @@ def _computed(moment: Moment, parts: list[Array]) -> Any:
     raise AssertionError(f"{type(moment).__name__} has no value")
 
 
-def mixed(array: Array, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> Any:
+def mixed(array: Any, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> Any:
     """The array after the map, which acts on the `pixels` axes that start at `first_axis`."""
     xp = devices.of(array)
     if isinstance(pixel_map, Projection):

@@ -239,9 +239,9 @@ class DenseJob:
             if isinstance(moment, equations.Variance):
                 found[moment.equation] = [(moment, None)]
         for reader in self._equations:
-            for moment in reader.moments if reader.functions else ():
-                assert isinstance(moment, equations.Variance)
-                found[moment.equation].append((moment, reader))
+            for variance in reader.moments if reader.functions else ():
+                assert isinstance(variance, equations.Variance)
+                found[variance.equation].append((variance, reader))
         return found
 
     def _tile(
@@ -276,7 +276,8 @@ class DenseJob:
 
         results = dense.run(self._equations, left.batch, right.batch, steps_of)
         ((_, k),) = collections.deque(results, maxlen=1)  # only the last is held
-        return devices.on_host(k).swapaxes(1, 2).reshape(len(left.rows), len(right.rows))
+        by_rows: Array = devices.on_host(k).swapaxes(1, 2)
+        return by_rows.reshape(len(left.rows), len(right.rows))
 
     @property
     def _promise(self) -> float:

@@ -288,7 +288,7 @@ def _compiled(function: Any, arrays: str) -> Any:
     """
     kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
     arguments = []
-    for code, rank in arrays.split():
+    for code, rank in map(tuple, arrays.split()):
         number = getattr(types, kinds[code])
         arguments.append(types.Array(number, int(rank), "C") if rank != "0" else number)
     return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
