@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.tiles import Tiles
 from widelimit.kernels.model.inputs import is_ragged
-from widelimit.kernels.runtime.covariance import Batch
+from widelimit.kernels.runtime.covariance import InputRange
 from widelimit.kernels.support import hardware
 
 _WORK_A_SECOND = 7e8  # of one core, nominally
@@ -68,13 +68,15 @@ def _nominal(matrices: Sequence[Tiles]) -> float:
     return work / _WORK_A_SECOND
 
 
-def _largest_batch(tiles: Tiles) -> Batch:
+def _largest_batch(tiles: Tiles) -> InputRange:
     """A tile's side, of inputs as large as any."""
     x = tiles.right.x
     if not is_ragged(x):
-        return Batch(x[: tiles.inputs_in_a_tile])
+        return InputRange(x[: tiles.inputs_in_a_tile])
     largest = max(x, key=np.size)
-    return Batch(np.broadcast_to(largest, (min(len(x), tiles.inputs_in_a_tile), *largest.shape)))
+    return InputRange(
+        np.broadcast_to(largest, (min(len(x), tiles.inputs_in_a_tile), *largest.shape))
+    )
 
 
 def _disk(matrices: Sequence[Tiles]) -> str:
@@ -100,7 +102,9 @@ def _seconds_a_pair(tiles: Tiles) -> float:
     def seconds(side: int) -> float:
         # Different inputs on the two sides, as in most tiles; equal ones can cost more.
         x = tiles.right.x[np.arange(2 * side) % len(tiles.right.x)]
-        return _seconds(lambda: tiles.covariance.block(Batch(x[:side]), Batch(x[side:], side), 0))
+        return _seconds(
+            lambda: tiles.covariance.block(InputRange(x[:side]), InputRange(x[side:], side), 0)
+        )
 
     seconds(1)  # compiles
     overhead = seconds(1)

@@ -12,7 +12,7 @@ from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
 from widelimit.kernels.model.inputs import shapes_of
-from widelimit.kernels.runtime.covariance import Batch, Covariance
+from widelimit.kernels.runtime.covariance import Covariance, InputRange
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.progress import Progress, Report
@@ -87,8 +87,8 @@ class Tiles:
     def __init__(
         self,
         covariance: Covariance,
-        left: Batch,
-        right: Batch,
+        left: InputRange,
+        right: InputRange,
         resources: Resources,
         store: Store | None,
         name: str = KERNEL,
@@ -133,8 +133,8 @@ class Tiles:
         cls, covariance: Covariance, x1: Array, x2: Array | None, resources: Resources
     ) -> "Tiles":
         """K(x1, x2), or the symmetric K(x1, x1), in the store that `resources` names."""
-        left = Batch(x1)
-        right = left if x2 is None else Batch(x2, len(x1))
+        left = InputRange(x1)
+        right = left if x2 is None else InputRange(x2, len(x1))
         tiles = cls(covariance, left, right, resources, None)  # refuses before anything is written
         if resources.store is None:
             return tiles
@@ -142,7 +142,7 @@ class Tiles:
 
     def against(self, x: Array) -> "Tiles":
         """K(x, these inputs). The store keeps it beside this matrix."""
-        left = Batch(x, len(self.right.x))
+        left = InputRange(x, len(self.right.x))
         if self.stored is None:
             return Tiles(self.covariance, left, self.right, self.resources, None)
         name = f"{AGAINST}{fingerprint(x)[:32]}"

@@ -9,14 +9,13 @@ import numpy as np
 from widelimit.kernels.model.inputs import is_ragged, shapes_of
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Report
 
 # The pixel axes of each input's output, or None if the network keeps none.
 KeptPixels: TypeAlias = list[tuple[int, ...]] | None
 
 
-class Batch(NamedTuple):
+class InputRange(NamedTuple):
     """Inputs, numbered from `first`. Under dropout, each number has a mask of its own.
 
     `x` is on the host, and may be ragged (see `inputs.is_ragged`).
@@ -25,12 +24,9 @@ class Batch(NamedTuple):
     x: Array
     first: int = 0
 
-    def part(self, inputs: slice) -> "Batch":
+    def part(self, inputs: slice) -> "InputRange":
         """Some consecutive inputs, which keep their numbers."""
-        return Batch(self.x[inputs], self.first + inputs.start)
-
-
-Rows = Batch
+        return InputRange(self.x[inputs], self.first + inputs.start)
 
 
 class Covariance(ABC):
@@ -49,21 +45,21 @@ class Covariance(ABC):
         return 1
 
     @abstractmethod
-    def block(self, left: Batch, right: Batch, part: int, report: Report | None = None) -> Array:
+    def block(
+        self, left: InputRange, right: InputRange, part: int, report: Report | None = None
+    ) -> Array:
         """One part of K(left, right), on the host, with shape (rows of left, rows of right).
 
         The two sides are the same inputs, or have no number in common. Their pixels may differ.
         """
 
     @abstractmethod
-    def diagonal(self, rows: Batch, progress: bool) -> Array:
+    def diagonal(self, rows: InputRange, progress: bool) -> Array:
         """The variance of each row."""
 
+    @abstractmethod
     def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The pixel axes that the output keeps, for an input of this shape."""
-        if keeps_pixels(self.net):
-            raise InputError(f"{type(self).__name__} cannot keep the pixels of the output")
-        return ()
 
     def kept_pixels(self, x: Array) -> KeptPixels:
         """The pixel axes of each input's output, or None if the network keeps none."""
@@ -81,8 +77,9 @@ class Covariance(ABC):
             return np.broadcast_to(1, len(x))
         return np.array([math.prod(shape) for shape in pixels])
 
-    def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:  # noqa: B027
-        """Refuse early what `block` would: inputs of these shapes may have no kernel together."""
+    @abstractmethod
+    def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:
+        """Refuse, before any work, inputs of these shapes if they have no kernel together."""
 
     @abstractmethod
     def work(self, shape: tuple[int, ...]) -> float:
@@ -93,14 +90,14 @@ class Covariance(ABC):
         return 0
 
     @abstractmethod
-    def working_bytes(self, rows: Batch) -> int:
+    def working_bytes(self, rows: InputRange) -> int:
         """The host's memory, beside the result, for a block of these inputs against as many."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What, beside the network, the inputs and the dtype, fixes the values."""
 
-    def warn_of_errors(self, sides: list[Batch]) -> None:  # noqa: B027
+    def warn_of_errors(self, sides: list[InputRange]) -> None:  # noqa: B027
         """Give here the warnings that a worker would keep to itself."""
 
     @property

@@ -1,5 +1,6 @@
 """The exact kernel as the source of tiles, for stores, clusters and posteriors."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,28 +10,39 @@ from numpy.typing import DTypeLike
 from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network, require_numbers
 from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
 from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.runtime import gram
-from widelimit.kernels.runtime.covariance import Batch, Covariance
+from widelimit.kernels.runtime.covariance import Covariance, InputRange
 from widelimit.kernels.runtime.dense_gram import require_same_pixels
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import one_of
+from widelimit.kernels.support.errors import InputError, one_of
 from widelimit.kernels.support.progress import Report
+
+_RANDOM_NETWORKS = (
+    "For posterior, select and the estimators, that estimate is RandomNetworks(net, width=..., "
+    "draws=..., seed=...) in place of net. For the commands, give --width and --draws"
+)
 
 
 @dataclass(frozen=True)
 class Exact(Covariance):
-    """A back end of "auto" is resolved where each tile is computed."""
+    """The NNGP kernel or, with `tangent`, the NTK.
+
+    A back end of "auto" is resolved where each tile is computed.
+    """
 
     net: Network
     backend: str
     dtype: np.dtype
     tangent: bool = False
-    standard_width: int | tuple[int, ...] | None = None  # for the NTK's standard parameterisation
+    standard_width: NominalWidth | None = None  # for the NTK's standard parameterisation
 
-    def block(self, left: Batch, right: Batch, part: int, report: Report | None = None) -> Array:
+    def block(
+        self, left: InputRange, right: InputRange, part: int, report: Report | None = None
+    ) -> Array:
         batches = [left] if left.first == right.first else [left, right]
         return self.between([_numbered(batch) for batch in batches], np, report, progress=False)
 
@@ -39,12 +51,19 @@ class Exact(Covariance):
     ) -> Array:
         """The kernel of one side with itself, or of two, as an array of the module `home`."""
         backend = devices.resolve(self.backend, *(side.x for side in sides))
-        options: dict[str, Any] = {"tangent": self.tangent, "progress": progress}
-        if self.standard_width is not None:
-            options["standard_width"] = self.standard_width
-        return gram.between(self.net, sides, home, backend, self.dtype, report, **options)
+        return gram.between(
+            self.net,
+            sides,
+            home,
+            backend,
+            self.dtype,
+            report,
+            tangent=self.tangent,
+            progress=progress,
+            standard_width=self.standard_width,
+        )
 
-    def diagonal(self, rows: Batch, progress: bool) -> Array:
+    def diagonal(self, rows: InputRange, progress: bool) -> Array:
         backend = devices.resolve(self.backend)
         return gram.diagonal(self.net, _numbered(rows), backend, self.dtype, progress=progress)
 
@@ -52,7 +71,7 @@ class Exact(Covariance):
         one_of("backend", self.backend, devices.BACKENDS)
         return gram.work(self.net, shape)
 
-    def working_bytes(self, rows: Batch) -> int:
+    def working_bytes(self, rows: InputRange) -> int:
         backend = devices.resolve(self.backend)
         return gram.working_bytes(self.net, _numbered(rows), backend, self.dtype, self.tangent)
 
@@ -64,19 +83,35 @@ class Exact(Covariance):
         return settings
 
     def output_pixels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return gram.output_pixels(self.net, shape)
+        recursion = self._recursion()
+        return pixel_shapes(recursion, shape[:-1])[recursion.program.output]
 
     def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:
-        recursion = Recursion(self.net)
-        require_same_pixels(
-            recursion, {each: pixel_shapes(recursion, each[:-1]) for each in shapes}
-        )
+        recursion = self._recursion()
+        pixels = {shape: pixel_shapes(recursion, shape[:-1]) for shape in shapes}
+        require_same_pixels(recursion, pixels)
+        if self.standard_width is not None:  # refuses widths that do not suit the network
+            fan_ins(recursion.program, pixels[shapes[0]], shapes[0][-1], self.standard_width)
 
-    def warn_of_errors(self, sides: list[Batch]) -> None:
+    def _recursion(self) -> Recursion:
+        try:
+            return _latest_recursion(self.net)
+        except InputError as error:  # there is no formula
+            if self.tangent:
+                raise
+            raise InputError(f"{error}. {_RANDOM_NETWORKS}") from None
+
+    def warn_of_errors(self, sides: list[InputRange]) -> None:
         gram.warn_of_errors(self.net, [*map(_numbered, sides)], self.dtype, self.tangent)
 
 
-def _numbered(rows: Batch) -> Inputs:
+@functools.lru_cache(maxsize=1)
+def _latest_recursion(net: Network) -> Recursion:
+    """A list of inputs asks about each of its shapes."""
+    return Recursion(net)
+
+
+def _numbered(rows: InputRange) -> Inputs:
     return Inputs(rows.x, rows.first + np.arange(len(rows.x)))
 
 

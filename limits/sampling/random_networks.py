@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit.kernels.model.inputs import is_ragged, real_type
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.runtime.covariance import Batch, Covariance
+from widelimit.kernels.runtime.covariance import Covariance, InputRange
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, whole_number
@@ -67,6 +67,12 @@ class RandomNetworks(Covariance):
         """The pixel axes that the output keeps, for an input of this shape."""
         return FiniteNetwork(self.net, shape, self.width).output_pixels
 
+    def require_comparable(self, shapes: list[tuple[int, ...]]) -> None:
+        """Refuse inputs of these shapes, unless one set of weights suits them all."""
+        first = FiniteNetwork(self.net, shapes[0], self.width)
+        for shape in shapes[1:]:
+            first.require_same_weights(FiniteNetwork(self.net, shape, self.width))
+
     def work(self, shape: tuple[int, ...]) -> float:
         """The cost of a pair of inputs. A multiply-add in BLAS is far cheaper than a value."""
         network = FiniteNetwork(self.net, shape, self.width)
@@ -77,9 +83,9 @@ class RandomNetworks(Covariance):
         network = FiniteNetwork(self.net, shape, self.width)
         return self.draws * (network.values + network.products / 16)
 
-    def working_bytes(self, batch: Batch) -> int:
+    def working_bytes(self, rows: InputRange) -> int:
         """The host's memory, beside the result, for a block of these inputs against as many."""
-        job = self._drawing(batch)
+        job = self._drawing(rows)
         per_thread = job.bytes_in_a_block() + 16 * job.rows * (job.network.features + job.rows)
         return min(hardware.cores(), job.block_count) * per_thread
 
@@ -88,7 +94,9 @@ class RandomNetworks(Covariance):
         width = np.asarray(self.width, int).tolist()
         return {"kernel": "monte carlo", "width": width, "draws": self.draws, "seed": self.seed}
 
-    def block(self, left: Batch, right: Batch, part: int, report: Report | None = None) -> Array:
+    def block(
+        self, left: InputRange, right: InputRange, part: int, report: Report | None = None
+    ) -> Array:
         """One part of K(left, right), on the host, with shape (rows of left, rows of right)."""
         sides = [left] if left.first == right.first else [left, right]
         jobs = [self._drawing(side) for side in sides]
@@ -111,12 +119,12 @@ class RandomNetworks(Covariance):
                 bar.advance(draws)
         return total / self.draws
 
-    def diagonal(self, batch: Batch, progress: bool) -> Array:
+    def diagonal(self, rows: InputRange, progress: bool) -> Array:
         """The variance of each row."""
-        job = self._drawing(batch)
-        features_of_an_input = job.network.features * job.rows // len(batch.x)
+        job = self._drawing(rows)
+        features_of_an_input = job.network.features * job.rows // len(rows.x)
         step = max(_FEATURES_AT_ONCE // features_of_an_input, 1)
-        pieces = [batch.part(slice(at, at + step)) for at in range(0, len(batch.x), step)]
+        pieces = [rows.part(slice(at, at + step)) for at in range(0, len(rows.x), step)]
 
         def one_block(block: Block) -> Array:
             squares = []
@@ -133,7 +141,7 @@ class RandomNetworks(Covariance):
                 bar.advance(1)
         return total / self.draws + job.network.bias_var
 
-    def _drawing(self, batch: Batch) -> Drawing:
+    def _drawing(self, batch: InputRange) -> Drawing:
         return Drawing(
             self.net,
             batch.x,
@@ -167,7 +175,7 @@ def _in_parallel(
     return hardware.in_parallel(devices.for_other_threads(xp, quietly), blocks, threads)
 
 
-def _features(jobs: list[Drawing], sides: list[Batch], block: Block) -> Iterator[list[Array]]:
+def _features(jobs: list[Drawing], sides: list[InputRange], block: Block) -> Iterator[list[Array]]:
     """For a few networks at a time, each side's (rows, networks x features)."""
     normals = jobs[0].xp.asarray(jobs[0].draw(block))
     features_of_a_draw = sum(job.rows for job in jobs) * jobs[0].network.features

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.runtime.covariance import Batch
+from widelimit.kernels.runtime.covariance import InputRange
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import devices
 
@@ -37,8 +37,8 @@ def test_float32_is_right_near_denormals(cupy, function, case):
 def test_tiles_and_variances_are_right_near_denormals(cupy):
     net, x = SMALL["pooled"]
     covariance, expected = covariance_of(net, "cupy", "float32"), wl.nngp(net, x, backend="numpy")
-    assert_close(covariance.block(Batch(x), Batch(x), 0), expected, 1e-5)
-    assert_close(covariance.diagonal(Batch(x), progress=False), np.diag(expected), 1e-5)
+    assert_close(covariance.block(InputRange(x), InputRange(x), 0), expected, 1e-5)
+    assert_close(covariance.diagonal(InputRange(x), progress=False), np.diag(expected), 1e-5)
 
 
 @pytest.mark.parametrize(("gain", "message"), [(1e-20, "too small"), (1e37, "too large")])

@@ -5,7 +5,7 @@ import pytest
 
 import widelimit as wl
 from widelimit.kernels.model.inputs import as_object_array
-from widelimit.kernels.runtime.covariance import Batch
+from widelimit.kernels.runtime.covariance import InputRange
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.sampling import control_variates, drawing
 from widelimit.limits.sampling.ensemble import Ensemble
@@ -58,13 +58,13 @@ def test_no_two_pixels_of_a_list_share_a_mask():
 def test_blocks_of_random_networks_are_those_of_monte_carlo():
     net = wl.Network(*BODY, wl.Dropout(0.3), wl.KeepPixels(), wl.Dense(bias_var=0.2))
     expected = wl.monte_carlo(net, RAGGED, **KEYS).mean
-    networks, batch = wl.RandomNetworks(net, **KEYS), Batch(as_object_array(RAGGED))
+    networks, batch = wl.RandomNetworks(net, **KEYS), InputRange(as_object_array(RAGGED))
     assert networks.row_counts(batch.x).tolist() == [3, 4, 3, 2]
     assert_close(networks.diagonal(batch, progress=False), np.diag(expected), 1e-14)
     left, right = batch.part(slice(1, 2)), batch.part(slice(2, 4))
     assert_close(networks.block(left, right, 0), expected[3:7, 7:], 1e-14)
     with pytest.raises(wl.InputError, match="masks would not be independent"):
-        networks.block(Batch(RAGGED[1][None]), Batch(RAGGED[3][None], 1), 0)
+        networks.block(InputRange(RAGGED[1][None]), InputRange(RAGGED[3][None], 1), 0)
 
 
 def test_control_variates_keep_the_mean_of_kept_pixels():

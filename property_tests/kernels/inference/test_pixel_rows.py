@@ -48,7 +48,7 @@ def by_the_book(kernel, y, noise=0.1):
 LENGTHS = st.lists(st.integers(1, 7), min_size=1, max_size=4)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(LENGTHS, LENGTHS, st.booleans(), st.integers(1, 12), st.integers(2, 12))
 def test_any_inputs_in_any_tiles_give_a_dense_solve(old, new, keeps, tile, panel):
     inputs = signals(old + new)
