@@ -2,10 +2,12 @@
 
 import ast
 import io
+import json
 import re
 import shlex
 import shutil
 import tokenize
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -113,12 +115,21 @@ def the_module_has_gradients(names):
     assert names["result"].near_from is not None
 
 
+def the_model_files_are_as_described(names):
+    (densenet,) = blocks("models.md", "json")
+    assert wl.Network.from_dict(json.loads(densenet)) == names["densenet"]
+    (unet,) = blocks("models.md", "toml")
+    net = wl.Network.from_dict(tomllib.loads(unet))
+    assert wl.nngp(net, np.ones((2, 4, 4, 1)), backend="numpy").shape == (32, 32)
+
+
 # How many of a page's comments state something, at the least, and what it says in words.
 STATED = {"README.md": 2, "activations.md": 1, "finite-width.md": 2, "inference.md": 3}
 STATED |= {"python.md": 4, "pytorch.md": 1}
 IN_WORDS = {
     "concepts.md": samples_have_the_kernel,
     "inference.md": the_posterior_follows_the_sine,
+    "models.md": the_model_files_are_as_described,
     "pytorch.md": the_module_has_gradients,
 }
 

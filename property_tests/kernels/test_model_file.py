@@ -352,3 +352,37 @@ def test_the_deepest_branches_read_from_toml(tmp_path):
     assert repr(wl.load_model(tmp_path / "m.toml")).count("Sum") == 16
     with pytest.raises(wl.InputError, match=r"nesting .* the limit is 16"):
         wl.Network.from_dict(tomllib.loads(nested_sums(17)))
+
+
+INPUTS = np.array([[1.0, 2.0], [-1.0, 0.5]])
+
+
+@pytest.mark.parametrize(
+    ("layers", "label"),
+    [
+        ([skip(DENSE, RELU), RELU], "layer 3 (relu)"),
+        ([RELU, skip(DENSE, RELU, DENSE), RELU], "layer 4 (relu)"),
+        ([skip(DENSE, RELU), skip(RELU, DENSE)], "layer 3.1 (relu)"),
+        ([join("product", [DENSE], [DENSE]), RELU], "layer 3 (relu)"),
+    ],
+)
+def test_a_limit_with_no_formula_is_valid_and_left_to_monte_carlo(layers, label):
+    net = network(DENSE, *layers, DENSE)
+    with pytest.raises(wl.InputError, match=re.escape(label) + ".*monte_carlo"):
+        wl.nngp(net, INPUTS, backend="numpy")
+    estimate = wl.monte_carlo(net, INPUTS, width=16, draws=4, seed=0)
+    assert (np.diag(estimate.mean) > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("layers", "same"),
+    [
+        ([RELU, RELU], [RELU]),
+        ([skip({"type": "identity"})], [{"type": "scale", "factor": 2}]),
+        ([join("sum", [], [])], [{"type": "scale", "factor": 2}]),
+    ],
+)
+def test_activations_in_a_row_and_correlated_branches_have_a_kernel(layers, same):
+    kernel = wl.nngp(network(DENSE, *layers, DENSE), INPUTS, backend="numpy")
+    expected = wl.nngp(network(DENSE, *same, DENSE), INPUTS, backend="numpy")
+    np.testing.assert_allclose(kernel, expected, rtol=1e-9)
