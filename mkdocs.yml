@@ -33,9 +33,6 @@ nav:
 exclude_docs: |
   /site/*
   !/site/style.css
-not_in_nav: |
-  /*
-  !/docs/
 
 validation:
   omitted_files: warn

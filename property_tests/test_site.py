@@ -37,6 +37,7 @@ def misdescribed(width: int) -> None:
     """
 '''
 BROKEN_LINKS = "\n[a](absent.md) [b](models.md#absent) [c](../kernels/absent.py)\n"
+FAULTS = ["absent.md", "#absent", "absent.py", "'breadth'", "unlisted"]
 
 
 def append(path, text):
@@ -55,7 +56,7 @@ def build(tmp_path_factory):
             shutil.copytree(source, copy / source.name, symlinks=True, ignore=ignore)
     append(copy / "kernels/model/layers/normalisation.py", NEW_LAYER + WRONG_ARGUMENT)
     append(copy / "docs/concepts.md", BROKEN_LINKS)
-    (copy / "docs/unlisted.md").write_text("# A page that the navigation lacks")
+    (copy / "docs/unlisted.md").write_text("# Not in the navigation\n\n| A |\n| - |\n| `a\\|b` |")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict"]
     return copy / "site", subprocess.run(command, cwd=copy, capture_output=True, text=True)
 
@@ -91,7 +92,7 @@ def test_a_new_layer_appears_with_its_formula_as_text(build):
     assert "check_fits" not in entries(site)["widelimit.Novel"]  # nor any of the package's methods
 
 
-@pytest.mark.parametrize("fault", ["absent.md", "#absent", "absent.py", "'breadth'", "unlisted"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_the_build(build, fault):
     _, process = build
     assert process.returncode != 0
@@ -108,3 +109,8 @@ def test_the_pages_load_and_link_to_files_of_the_site(build):
             is_outside_link = tag == "a" and address.startswith("https://")
             if not is_outside_link and "absent" not in address:
                 assert (page.parent / address).is_file(), (page.name, address)
+
+
+def test_a_bar_in_a_table_is_shown_without_its_escape(build):
+    site, _ = build
+    assert "<td><code>a|b</code></td>" in (site / "docs/unlisted.html").read_text("utf-8")

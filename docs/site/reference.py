@@ -21,7 +21,9 @@ TOPICS = {
     "widelimit.verify": "Checks and data",
     "widelimit.kernels.support": "Errors and warnings",
 }
+
 _LAYER = "widelimit.kernels.model.layers.declaration.Layer"
+_COVARIANCE = "widelimit.kernels.runtime.covariance.Covariance"
 
 # Python-Markdown's names for the markup within a line, but for `code`.
 _MARKUP = (
@@ -95,15 +97,15 @@ def _imported(package: griffe.Module) -> Iterator[griffe.Alias]:
 
 def _place(name: griffe.Alias) -> tuple[bool, bool, str]:
     """Functions come first, then classes, and layers last."""
-    return _is_layer(name), name.is_class, name.name
+    return _extends(name, _LAYER), name.is_class, name.name
 
 
-def _is_layer(name: griffe.Alias) -> bool:
-    return name.is_class and any(base.path == _LAYER for base in name.mro())
+def _extends(name: griffe.Alias, base: str) -> bool:
+    return name.is_class and any(ancestor.path == base for ancestor in name.mro())
 
 
 def _entry(name: griffe.Alias) -> str:
-    if _is_layer(name):  # its methods serve the package, and not its users
+    if _extends(name, _LAYER) or _extends(name, _COVARIANCE):  # its methods serve the package
         return f"::: {name.path}\n    options: {{members: false, inherited_members: false}}"
     if any(parameter.name.startswith("_") for parameter in name.parameters):  # users never make it
         return f"::: {name.path}\n    options: {{merge_init_into_class: false}}"

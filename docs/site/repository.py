@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files
+from mkdocs.structure.files import File, Files, InclusionLevel
+from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[2]
 
 _LINK = re.compile(r"\]\(([\w./-]+)[#)]")
+_CODE = re.compile(r"`[^`\n]+`")
 _SERVED_AS_THEY_ARE = {".css", ".ipynb", ".md", ".npy", ".png", ".svg"}
 
 
@@ -42,12 +44,20 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     return files
 
 
+def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    """GitHub needs a bar in a table's `code` to be escaped, and MkDocs would show the escape."""
+    if isinstance(page.file, Listing):
+        return markdown
+    return _CODE.sub(lambda code: code[0].replace(r"\|", "|"), markdown)
+
+
 def _file(path: str, config: MkDocsConfig) -> File:
     source = ROOT / path
     if source.suffix in _SERVED_AS_THEY_ARE:
         return File(path, str(ROOT), config.site_dir, use_directory_urls=False)
 
     listing = Listing(path, None, config.site_dir, False, dest_uri=f"{path}.html")
+    listing.inclusion = InclusionLevel.NOT_IN_NAV
     if source.is_dir():
         names = sorted(child.name for child in source.glob("[!._]*"))
         body = "\n".join(f"- [`{name}`]({source.name}/{name})" for name in names)
