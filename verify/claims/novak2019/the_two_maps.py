@@ -40,7 +40,7 @@ def _rule_keeps_psd() -> Findings:
     a = sp.symbols(f"a:{_PIXELS}")
     shares = sp.symbols(f"v:{_FILTER}", nonnegative=True)
     rule = rules.CONV.subs(rules.filter_size, _FILTER).doit()
-    rule = rule.xreplace({rules.filter_var[b]: share for b, share in enumerate(shares)})
+    rule = rule.xreplace({rules.coefficients[b]: share for b, share in enumerate(shares)})
 
     def form(direction: int, size: sp.Expr = sp.S.One) -> sp.Expr:
         def entry(p: int, q: int) -> sp.Expr:
