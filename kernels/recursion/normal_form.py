@@ -71,7 +71,10 @@ class NormalForm:
         self._cut = 0  # the origins whose channels some join has split between blocks
 
         rewritten: dict[Value, Value] = {}
+        self._in_rows: set[Value] = set()  # their pixels are rows of the kernel, each on its own
         for value in program.values:
+            if isinstance(value, Rows) or not self._in_rows.isdisjoint(value.sources):
+                self._in_rows.add(value)
             self._note_layout(value)
             rewritten[value] = self._rewritten(value, [rewritten[s] for s in value.sources])
         self.output = rewritten[program.output]
@@ -129,7 +132,8 @@ class NormalForm:
         if cause := self.laws[source].not_centred:
             reason = f"needs units of mean 0, but it follows {cause}"
             raise no_formula(value.label, reason, cause.advice)
-        return self._once(Rescaled(value.label, (source,), source, value.over_pixels))
+        over_pixels = value.over_pixels and value not in self._in_rows
+        return self._once(Rescaled(value.label, (source,), source, over_pixels))
 
     def _lifted(self, value: Value) -> Value:
         """An equal value that is `Blocks` or `Flattened`. The linear steps after those move in."""

@@ -64,7 +64,8 @@ def _unit_numbers(y: Array, numbers: int | Array) -> Array:
 @meaning(nn.LayerNorm)
 def layer_norm(layer: nn.LayerNorm, place: Place) -> tuple[Step, Shape]:
     """z -> (z - mean z) / sd z, over the channels or the pixels too. What is blank stays blank."""
-    axes = (2, 3) if layer.over == "all" else 3
+    over_pixels = layer.over == "all" and not place.shape.kept
+    axes = (2, 3) if over_pixels else 3
 
     def step(y: Array, _: RunState) -> Array:
         centred = y - y.mean(axis=axes, keepdims=True)

@@ -115,8 +115,7 @@ def test_every_back_end_draws_the_same_branching_networks(backend):
     assert wl.sample(net, RAGGED, backend=backend, dtype="float32", **KEYS).dtype == np.float32
 
 
-def test_a_layer_norm_over_all_sees_the_pixels_that_are_kept():
-    x, layers = normal(2, 3, 2), (wl.LayerNorm("all"), wl.KeepPixels())
-    before, after = wl.Network(wl.Dense(), *layers), wl.Network(wl.Dense(), *layers[::-1])
-    assert_close(wl.sample(after, x, **KEYS), wl.sample(before, x, **KEYS), 1e-14)
-    assert_close(wl.nngp(after, x, backend="numpy"), wl.nngp(before, x, backend="numpy"), 1e-14)
+def test_a_layer_norm_after_keep_pixels_acts_on_each_pixel():
+    net, x = wl.Network(wl.Dense(), wl.KeepPixels(), wl.LayerNorm("all")), normal(2, 3, 2)
+    assert_close(np.diag(wl.monte_carlo(net, x, **KEYS).mean), np.ones(6), 1e-14)
+    assert_close(np.diag(wl.nngp(net, x, backend="numpy")), np.ones(6), 1e-14)

@@ -139,7 +139,7 @@ class KeepPixels(Readout):
     """K stays whole: the kernel has a row for each pixel of each input, in C order.
 
     With P pixels at this layer, the kernel of N1 and N2 inputs has shape (N1 P, N2 P). The layers
-    after it act on each pixel, but a layer norm over "all" still takes its statistics from all P.
+    after it act on each pixel.
     """
 
     trials = Trials(pixels_are_rows=True)
