@@ -63,7 +63,9 @@ class Repeat(Container):
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1}
-    trials = Trials({"times": Among((1, 2), tried=2), "layers": OneBranch(repeated_by="times")})
+    trials = Trials(
+        {"times": Among((1, 2), tried=2), "layers": OneBranch(repeated_by="times")}, exhaustive=True
+    )
 
     times: int
     layers: tuple[Layer, ...]
@@ -110,7 +112,9 @@ class Residual(Container):
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1, "shortcut": 1}
-    trials = Trials({"layers": OneBranch(), "shortcut": OneBranch()}, follows="wide")
+    trials = Trials(
+        {"layers": OneBranch(), "shortcut": OneBranch()}, follows="wide", exhaustive=True
+    )
 
     layers: tuple[Layer, ...]
     shortcut: tuple[Layer, ...] = ()

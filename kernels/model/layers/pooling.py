@@ -97,7 +97,7 @@ class AvgPool(Pool):
             padding counts, as zeros.
     """
 
-    trials = Pool.trials.with_keys(normalize_edges=Switch(True))
+    trials = replace(Pool.trials, exhaustive=True).with_keys(normalize_edges=Switch(True))
 
     normalize_edges: bool = field(default=False, kw_only=True, metadata=OMITTED_AT_DEFAULT)
 

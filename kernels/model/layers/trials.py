@@ -114,6 +114,8 @@ class Trials:
         couples_channels: Whether a unit depends on the other channels of its own layer. That
             biases even a network of one hidden layer, by O(1 / width).
         pixels_are_rows: Whether the kernel has a row for each pixel after it.
+        exhaustive: Whether even the quick suite tries each of its cases on every number of pixel
+            axes and with every readout. Otherwise it takes those in turn.
         largest_of: For a layer with no formula, which takes the largest value in each window: the
             type that averages over the same windows.
     """
@@ -124,6 +126,7 @@ class Trials:
     polynomial: bool = True
     couples_channels: bool = False
     pixels_are_rows: bool = False
+    exhaustive: bool = False
     largest_of: str | None = None
 
     @property

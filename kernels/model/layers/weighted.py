@@ -42,7 +42,8 @@ class WithWeights(Layer):
             "weight_var": Between(0.5, 2.5, tried=1.7),
             "bias_var": Among((0, 0.01, 0.5), tried=0.3),
             "trainable": Switch(False),
-        }
+        },
+        exhaustive=True,
     )
 
     weight_var: float = 1.0
@@ -227,6 +228,8 @@ class ConvTranspose(Filtered):
     padding give n s pixels, and "valid" gives n s + max(filter - s, 0), as in JAX. The weights'
     variance is divided by the filter's whole size, though some positions meet only those zeros.
     """
+
+    trials = replace(Filtered.trials, exhaustive=False)
 
     def check_fits(self, label: str, pixels: tuple[int, ...]) -> None:
         count = math.prod(pixels) * math.prod(self.strides)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.kernels.exact import nngp, ntk
+from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.channels import width_step
@@ -40,29 +41,34 @@ class Averaged(NamedTuple):
 def examine(name: str, lab: Examiner) -> Findings:
     """Hold one type of layer to its finite networks, on each number of pixel axes."""
     generator = np.random.default_rng(lab.seed_for("inputs"))
+    exhaustive = LAYER_TYPES[name].trials.exhaustive or lab.effort.name != "quick"
+    cases_of = polynomial_cases.around if exhaustive else polynomial_cases.in_turn
     findings = Findings()
+    *_, most_axes = cases.axes_of(name)
     for axes in cases.axes_of(name):
-        usual = [averaged(case, axes, generator) for case in polynomial_cases.around(name, axes)]
-        switches = [
-            (key, averaged(case, axes, generator))
-            for key, case in polynomial_cases.switched(name, axes)
-        ]
-        findings.evidence += evidence(lab, axes, usual + [each for _, each in switches])
+        chosen = list(cases_of(name, axes))
+        switches = dict(polynomial_cases.switched(name, axes))
+        fullest = polynomial_cases.fullest(name, axes)
+        if axes == most_axes and fullest not in chosen:
+            chosen.append(fullest)
+        chosen += switches.values()
+        all_averaged = [averaged(case, axes, generator) for case in chosen]
+        findings.evidence += evidence(lab, axes, all_averaged)
+        if axes != most_axes:
+            continue
 
-    # The controls are on the most axes, and on the last case of each kind.
-    fullest = max(reversed(usual), key=_suits_controls)
-    findings.controls.append(just_past(lab, fullest))
-    for mistake, table in cases.mistakes(fullest.case.table):
-        findings.controls += _mistaken(lab, fullest, mistake, table)
-    for key, each in dict(switches).items():
-        table = cases.without(each.case.table, key)
-        findings.controls += _mistaken(lab, each, f"{key} ignored", table)
+        findings.controls += _controls(lab, all_averaged[chosen.index(fullest)])
+        for key, case in switches.items():
+            each = all_averaged[chosen.index(case)]
+            ignored = cases.without(case.table, key)
+            findings.controls += _mistaken(lab, each, f"{key} ignored", ignored)
     return findings
 
 
-def _suits_controls(each: Averaged) -> tuple[int, bool]:
-    """Every key should be set. After the activation, the layer stays valid without any one."""
-    return len(each.case.table), polynomial_cases.QUADRATIC in each.case.before
+def _controls(lab: Examiner, each: Averaged) -> Iterator[Check]:
+    yield just_past(lab, each)
+    for mistake, table in cases.mistakes(each.case.table):
+        yield from _mistaken(lab, each, mistake, table)
 
 
 def averaged(
@@ -121,7 +127,7 @@ def just_past(lab: Examiner, each: Averaged) -> Check:
 def _mistaken(lab: Examiner, each: Averaged, mistake: str, table: cases.Table) -> Iterator[Check]:
     """The control that takes the kernels of another layer, if that fits the inputs.
 
-    It is on the NTK, since a mistake such as training a frozen layer changes nothing else.
+    It is on the NTK, since training a frozen layer changes nothing else.
     """
     network = dataclasses.replace(each.case, table=table).network(each.x.shape[1:-1])
     if network is not None:

@@ -62,7 +62,7 @@ def _cases(name: str, axes: int) -> Iterator[Case]:
         before.append(_ERF)
 
     readouts = cases.readouts_after(name, axes)
-    one_readout = readouts[axes % len(readouts)]
+    one_readout = cases.one_readout(name, axes)
     if kind.is_activation:  # it knows nothing of pixels
         readouts = [one_readout]
     for table in cases.tables(name, axes):

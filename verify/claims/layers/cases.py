@@ -89,6 +89,12 @@ def readouts_after(name: str, axes: int) -> Sequence[str | None]:
     return [None]
 
 
+def one_readout(name: str, axes: int) -> str | None:
+    """For a case that needs only one. Each serves on some number of pixel axes."""
+    readouts = readouts_after(name, axes)
+    return readouts[axes % len(readouts)]
+
+
 def tables(name: str, axes: int, branches: Branches = ()) -> Iterator[Table]:
     """For each padding or other choice: the layer with its required keys alone, and with all.
 

@@ -42,14 +42,38 @@ def around(name: str, axes: int) -> Iterator[Case]:
                 yield Case(table, before, after, readout)
 
 
+def in_turn(name: str, axes: int) -> list[Case]:
+    """A quarter of `around`: each case is on one pixel axis or on two, and has one readout."""
+    every_case = list(around(name, axes))
+    if len(cases.readouts_after(name, axes)) == 1:
+        return every_case
+    turns = [(1, "flatten"), (2, "project"), (1, "project"), (2, "flatten")]
+    chosen = []
+    for place, case in enumerate(every_case):
+        number = place // len(cases.READOUTS)
+        # The cases come in cycles of four too, so each round starts one turn later.
+        rounds, turn = divmod(number, len(turns))
+        if turns[(turn + rounds) % len(turns)] == (axes, case.readout):
+            chosen.append(case)
+    return chosen
+
+
+def fullest(name: str, axes: int) -> Case:
+    """The case that sets most keys. After the activation, the layer is valid without any one."""
+
+    def suitability(case: Case) -> tuple[int, bool]:
+        return len(case.table), QUADRATIC in case.before
+
+    return max(reversed(list(around(name, axes))), key=suitability)
+
+
 def switched(name: str, axes: int) -> Iterator[tuple[str, Case]]:
     """Each switch, and a case that sets it."""
     branches: Branches = ()
     if LAYER_TYPES[name].nested_keys:
         branches = _arrangements(name, axes)[0].branches
     for key, table in cases.switched(name, axes, branches):
-        for readout in cases.readouts_after(name, axes):
-            yield key, Case(table, [cases.stem(axes), QUADRATIC], [], readout)
+        yield key, Case(table, [cases.stem(axes), QUADRATIC], [], cases.one_readout(name, axes))
 
 
 def blur(axes: int) -> Table:

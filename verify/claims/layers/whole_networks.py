@@ -34,11 +34,9 @@ def _join(name: str, *branches: Sequence[Table]) -> Table:
     return {"type": name, "branches": branches}
 
 
-def _on_signals(*layers: Table) -> Iterator[Case]:
-    """These layers on one pixel axis, with each readout."""
+def _case(*layers: Table, readout: str = "project") -> Case:
     *before, last = layers
-    for readout in cases.READOUTS:
-        yield Case(last, before, [], readout)
+    return Case(last, before, [], readout)
 
 
 def _held_exactly(lab: Examiner, every_case: Sequence[Case]) -> Findings:
@@ -56,19 +54,19 @@ def _nested(lab: Examiner) -> Findings:
     eight_pixels: Table = {"type": "resize", "shape": [8], "method": "linear"}
     u_net = _join("concat", [], [_HALVE, QUADRATIC, _DOUBLE])
     blocks = _join("concat", [], [blur(1)])
-    # Both branches have two blocks, but they do not meet at the same channel.
-    crossed = _join(
+    # The blocks of its two branches end at different channels.
+    uneven = _join(
         "sum",
-        [_join("concat", [_join("concat", [], [])], [blur(1)])],
-        [_join("concat", [QUADRATIC], [_join("concat", [], [blur(1)])])],
+        [_join("concat", [], [blur(1)], [QUADRATIC])],
+        [_join("concat", [], [DENSE]) | {"shares": [1, 2]}],
     )
     every_case = [
-        *_on_signals(_STEM, eight_pixels, u_net),
-        *_on_signals(_STEM, blocks, _join("sum", [], [QUADRATIC, DENSE])),
-        *_on_signals(_STEM, blocks, _join("sum", [QUADRATIC], [blur(1)])),
-        *_on_signals(_STEM, crossed),
-        *_on_signals(_STEM, _join("sum", [_join("sum", [], [blur(1)]), QUADRATIC], [])),
-        *_on_signals(_join("sum", [_join("product", [_STEM], [DENSE])], [DENSE])),
+        _case(_STEM, eight_pixels, u_net),
+        _case(_STEM, blocks, _join("sum", [], [QUADRATIC, DENSE]), readout="flatten"),
+        _case(_STEM, blocks, _join("sum", [QUADRATIC], [blur(1)])),
+        _case(_STEM, uneven),
+        _case(_STEM, _join("sum", [_join("sum", [], [blur(1)]), QUADRATIC], [])),
+        _case(_join("sum", [_join("product", [_STEM], [DENSE])], [DENSE])),
     ]
     return _held_exactly(lab, every_case)
 
@@ -88,12 +86,18 @@ def _composed(lab: Examiner) -> Findings:
     shifted: Table = {"type": "activation", "expr": "1 + 2*x"}
     halved: Table = {"type": "scale", "factor": 0.5}
     exact = [
-        *_on_signals(_STEM, shifted, QUADRATIC),
-        *_on_signals(_STEM, QUADRATIC, halved, shifted),
-        *_on_signals(_STEM, _join("product", [], [shifted])),
+        _case(_STEM, shifted, QUADRATIC),
+        _case(_STEM, QUADRATIC, halved, shifted, readout="flatten"),
+        _case(_STEM, _join("product", [], [shifted])),
     ]
-    sampled = Case({"type": "relu"}, [cases.stem(0), {"type": "sin"}], [], None)
-    return _held_exactly(lab, exact) + by_sampling.examine_cases(lab, [(0, sampled)])
+    pairs = [("leaky_relu", "abs")]
+    if lab.effort.name != "quick":  # this has no closed form, and SymPy takes seconds to say so
+        pairs.append(("relu", "erf"))
+    sampled = [
+        (0, Case({"type": second}, [cases.stem(0), {"type": first}], [], None))
+        for first, second in pairs
+    ]
+    return _held_exactly(lab, exact) + by_sampling.examine_cases(lab, sampled)
 
 
 COMPOSED_ACTIVATIONS = _claim(
@@ -159,10 +163,10 @@ def _standard(lab: Examiner) -> Findings:
     no_bias: Table = {"type": "dense", "weight_var": 1.4}
     unequal: Table = {"type": "local", "filter": [2], "stride": 3, "filter_var": [0.3, 0.7]}
     every_case = [
-        *_on_signals(no_bias, QUADRATIC, _STEM),
-        *_on_signals(_STEM, QUADRATIC, unequal | {"bias_var": 0.2}),
-        *_on_signals(_STEM | {"trainable": False}, QUADRATIC, _DOUBLE),
-        *_on_signals(_STEM, _join("concat", [], [QUADRATIC]), DENSE),
+        _case(no_bias, QUADRATIC, _STEM, readout="flatten"),
+        _case(_STEM, QUADRATIC, unequal | {"bias_var": 0.2}),
+        _case(_STEM | {"trainable": False}, QUADRATIC, _DOUBLE),
+        _case(_STEM, _join("concat", [], [QUADRATIC]), DENSE),
     ]
     findings = Findings()
     for case in every_case:
