@@ -151,9 +151,25 @@ class Drawer:
         """The pixels that the chain's next layer must give, if it has no choice."""
         return chain.place.pixels if chain.keeps_pixels else None
 
-    def _branch(self, place: _Place, *, weights_first: bool = False) -> list[Layer]:
+    def _branches_from(self, place: _Place) -> Callable[..., list[Layer]]:
+        """Draws the branches of one layer, of which one at most holds further branches.
+
+        Two concats could bring different channels of one layer together, which has no formula.
+        """
+        inside = place._replace(depth=place.depth + 1)
+
+        def branch(*, weights_first: bool) -> list[Layer]:
+            nonlocal inside
+            layers = self._branch(inside, weights_first=weights_first)
+            if any(layer.inner for layer in layers):
+                inside = inside._replace(depth=_DEEPEST)
+            return layers
+
+        return branch
+
+    def _branch(self, place: _Place, *, weights_first: bool) -> list[Layer]:
         """Layers that give the pixels that they take. Without weights they leave it correlated."""
-        chain = _Chain(place._replace(depth=place.depth + 1), keeps_pixels=True)
+        chain = _Chain(place, keeps_pixels=True)
         weights, activation, another = self._weights, self._activation, self._another
         outlines: list[list[Callable[[_Chain], None]]] = [
             [],
@@ -195,6 +211,7 @@ class Drawer:
         declared = {key: narrowed.get(key, own) for key, own in kind.trials_of(name).items()}
         values: dict[str, Any] = {}
         ranges = []
+        branch = self._branches_from(place)
         for key, trial in declared.items():
             match trial:
                 case trials.Between(low, high):
@@ -208,13 +225,12 @@ class Drawer:
                 case trials.PerPixel():
                     values[key] = self._draw(generators).uniform(-0.3, 1, place.pixels)
                 case trials.OneBranch(repeated_by):
-                    values[key] = self._branch(place, weights_first=repeated_by is not None)
+                    values[key] = branch(weights_first=repeated_by is not None)
                     if kind.keys(name)[key] and not values[key]:
-                        values[key] = self._branch(place, weights_first=True)
+                        values[key] = branch(weights_first=True)
                 case trials.ManyBranches(independent):
                     count = 3 if self._chance(1, 4) else 2
-                    branch = functools.partial(self._branch, place, weights_first=independent)
-                    values[key] = [branch() for _ in range(count)]
+                    values[key] = [branch(weights_first=independent) for _ in range(count)]
 
         if ranges:
             sizes = self._sizes(name, values, tuple(ranges), place.pixels, sides)
