@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import distributed
+import numpy as np
 import pytest
 
 import widelimit as wl
@@ -73,6 +74,13 @@ def test_a_posterior_by_address(running, net):
         for address in (None, running[0].scheduler.address)
     )
     assert_close(there.mean, here.mean, 1e-12)
+
+
+def test_kept_pixels_of_inputs_of_different_sizes(running):
+    net = wl.Network(wl.Conv([3]), wl.Activation("relu"), wl.KeepPixels())
+    x = np.split(X[:16], [3, 8, 12])
+    there = wl.nngp(net, x, backend="numpy", scheduler=running[0])
+    assert_close(there, wl.nngp(net, x, backend="numpy"), 1e-12)
 
 
 def test_bad_input_comes_back_as_it_is(running):
