@@ -100,10 +100,11 @@ def read(module: Any, pixels: Pixels, channels: int) -> tuple[list[nn.Layer], Pi
     if kind in _AXES and _AXES[kind] != len(pixels):
         raise InputError(f"it needs {_AXES[kind]} pixel axes, and {len(pixels)} reach it")
     channels_after = _channels_after(module, pixels, channels)
-    layers: list[Any]
     layers, pixels_after = READERS[kind](module, pixels)
     if kind in WEIGHTED:
-        layers = [replace(layer, trainable=module.weight.requires_grad) for layer in layers]
+        (weighted,) = layers
+        assert isinstance(weighted, nn.WithWeights)
+        layers = [replace(weighted, trainable=module.weight.requires_grad)]
     return layers, pixels_after, channels_after
 
 
