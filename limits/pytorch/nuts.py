@@ -79,8 +79,7 @@ class Chains:
             for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
         hidden = torch.func.functional_call(self._hidden, named, x, tie_weights=False)
-        rows = hidden.flatten(0, -2)  # after keep_pixels, one for each pixel of each input
-        return torch.cat([rows * self._readout.weight, self._readout.bias.expand(len(rows), 1)], 1)
+        return torch.cat([hidden * self._readout.weight, self._readout.bias.expand(len(x), 1)], 1)
 
     def _misfit(self, features: Any) -> Any:
         """-log N(y; 0, features features^T + noise), up to a constant, by the smaller matrix."""
@@ -123,7 +122,7 @@ class Chains:
         Units can swap places, so weights say nothing. These are of the likelihood, and of the
         entries of K_n between some training inputs and their neighbours in the list.
         """
-        rows = np.unique(np.linspace(0, len(self._y) - 1, _WATCHED // 2).astype(int))
+        rows = np.unique(np.linspace(0, len(self._x) - 1, _WATCHED // 2).astype(int))
 
         def watched(normals: Any) -> Any:
             features = self._features(normals, self._x)

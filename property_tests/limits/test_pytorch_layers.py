@@ -179,13 +179,14 @@ def empirical_ntk(module, x):
 # empirical NTK is the limit itself, and sampling error is all that parts them.
 UNBIASED = {
     "dense": ([wl.Dense(weight_var=2), RELU, FROZEN, wl.Scale(0.5), DENSE], ()),
-    "gate": ([wl.Product([FROZEN], [DENSE, wl.Activation("erf")]), wl.Dense(weight_var=3)], ()),
+    "gate": ([wl.Product([FROZEN], [DENSE, wl.Activation("erf")]), FROZEN, wl.Dense()], ()),
     "shares": ([wl.Concat([DENSE, RELU], [FROZEN], shares=[3, 1]), DENSE, FROZEN], ()),
     "transpose": (
         [
             wl.Conv([2], filter_var=[0.8, 0.2], weight_var=3),
             RELU,
             wl.Sum([wl.Resize([4], "linear"), FROZEN], [transposed([3], stride=2)]),
+            FROZEN,
             wl.Flatten(),
             DENSE,
         ],
@@ -214,9 +215,7 @@ def test_the_gradients_give_the_ntk(case, parameterization):
         return DENSE if layer == FROZEN else layer
 
     assert agrees(net)
-    if (case, parameterization) not in {("gate", "standard"), ("shares", "standard")}:
-        # There a first layer, of a few inputs, has too small a share for the draws to show it.
-        assert not agrees(with_layers_changed(net, thawed))
+    assert not agrees(with_layers_changed(net, thawed))
 
 
 RECIPE = training.Recipe(rate=0.1, weight_decay=0.1, batch=4, steps=3, slow_after=9, stop_after=9)
