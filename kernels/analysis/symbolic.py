@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import sympy as sp
 
 from widelimit.kernels.analysis import symbolic_entries as entries
-from widelimit.kernels.analysis.symbolic_entries import Entry, InputPixel, Place, Quantity, Recipe
+from widelimit.kernels.analysis.symbolic_entries import (
+    Entry,
+    EntryRecipe,
+    InputPixel,
+    Place,
+    Quantity,
+)
 from widelimit.kernels.analysis.symbolic_quantities import (
     KERNEL,
     SLOPE,
@@ -117,7 +123,7 @@ class NamedSteps:
         result = for_tangent[recursion.result][-1] if tangent else recursion.result
         return quantities.in_order, quantities[result]
 
-    def _applied(self, recipe: Recipe, read: Sequence[sp.Expr]) -> sp.Expr:
+    def _applied(self, recipe: EntryRecipe, read: Sequence[sp.Expr]) -> sp.Expr:
         expr = recipe.formula(read)
         if recipe.divides_by_variances and expr == 1:
             if self._blanks:
@@ -169,13 +175,13 @@ def evaluate(
 
 def _recipes_for(
     goals: Sequence[Entry], quantities: Sequence[Quantity]
-) -> dict[Quantity, dict[Place, Recipe]]:
+) -> dict[Quantity, dict[Place, EntryRecipe]]:
     """Of the entries that the goals depend on, and of no others."""
     wanted: dict[Quantity, dict[Place, None]] = {quantity: {} for quantity in quantities}
     for quantity, place in goals:
         wanted[quantity][place] = None
 
-    recipes: dict[Quantity, dict[Place, Recipe]] = {quantity: {} for quantity in quantities}
+    recipes: dict[Quantity, dict[Place, EntryRecipe]] = {quantity: {} for quantity in quantities}
     count = len(goals) - 1  # a kernel's result is not one of its steps
     for quantity in reversed(quantities):
         for place in wanted[quantity]:
@@ -188,15 +194,15 @@ def _recipes_for(
     return recipes
 
 
-def _by_norms(channels: int, place: Place) -> Recipe:
+def _by_norms(channels: int, place: Place) -> EntryRecipe:
     left, right = place
     product = inner
     if left.which == right.which:
         product = (norm1, norm2)[left.which] ** 2
-    return Recipe([], lambda _: product / channels)
+    return EntryRecipe([], lambda _: product / channels)
 
 
-def _by_channels(rule: sp.Expr, place: Place) -> Recipe:
+def _by_channels(rule: sp.Expr, place: Place) -> EntryRecipe:
     sides = dict(zip((rules.x1, rules.x2), place, strict=True))
 
     def formula(_: object) -> sp.Expr:
@@ -206,7 +212,7 @@ def _by_channels(rule: sp.Expr, place: Place) -> Recipe:
             symbols[element] = input_symbol(which, (*pixel, *element.indices))
         return rule.xreplace(symbols)
 
-    return Recipe([], formula)
+    return EntryRecipe([], formula)
 
 
 def _variance_symbols(program: Program) -> dict[object, tuple[sp.Symbol, sp.Symbol]]:

@@ -41,7 +41,7 @@ class Quantity:
 
     letter: str
     number: int
-    recipe: "Callable[[Place], Recipe]"
+    recipe: "Callable[[Place], EntryRecipe]"
 
 
 class Entry(NamedTuple):
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     place: Place
 
 
-class Recipe(NamedTuple):
+class EntryRecipe(NamedTuple):
     """The entries that one entry `reads`, and its `formula` given theirs."""
 
     reads: Sequence[Entry]
@@ -77,7 +77,7 @@ def substituted(expr: sp.Expr, values: Mapping[sp.Expr, sp.Expr]) -> sp.Expr:
 
 def by_rule(
     rule: sp.Expr, reads: Mapping[sp.Expr, Entry], fixed: Mapping[sp.Expr, sp.Expr] | None = None
-) -> Recipe:
+) -> EntryRecipe:
     """The rule, where each symbol is an entry that it `reads`, or is `fixed`."""
     if fixed:
         rule = rule.xreplace(fixed)
@@ -86,17 +86,17 @@ def by_rule(
     def formula(values: Sequence[sp.Expr]) -> sp.Expr:
         return substituted(rule, dict(zip(symbols, values, strict=True)))
 
-    return Recipe(list(reads.values()), formula)
+    return EntryRecipe(list(reads.values()), formula)
 
 
-def weighted_sum(terms: Iterable[tuple[sp.Expr, Entry]]) -> Recipe:
+def weighted_sum(terms: Iterable[tuple[sp.Expr, Entry]]) -> EntryRecipe:
     """The sum of entries, each times its weight."""
     terms = list(terms)
 
     def formula(values: Sequence[sp.Expr]) -> sp.Expr:
         return sp.Add(*(weight * value for (weight, _), value in zip(terms, values, strict=True)))
 
-    return Recipe([entry for _, entry in terms], formula)
+    return EntryRecipe([entry for _, entry in terms], formula)
 
 
 def under_filter(filter: Filter, shape: Sizes, place: Place) -> list[Place | None]:
@@ -121,7 +121,7 @@ def every_pixel(shape: Sizes) -> list[Sizes]:
     return list(np.ndindex(shape))
 
 
-def mixed(rule: sp.Expr, source: Quantity, rows: Sequence[Row], place: Place) -> Recipe:
+def mixed(rule: sp.Expr, source: Quantity, rows: Sequence[Row], place: Place) -> EntryRecipe:
     """The sum of a rule in h1, h2 and k12 over the source's entries, with a map for each side."""
     sides = [row(side.pixel).items() for row, side in zip(rows, place, strict=True)]
     require_room(math.prod(map(len, sides)))
@@ -165,7 +165,7 @@ def pixels_after(pixel_map: PixelMap, shape: Sizes) -> Sizes:
 def _projection(pixel_map: Projection, shape: Sizes) -> dict[Sizes, sp.Expr]:
     """The readout's weights that are not 0."""
     h = geometry.projection(pixel_map, shape)
-    require_room(np.count_nonzero(h))
+    require_room(int(np.count_nonzero(h)))
     pixels = [tuple(pixel) for pixel in np.argwhere(h).tolist()]
     if pixel_map.mean:
         return dict.fromkeys(pixels, sp.Rational(1, h.size))

@@ -8,7 +8,13 @@ import sympy as sp
 
 from widelimit.kernels.analysis import symbolic_entries as entries
 from widelimit.kernels.analysis import symbolic_expectations as expectations
-from widelimit.kernels.analysis.symbolic_entries import Entry, InputPixel, Place, Quantity, Recipe
+from widelimit.kernels.analysis.symbolic_entries import (
+    Entry,
+    EntryRecipe,
+    InputPixel,
+    Place,
+    Quantity,
+)
 from widelimit.kernels.model.primitives import Filter, Sizes, Value
 from widelimit.kernels.recursion import equations
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing, Moment
@@ -31,7 +37,7 @@ class Quantities:
     def __init__(
         self,
         shapes: Mapping[Value, Sizes],
-        of_inputs: Callable[[Place], Recipe],
+        of_inputs: Callable[[Place], EntryRecipe],
         variances: Mapping[object, tuple[sp.Expr, sp.Expr]],
     ) -> None:
         self._shapes = shapes
@@ -64,7 +70,7 @@ class Quantities:
         self._of[equation] = self._new(letter, number, recipe)
         return 1
 
-    def _new(self, letter: str, number: int, recipe: Callable[[Place], Recipe]) -> Quantity:
+    def _new(self, letter: str, number: int, recipe: Callable[[Place], EntryRecipe]) -> Quantity:
         self.in_order.append(Quantity(letter, number, recipe))
         return self.in_order[-1]
 
@@ -91,7 +97,7 @@ class Quantities:
         shares = equation.reads.variances or [sp.Rational(1, size)] * size
         return rule.xreplace({rules.coefficients[n]: exactly(v) for n, v in enumerate(shares)})
 
-    def _by_rule(self, equation: Equation, rule: sp.Expr, place: Place) -> Recipe:
+    def _by_rule(self, equation: Equation, rule: sp.Expr, place: Place) -> EntryRecipe:
         """Of an entrywise equation or a filter."""
         if rule.is_zero:
             return entries.weighted_sum([])
@@ -119,7 +125,7 @@ class Quantities:
         recipe = entries.by_rule(rule, reads, fixed)
         return recipe._replace(divides_by_variances=equation.divides_by_variances)
 
-    def _trace(self, equation: Equation, place: Place) -> Recipe:
+    def _trace(self, equation: Equation, place: Place) -> EntryRecipe:
         assert equation.source is not None
         pixels = entries.every_pixel(self._source_pixels(equation))
         weight = equation.rule.diff(rules.k12).xreplace({rules.pixels: sp.Integer(len(pixels))})
@@ -142,9 +148,10 @@ class Quantities:
 
     def _moment_reads(self, equation: Equation, side: int, at: InputPixel) -> dict[sp.Expr, Entry]:
         moment = equation.moments[side]
-        if moment is None:
+        symbols = _MOMENT_SYMBOLS[side]
+        if moment is None or not equation.rule.has(*symbols):  # an NTK drops the means
             return {}
-        return dict.fromkeys(_MOMENT_SYMBOLS[side], self._entry(moment, at))
+        return dict.fromkeys(symbols, self._entry(moment, at))
 
     def _entry(self, moment: Moment, at: InputPixel) -> Entry:
         if isinstance(moment, equations.Variance):
@@ -177,7 +184,7 @@ class Quantities:
             return entries.pixels_after(moment.pixel_map, before)
         return before
 
-    def _moment_recipe(self, moment: Moment, place: Place) -> Recipe:
+    def _moment_recipe(self, moment: Moment, place: Place) -> EntryRecipe:
         (at,) = place
         if isinstance(moment, equations.Averaged):
             pixels = entries.every_pixel(self._moment_pixels(moment))
@@ -193,7 +200,7 @@ class Quantities:
             case equations.Added():
                 return entries.weighted_sum(zip(moment.factors, parts, strict=True))
             case equations.Times():
-                return Recipe(parts, lambda values: sp.Mul(*values))
+                return EntryRecipe(parts, lambda values: sp.Mul(*values))
         raise AssertionError(f"{type(moment).__name__} has no formula")
 
 
