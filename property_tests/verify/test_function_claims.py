@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.analysis import propagation
+from widelimit.kernels.analysis import propagation, symbolic_expectations
 from widelimit.kernels.corrections import expansion
 from widelimit.kernels.inference import cholesky
 from widelimit.limits.bayesian import problem
@@ -44,7 +44,17 @@ def one_stream_for_all_blocks(patch):
     patch.setattr(normals.Block, "generator", lambda block: original(block._replace(number=0)))
 
 
+def steeper_symbolic_slopes(patch):
+    original = symbolic_expectations.of_equation
+
+    def steeper(equation):
+        return original(equation) * (1.001 if equation.is_slope else 1)
+
+    patch.setattr(symbolic_expectations, "of_equation", steeper)
+
+
 PLANTED = {
+    "symbolic-kernel-matches-the-recursion": steeper_symbolic_slopes,
     "monte-carlo-averages-its-networks": one_stream_for_all_blocks,
     "samplers-have-their-laws": scaled(weighted, "_in_own_span", 1.05),
     "posterior-matches-linear-algebra": scaled(cholesky.Triangle, "log_determinant", 1.000001),

@@ -68,6 +68,9 @@ def _symbolic(_: Examiner) -> Iterator[Comparison]:
     values = {"weight_var1": 1.7, "bias_var1": 0.13, "weight_var2": 0.6, "bias_var2": 0.4}
     yield Comparison("symbolic variances, by norms", formula.evaluate(x[0], x[1], values), true)
 
+    found = symbolic_kernel(Network(DENSE, RELU, last), (3,), kernel="ntk").evaluate(*x)
+    yield Comparison("the NTK", found, State.of(x).through([DENSE, RELU, last]).ntk[0, 1], NTK)
+
     formula = symbolic_kernel(Network(DENSE, RELU, last), (3,))
     point = dict(zip([*formula.x, *formula.y], x.ravel(), strict=True))
     yield Comparison(
