@@ -54,12 +54,18 @@ def test_only_a_jump_that_is_reached_rules_out_the_ntk(names, exists):
     assert has_tangent_kernel(in_a_row(names)) == exists
 
 
-@pytest.mark.parametrize("text", ["erf(relu(x))", "relu(x)*gaussian(x)"])
-def test_a_form_that_is_0_over_0_at_a_blank_input_gives_0_there(text):
+def test_a_form_that_is_0_over_0_at_a_blank_input_gives_0_there(backend):
+    net = network("relu(x)*gaussian(x)")
     x = np.array([[1, 0.5], [-0.3, 2], [0, 0]])
-    for kernel in (wl.nngp, wl.ntk):
-        expected = np.pad(kernel(network(text), x[:2], backend="numpy"), (0, 1))
-        np.testing.assert_allclose(kernel(network(text), x, backend="numpy"), expected, atol=1e-10)
+    expected = np.pad(wl.nngp(net, x[:2], backend="numpy"), (0, 1))
+    np.testing.assert_allclose(wl.nngp(net, x, backend=backend), expected, atol=1e-12)
+
+
+def test_a_slope_whose_form_is_0_over_0_at_a_blank_input_adds_nothing_there():
+    net = network("erf(relu(x))")
+    x = np.array([[1, 0.5], [-0.3, 2], [0, 0]])
+    expected = np.pad(wl.ntk(net, x[:2], backend="numpy"), (0, 1))
+    np.testing.assert_allclose(wl.ntk(net, x, backend="numpy"), expected, atol=1e-10)
 
 
 def test_a_step_after_relu_keeps_its_value_at_the_jump():

@@ -89,3 +89,10 @@ def test_what_cannot_be_resolved_warns():
     q = np.array([1e12])
     with pytest.warns(AccuracyWarning, match="may be off by"):
         cross.expectation(parse("cos(x)"), parse("Max(x, 0)"), q, q / 2, q)
+
+
+def test_covariances_on_a_gpu_give_the_same_values_there(cupy):
+    functions = parse("relu"), parse("erf")
+    covariances = np.array([[0, 1], [0, 0.5], [2, 2]])
+    found = cross.expectation(*functions, *map(cupy.asarray, covariances)).get()
+    np.testing.assert_array_equal(found, cross.expectation(*functions, *covariances))

@@ -56,3 +56,11 @@ def test_any_array_of_variances_is_taken(variances):
 def test_a_mean_that_cannot_be_resolved_warns():
     with pytest.warns(AccuracyWarning, match="may be off by"):
         means.mean(parse("cos(x)"), np.array([1e12]))
+
+
+@pytest.mark.parametrize("text", ["relu", "elu"])
+@pytest.mark.parametrize("expectation", [means.mean, means.gain])
+def test_variances_on_a_gpu_give_the_same_values_there(cupy, expectation, text):
+    variances = np.array([[0, 0.7], [1, 13]])
+    found = expectation(parse(text), cupy.asarray(variances)).get()
+    np.testing.assert_allclose(found, expectation(parse(text), variances), rtol=1e-13)
