@@ -9,9 +9,11 @@ import sympy as sp
 
 from widelimit.kernels.expectations import faithful, moments, octaves
 from widelimit.kernels.expectations.uncertainty import SQUARINGS, Uncertainty, spread_over
+from widelimit.kernels.model.functions.conditions import is_continuous
+from widelimit.kernels.model.functions.pieces import pieces
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code
-from widelimit.kernels.support.formulas.lowering import lower
+from widelimit.kernels.support.formulas.lowering import SATURATION, lower, saturate
 from widelimit.kernels.support.formulas.rules import k12
 from widelimit.kernels.support.formulas.steps import KERNEL, Step
 
@@ -75,6 +77,8 @@ def uncertainty(
             excess = max(excess, found / expected)
     anywhere *= excess
     at_one = np.minimum(at_one, _GUARDED)
+    if _has_steep_terms(function, form):
+        at_one = np.maximum(at_one, math.sqrt(SATURATION * np.finfo(dtype).eps))
     near = np.where(at_one > anywhere, math.e * at_one, 0)
     return Uncertainty(np.array(examined), anywhere, near, noise=at_one)
 
@@ -113,6 +117,16 @@ def _at_one(function: sp.Expr, form: sp.Expr, octave: int, dtype: np.dtype) -> f
         squares = moments.norms(function, octave).values ** 2
     true = [*squares, *(float(moments.exactly(form, q, -q, q)) for q in opposite)]
     return _largest(_in_floats(form, points, dtype), true, [*squares, *squares[::8]], dtype)
+
+
+def _has_steep_terms(function: sp.Expr, form: sp.Expr) -> bool:
+    """Whether terms of the form are infinitely steep at correlation 1, though their sum is not.
+
+    Just short of 1, one may be saturated and another not, which costs half the digits. That
+    happens in too narrow a window for samples to find.
+    """
+    has_kinks = bool(pieces(function).edges) and is_continuous(function)
+    return has_kinks and bool(lower(form).expressions.has(saturate))
 
 
 def _norm(function: sp.Expr, octave: int, place: int = 0) -> float:

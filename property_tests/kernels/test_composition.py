@@ -14,6 +14,8 @@ from widelimit.kernels.model.functions.composition import composed
 from widelimit.kernels.model.functions.conditions import has_tangent_kernel
 from widelimit.kernels.model.functions.expressions import parse
 
+pytestmark = pytest.mark.filterwarnings("error::widelimit.AccuracyWarning")
+
 NAMES = ["relu", "leaky_relu", "abs", "sign", "step", "elu", "hard_tanh", "tanh", "-x"]
 POINTS = np.append(np.linspace(-3, 3, 40), 0)
 
@@ -55,7 +57,7 @@ def test_only_a_jump_that_is_reached_rules_out_the_ntk(names, exists):
 
 
 def test_a_form_that_is_0_over_0_at_a_blank_input_gives_0_there(backend):
-    net = network("relu(x)*gaussian(x)")
+    net = network("sign(x)*gaussian(x)")
     x = np.array([[1, 0.5], [-0.3, 2], [0, 0]])
     expected = np.pad(wl.nngp(net, x[:2], backend="numpy"), (0, 1))
     np.testing.assert_allclose(wl.nngp(net, x, backend=backend), expected, atol=1e-12)
@@ -66,6 +68,15 @@ def test_a_slope_whose_form_is_0_over_0_at_a_blank_input_adds_nothing_there():
     x = np.array([[1, 0.5], [-0.3, 2], [0, 0]])
     expected = np.pad(wl.ntk(net, x[:2], backend="numpy"), (0, 1))
     np.testing.assert_allclose(wl.ntk(net, x, backend="numpy"), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("text", ["gaussian(relu(x))", "relu(x)*gaussian(x)"])
+def test_inputs_that_differ_by_rounding_have_the_kernel_of_equal_ones(text):
+    """The form's arc and root are each infinitely steep at correlation 1."""
+    angles = np.array([0, 3e-8, 6e-8, 1e-7])
+    x = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    found = wl.nngp(network(text), x, backend="numpy")
+    np.testing.assert_allclose(found, found[0, 0], rtol=1e-9)
 
 
 def test_a_step_after_relu_keeps_its_value_at_the_jump():
