@@ -21,6 +21,8 @@ from widelimit.kernels.support.errors import AccuracyWarning, shown
 from widelimit.kernels.support.formulas import array_code
 from widelimit.kernels.support.formulas.lowering import SATURATION
 
+TOLERANCE = 1e-10
+SLOPE_TOLERANCE = 1e-8  # for the NTK: a slope is rougher than its function
 _AIM = 0.02  # of the tolerance, for each source of error
 _BLOCK = hermite.FEWEST  # orders that are summed together
 _AT_ONCE = 2**13  # entries
@@ -29,7 +31,12 @@ _EPS = float(np.finfo(float).eps)
 
 
 def expectation(
-    first: sp.Expr, second: sp.Expr, k11: Array, k12: Array, k22: Array, tolerance: float = 1e-10
+    first: sp.Expr,
+    second: sp.Expr,
+    k11: Array,
+    k12: Array,
+    k22: Array,
+    tolerance: float = TOLERANCE,
 ) -> Any:
     """E[phi(u) psi(v)], for centred Gaussians with covariance [[k11, k12], [k12, k22]].
 

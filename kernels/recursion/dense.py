@@ -190,7 +190,8 @@ def _expectation(
         k11, k22 = (side.moment(equation) for side in sides)
         assert k11 is not None
         assert k22 is not None
-        return cross.expectation(first, second, k11, k, k22)
+        tolerance = cross.SLOPE_TOLERANCE if equation.is_slope else cross.TOLERANCE
+        return cross.expectation(first, second, k11, k, k22, tolerance)
     held: dict[int | None, Any] = {KERNEL: k}
     for step in steps_of(equation):
         terms = (_terms(step, equation, side) for side in sides)
