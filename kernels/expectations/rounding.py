@@ -13,7 +13,7 @@ from widelimit.kernels.model.functions.conditions import is_continuous
 from widelimit.kernels.model.functions.pieces import pieces
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code
-from widelimit.kernels.support.formulas.lowering import SATURATION, lower, saturate
+from widelimit.kernels.support.formulas.lowering import SATURATION, correlation, lower, saturate
 from widelimit.kernels.support.formulas.rules import k12
 from widelimit.kernels.support.formulas.steps import KERNEL, Step
 
@@ -100,9 +100,9 @@ def against_blank(function: sp.Expr, form: sp.Expr, octave: int, dtype: np.dtype
 def _between(function: sp.Expr, form: sp.Expr, first: int, second: int, dtype: np.dtype) -> float:
     """The error for a variance in each of the two octaves, at correlations not near +-1."""
     points, scales = [], []
-    for place, correlation in enumerate(_CORRELATIONS):
+    for place, c in enumerate(_CORRELATIONS):
         a, b = (octaves.points(octave)[3 * place] for octave in (first, second))
-        points.append((a, correlation * math.sqrt(a) * math.sqrt(b), b))
+        points.append((a, c * math.sqrt(a) * math.sqrt(b), b))
         scales.append(_norm(function, first, 3 * place) * _norm(function, second, 3 * place))
     true = [float(moments.exactly(form, *point)) for point in points]
     return _largest(_in_floats(form, points, dtype), true, scales, dtype)
@@ -125,8 +125,10 @@ def _has_steep_terms(function: sp.Expr, form: sp.Expr) -> bool:
     Just short of 1, one may be saturated and another not, which costs half the digits. That
     happens in too narrow a window for samples to find.
     """
-    has_kinks = bool(pieces(function).edges) and is_continuous(function)
-    return has_kinks and bool(lower(form).expressions.has(saturate))
+    lowered = lower(form).expressions
+    if not lowered.has(saturate) or lowered.has(correlation):  # all terms share that one symbol
+        return False
+    return bool(pieces(function).edges) and is_continuous(function)
 
 
 def _norm(function: sp.Expr, octave: int, place: int = 0) -> float:
