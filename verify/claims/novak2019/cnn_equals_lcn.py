@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import sympy as sp
@@ -26,6 +27,7 @@ from widelimit.verify.engine.statistical_tests import Examiner
 
 _SYMBOLIC_PIXELS, _SYMBOLIC_CHANNELS = 3, 2
 _WIDTH = 4  # sharing shows in every network, so one narrow one serves
+_PAIRS_TRIED = 4
 _WRONG_BY = 0.03  # the error planted in a formula or an exact kernel
 _KERNELS = "CNN kernel - LCN kernel"
 _FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
@@ -109,25 +111,32 @@ def _symbolic(examiner: Examiner, examined: ExaminedNetwork) -> Findings:
     wrong = dataclasses.replace(lcn, steps={k: v.xreplace(off) for k, v in lcn.steps.items()})
     controls = [_identity(examiner, f"formulas, one variance {_WRONG_BY:.0%} off", cnn, wrong)]
 
-    if pooled := _with_two_pixels_pooled(fitted, examined.reaching(pixels) or (), pixels):
-        control = "formulas, two pixels pooled"
+    control = "formulas, two pixels pooled"
+    for pooled in _with_two_pixels_pooled(fitted, examined.reaching(pixels) or (), pixels):
         try:
-            controls.append(_identity(examiner, control, *formulas(pooled)))
+            check = _identity(examiner, control, *formulas(pooled))
         except InputError as too_large:
-            controls.append(Check(control, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large)))
+            controls[1:] = [Check(control, "symbolic", Verdict.INCONCLUSIVE, detail=str(too_large))]
+            break
+        controls[1:] = [check]
+        if decide.caught(check):
+            break
     return Findings([_identity(examiner, name, cnn, lcn)], controls)
 
 
 def _with_two_pixels_pooled(
     fitted: ExaminedNetwork, reaching: tuple[int, ...], pixels: tuple[int, ...]
-) -> ExaminedNetwork | None:
-    """None if only one pixel reaches the readout, or there would be no formula."""
-    if math.prod(reaching) == 1:
-        return None
-    two_pixels = np.zeros(reaching)
-    two_pixels.flat[:2] = 0.5
-    pooled = fitted.with_readout(nn.Project(two_pixels))
-    return None if readout_pixels(pooled.network, pixels) is None else pooled
+) -> Iterator[ExaminedNetwork]:
+    """The first pixel with each of the next few, as long as that has a formula.
+
+    After upsampling, neighbours come from one pixel, and pooling them shows nothing of sharing.
+    """
+    for second in range(1, math.prod(reaching))[:_PAIRS_TRIED]:
+        two_pixels = np.zeros(reaching)
+        two_pixels.flat[[0, second]] = 0.5
+        pooled = fitted.with_readout(nn.Project(two_pixels))
+        if readout_pixels(pooled.network, pixels) is not None:
+            yield pooled
 
 
 def _identity(examiner: Examiner, name: str, cnn: SymbolicKernel, lcn: SymbolicKernel) -> Check:
