@@ -12,7 +12,7 @@ from widelimit.kernels.expectations import closed_form, quadrature
 from widelimit.kernels.expectations.closed_form import Line
 from widelimit.kernels.model.functions import conditions
 from widelimit.kernels.model.functions.expressions import as_text, parse
-from widelimit.kernels.model.layers import Activation
+from widelimit.kernels.model.layers import Layer
 from widelimit.kernels.support.errors import InputError, shown, variance
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.time_limit import within
@@ -151,7 +151,10 @@ def derive(expr: Any) -> Derivation:
 
 def function_of(expr: Any) -> sp.Expr:
     """phi from a name, text, SymPy or an `Activation`. It is refused if it has no kernel."""
-    function = expr.function if isinstance(expr, Activation) else parse(as_text(expr))
+    if isinstance(expr, Layer) and hasattr(expr, "function"):
+        function: sp.Expr = expr.function
+    else:
+        function = parse(as_text(expr))
     conditions.require_kernel(function)
     return function
 
