@@ -34,11 +34,11 @@ def _repeat(step, buffers, places, terms, constants):
 
 
 def maps_a_second(net, dtype):
-    activation = next(layer for layer in every_layer(net) if isinstance(layer, nn.Activation))
+    activation = next(layer for layer in every_layer(net) if hasattr(layer, "function"))
     net, dtype = Network(nn.Dense(), activation), np.dtype(dtype)
     sides = sides_of(net, [[1.0]], None)
     plan = fitted_plan(Graph(net, (1,)), sides, dtype, "numba", tangent=False, progress=False)
-    loop = numba._loop([p for p in plan.head if p.node.layer == activation], dtype)
+    loop = numba._loop([p for p in plan.head if p.node.functions], dtype)
     step = numba.load(loop.source).step.ctypes
 
     def one_core(_):

@@ -40,6 +40,14 @@ def main(options, folder):
     job("`cnn8_relu_flatten`, 2,000 images", flatten, x, folder)
     large = generator.normal(size=(2, 128, 128, 3))
     job("`cnn8_relu_pool`, 2 images of 128x128x3", pool, large, folder, check=False)
+    unet = common.MODELS.parents[1] / "examples/unet.toml"
+    job(
+        "`unet`, 10 images of 64x64x3",
+        unet,
+        generator.normal(size=(10, 64, 64, 3)),
+        folder,
+        check=False,
+    )
     if options.large:
         single = ("--dtype", "float32")
         vectors = generator.normal(size=(46_400, 8))

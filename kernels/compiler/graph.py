@@ -8,6 +8,7 @@ entrywise node stays at its source's level.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -94,7 +95,8 @@ class Graph:
         self.output_pixels = self.body[-1].shape if recursion.keeps_pixels else ()
 
         self.variances_at: dict[Node, list[Equation]] = {}  # the equations that it gives those of
-        for variance in _variances_in(recursion.equations):
+        in_sums = itertools.chain(*recursion.correlated_sums)
+        for variance in [*_variances_in(recursion.equations), *in_sums]:
             self.variances_at.setdefault(self._node_of[variance], []).append(variance)
         # Levels at which every pixel's variance is needed, whatever pairs the readout needs.
         from_afar = _variances_in(filter(_reads_afar, recursion.equations))

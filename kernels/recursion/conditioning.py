@@ -19,13 +19,15 @@ from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.expectations.uncertainty import spread_over
 from widelimit.kernels.model.functions.conditions import SECONDS, has_tangent_kernel
 from widelimit.kernels.model.functions.pieces import derivative, pieces
-from widelimit.kernels.recursion.equations import Contraction, Equation
+from widelimit.kernels.recursion.equations import Contraction, Equation, Gain, Mean, moments_in
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.lowering import SATURATION
 from widelimit.kernels.support.time_limit import within
 
 _OCTAVES = 3  # that are examined in a range, beside its peak
 _IN_FLOATS = mesh.ROUGH._replace(faithful=False)  # noise in a derivative only overstates the gain
+_ROUNDING_OF_TERMS = 1e-14
+_ERROR_OF_MEANS, _ERROR_OF_TWO_FUNCTIONS = 1e-12, 1e-11
 
 
 class Slope(NamedTuple):
@@ -83,6 +85,16 @@ def bound(
         errors[equation] = min(own.times(error, eps) + 2 * eps + sum(noises[:1]), 1)
     error = errors[equations[-1]]
     return Bound(error, error + summed + steepest if tangent else 0, reaches_steep)
+
+
+def error_of_terms(equations: Sequence[Equation], maps: Iterable[Map]) -> float:
+    """The relative error that the terms of a sum may have, in float64, away from steep places."""
+    error = _ROUNDING_OF_TERMS + max((chosen.error for chosen in maps), default=0)
+    if any(isinstance(moment, Mean | Gain) for moment in moments_in(equations)):
+        error += _ERROR_OF_MEANS
+    if any(each.functions and each.functions[0] != each.functions[1] for each in equations):
+        error += _ERROR_OF_TWO_FUNCTIONS
+    return error
 
 
 def _after_linear_step(

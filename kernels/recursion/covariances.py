@@ -1,7 +1,7 @@
 """From a network's primitives to the equations of its covariances (Yang, Tensor Programs I)."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy as sp
 
@@ -33,6 +33,14 @@ _Pair: TypeAlias = tuple[Value, Value]
 _LEFT, _RIGHT = 0, 1
 
 
+class CorrelatedSum(NamedTuple):
+    """The covariances of a sum and of its two terms, which may cancel."""
+
+    total: Equation
+    first: Equation
+    second: Equation
+
+
 class Recursion:
     """The equations of a network's NNGP kernel, each after those it reads. The last is the kernel.
 
@@ -53,6 +61,8 @@ class Recursion:
         self.values = form.values
         self.result = builder.own[form.output]
         self.equations = equations.needed_for(self.result, builder.equations)
+        needed = set(self.equations)
+        self.correlated_sums = [each for each in builder.correlated_sums if needed.issuperset(each)]
 
     @property
     def has_masks(self) -> bool:
@@ -64,14 +74,18 @@ class _Builder:
     def __init__(self, form: NormalForm) -> None:
         self._laws = form.laws
         self._rank = {value: rank for rank, value in enumerate(form.values)}
-        self._between: dict[_Pair, _Sum] = {}
+        self._between: dict[tuple[Value, ...], _Sum] = {}
         self._moments: dict[tuple[Any, ...], Moment] = {}
         self._label = ""  # of the layer whose covariance is being found
         self.equations: list[Equation] = []
         self.own: dict[Value, Equation] = {}
+        self.correlated_sums: list[CorrelatedSum] = []
         for value in form.values:
             self._label = value.label
             self.own[value] = self._as_equation(self._own(value), (value, value))
+            if isinstance(value, Combination) and self._between.get(value.sources):
+                first, second = (self.own[term] for term in value.sources)
+                self.correlated_sums.append(CorrelatedSum(self.own[value], first, second))
 
     def _new(self, pair: _Pair, rule: sp.Expr, **fields: Any) -> Equation:
         if len(self.equations) == MAX_EQUATIONS:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.expectations.activation_maps import Range
+from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.model.inputs import by_shape
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.model.primitives import Filter, Sizes, Value
@@ -106,6 +106,7 @@ class DenseJob:
         elif tangent and standard_width is not None:
             fans = fan_ins(recursion.program, shapes, self._channels, standard_width)
             self._equations = with_tangents(recursion.equations, fans)
+        self._readers = _readers_of_variances(recursion, self._equations)
         self._most_pixels = {
             shape: max(map(math.prod, shapes.values())) for shape, shapes in self._shapes.items()
         }
@@ -219,30 +220,20 @@ class DenseJob:
 
         for equation, k in dense.run(self._equations, batch, None, steps_of, limits.watching):
             limits.check(equation, k)
-            if equation.is_own:
-                variances = xp.maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
-            for moment, reader in self._readers.get(equation, ()):
-                batch.moments.variances[equation] = variances.reshape(
-                    -1, *shapes[equation.values[0]]
-                )
-                if reader is not None:
-                    seen = Range.of(batch.moments[moment])
+            if equation in self._readers:
+                variances = _diagonal(k).reshape(-1, *shapes[equation.values[0]])
+                batch.moments.variances[equation] = variances
+                for reader in self._readers[equation]:
+                    seen = Range.of(variances)
                     ranges[reader] = ranges.get(reader, seen) | seen
         limits.check_result(equation, k)
-        return _Prepared(batch, rows, devices.on_host(variances).ravel(), ranges)
+        self._check_cancellation(batch, ranges)
+        return _Prepared(batch, rows, devices.on_host(_diagonal(k)).ravel(), ranges)
 
-    @functools.cached_property
-    def _readers(self) -> dict[Equation, list[tuple[equations.Moment, Equation | None]]]:
-        """The equations whose variances are needed, each with the expectations that read them."""
-        found: dict[Equation, list[tuple[equations.Moment, Equation | None]]] = {}
-        for moment in equations.moments_in(self._equations):
-            if isinstance(moment, equations.Variance):
-                found[moment.equation] = [(moment, None)]
-        for reader in self._equations:
-            for variance in reader.moments if reader.functions else ():
-                assert isinstance(variance, equations.Variance)
-                found[variance.equation].append((variance, reader))
-        return found
+    def _check_cancellation(self, batch: dense.Batch, ranges: Mapping[Equation, Range]) -> None:
+        if sums := self._recursion.correlated_sums:
+            error = conditioning.error_of_terms(self._equations, _maps(ranges).values())
+            invariants.check_cancellation(sums, batch.moments.variances, error, self._promise)
 
     def _tile(
         self, ranges: Mapping[Equation, Range], doubtful: bool, pair: tuple[_Prepared, ...]
@@ -285,11 +276,7 @@ class DenseJob:
 
     def _is_doubtful(self, ranges: Mapping[Equation, Range]) -> bool:
         """Whether some inputs with these variances could have errors above the promise."""
-        maps = {}
-        for equation, seen in ranges.items():
-            if equation.functions and equation.functions[0] == equation.functions[1]:
-                with blamed_on(equation.label):
-                    maps[equation] = [chosen_map(equation, seen, _DOUBLE)]
+        maps = {equation: [chosen] for equation, chosen in _maps(ranges).items()}
         bound = conditioning.bound(
             self._recursion.equations, ranges, maps, _DOUBLE, self._channels, tangent=self._tangent
         )
@@ -306,6 +293,38 @@ class DenseJob:
                 AccuracyWarning,
                 stacklevel=6,
             )
+
+
+def _diagonal(k: Array) -> Any:
+    """Each pixel's variance, as (inputs, pixels), from each input's covariance with itself."""
+    return devices.of(k).maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
+
+
+def _readers_of_variances(
+    recursion: Recursion, all_equations: Sequence[Equation]
+) -> dict[Equation, list[Equation]]:
+    """The equations whose variances are needed, each with the expectations that read them."""
+    found: dict[Equation, list[Equation]] = {}
+    for equation in itertools.chain(*recursion.correlated_sums):
+        found[equation] = []
+    for moment in equations.moments_in(all_equations):
+        if isinstance(moment, equations.Variance):
+            found[moment.equation] = []
+    for reader in all_equations:
+        for variance in reader.moments if reader.functions else ():
+            assert isinstance(variance, equations.Variance)
+            found[variance.equation].append(reader)
+    return found
+
+
+def _maps(ranges: Mapping[Equation, Range]) -> dict[Equation, Map]:
+    """Of the expectations whose two functions are the same."""
+    maps = {}
+    for equation, seen in ranges.items():
+        if equation.functions and equation.functions[0] == equation.functions[1]:
+            with blamed_on(equation.label):
+                maps[equation] = chosen_map(equation, seen, _DOUBLE)
+    return maps
 
 
 def _all_ranges(prepared: Sequence[Sequence[_Prepared]]) -> dict[Equation, Range]:

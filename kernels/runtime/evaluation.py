@@ -79,6 +79,7 @@ class Job:
                 total = sum(hardware.in_parallel(one_part, parts, self.threads))
             variances.k = self.xp.maximum(total, 0)
         head = variances.head()
+        variances.check_cancellation()
         return variances, Terms(body, head, variances.output.reshape(len(body), -1))
 
     def prepare(self, inputs: Inputs, bar: Progress) -> Terms:

@@ -41,6 +41,8 @@ def fitted_plan(
 
     With `diagonal`, only each input against itself is wanted. With `wide`, it runs in float64.
     """
+    if graph.recursion.correlated_sums:  # their terms may cancel
+        wide = True
     plan = Plan(
         graph,
         _DOUBLE if wide else dtype,

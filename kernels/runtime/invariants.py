@@ -1,11 +1,14 @@
 """What every kernel obeys. These checks are cheap, and catch what the estimates of error miss."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import sympy as sp
 
 from widelimit.kernels.model.functions.intervals import largest_size
+from widelimit.kernels.recursion.covariances import CorrelatedSum
+from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError
@@ -19,6 +22,24 @@ def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
     size = largest_size(function)
     if size < np.inf and (largest := float(variances.max())) > size * size * (1 + _BOUND_SLACK):
         _warn(f"{label} gave a variance of {largest:.6g}, though its size is at most {size:.6g}")
+
+
+def check_cancellation(
+    sums: Sequence[CorrelatedSum], variances: Mapping[Equation, Array], error: float, promise: float
+) -> None:
+    """A sum keeps the absolute error of its terms, whose relative error is `error`."""
+    for equations in sums:
+        total, first, second = (
+            variances[each].reshape(len(variances[each]), -1).max(axis=1) for each in equations
+        )
+        if ((first + second) * error > total * promise).any():
+            warnings.warn(
+                f"{equations.total.label}: its branches nearly cancel on some input, so the kernel "
+                f"may be off by more than {promise:.0e} of the diagonal. End a branch with a "
+                "dense, conv or local layer",
+                AccuracyWarning,
+                stacklevel=3,
+            )
 
 
 def require_finite(block: Array) -> None:

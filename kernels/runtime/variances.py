@@ -15,8 +15,10 @@ from widelimit.kernels.compiler.graph import Node
 from widelimit.kernels.compiler.plan import Placed, Plan, row_length, term_length
 from widelimit.kernels.compiler.planes import Level
 from widelimit.kernels.expectations import activation_maps, moments
+from widelimit.kernels.recursion import conditioning
 from widelimit.kernels.recursion.equations import Equation, Moment
 from widelimit.kernels.recursion.moment_values import MomentValues
+from widelimit.kernels.runtime import invariants
 from widelimit.kernels.runtime.float_range import FloatRange
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import blamed_on
@@ -110,6 +112,17 @@ class Variances:
     def output(self) -> Any:
         """After `head`, the variance of the network's output."""
         return self._xp.maximum(self._held[KERNEL], 0)
+
+    def check_cancellation(self) -> None:
+        """After `head`, warn if correlated branches leave too few digits."""
+        plan, recursion = self._plan, self._plan.graph.recursion
+        if recursion.correlated_sums:
+            maps = (chosen for pair in plan.maps.values() for chosen in pair)
+            error = conditioning.error_of_terms(recursion.equations, maps)
+            promise = activation_maps.promise(plan.result_dtype, tangent=plan.tangent)
+            invariants.check_cancellation(
+                recursion.correlated_sums, self._moments.variances, error, promise
+            )
 
     def _repeat_on_host(self) -> None:
         """A GPU does not report underflow, so the host tells whether a variance is truly 0."""
