@@ -156,7 +156,7 @@ class Quantities:
     def _entry(self, moment: Moment, at: InputPixel) -> Entry:
         if isinstance(moment, equations.Variance):
             return Entry(self._of[moment.equation], (at, at))
-        if isinstance(moment, equations.Averaged):  # one number serves every pixel
+        if isinstance(moment, equations.PixelAverage):  # one number serves every pixel
             at = InputPixel(at.which, ())
         return Entry(self._of[moment], (at,))
 
@@ -186,14 +186,14 @@ class Quantities:
 
     def _moment_recipe(self, moment: Moment, place: Place) -> EntryRecipe:
         (at,) = place
-        if isinstance(moment, equations.Averaged):
+        if isinstance(moment, equations.PixelAverage):
             pixels = entries.every_pixel(self._moment_pixels(moment))
             reads = [self._entry(moment.of[0], InputPixel(at.which, pixel)) for pixel in pixels]
             return entries.weighted_sum((sp.Rational(1, len(reads)), read) for read in reads)
 
         parts: Sequence[Entry] = [self._entry(part, at) for part in moment.of]
         match moment:
-            case equations.Mean():
+            case equations.MeanOfActivation():
                 return entries.by_rule(expectations.mean(moment.function), {rules.k11: parts[0]})
             case equations.Gain():
                 return entries.by_rule(expectations.gain(moment.function), {rules.k11: parts[0]})

@@ -92,7 +92,7 @@ def _add_to_pooled(pooled: Array, k: Array, plane: Plane) -> None:
     np.add.at(np.moveaxis(pooled, 0, -1), places, np.moveaxis(k[:, *slots], 0, -1))
 
 
-class Runner(runner.Runner):
+class NumpyRunner(runner.Runner):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.route = Route(plan)
@@ -139,3 +139,6 @@ class Runner(runner.Runner):
 
     def head_bytes(self, height: int, width: int) -> int:
         return (self.plan.registers + TEMPORARIES) * height * width * self.plan.dtype.itemsize
+
+
+RUNNER = NumpyRunner

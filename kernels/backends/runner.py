@@ -67,6 +67,6 @@ def numbered(
 
 
 def module(backend: str) -> ModuleType:
-    """It has a class `Runner(plan)`, and `listing(plan)` for the code that this runs."""
+    """It has its class as `RUNNER(plan)`, and `listing(plan)` for the code that this runs."""
     with _importing:
         return importlib.import_module(f"{__package__}.{_MODULES[backend]}")

@@ -22,6 +22,7 @@ from widelimit.kernels.model.primitives import Filter, Interpolation, Pooling, P
 from widelimit.kernels.recursion import equations, geometry
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
+from widelimit.kernels.recursion.flat_inputs import shape_as_read
 from widelimit.kernels.recursion.geometry import AxisMap, Window, in_place
 from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.support.arrays import Array
@@ -76,12 +77,8 @@ class Graph:
         self._readout: Node | None = None
 
         first, *others = recursion.equations
-        readers = [equation for equation in others if first in equation.operands]
         # A flatten at the start makes vectors, whose products BLAS finds.
-        is_flat = all(equation.reads is Contraction.TRACE for equation in readers)
-        if is_flat and not recursion.keeps_pixels:
-            input_shape = (math.prod(input_shape),)
-        self.input_shape = input_shape
+        self.input_shape = input_shape = shape_as_read(recursion, input_shape)
         constants = {"channels": input_shape[-1]}
         self.input = self._add(first, None, shape=input_shape[:-1], constants=constants)
         self._node_of = {first: self.input}

@@ -89,7 +89,7 @@ def _adding_kinks(first: kinks.Kink, second: kinks.Kink) -> Step:
 
 
 def _chain(
-    series: Coefficients, parity: int, sign: int, rule: thinning.Selection, target: int
+    series: Coefficients, parity: int, sign: int, rule: thinning.ChosenTerms, target: int
 ) -> Iterator[Step]:
     """Horner's rule in c^2, a group of terms at a time, from the highest order down."""
     starts = range(0, len(rule.indices), GROUP)

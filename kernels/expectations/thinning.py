@@ -19,7 +19,7 @@ _DENSITIES = (8, 16, 32)  # terms in each doubling
 _TOO_SHORT = 24
 
 
-class Selection(NamedTuple):
+class ChosenTerms(NamedTuple):
     """The terms that stand for a whole series, each with its weight."""
 
     indices: Array
@@ -32,12 +32,14 @@ class _Samples(NamedTuple):
     powers: Array  # (orders, values of y), each over the error that is allowed there
 
 
-def whole(count: int) -> Selection:
+def whole(count: int) -> ChosenTerms:
     """All of the first `count` terms."""
-    return Selection(np.arange(count), np.ones(count))
+    return ChosenTerms(np.arange(count), np.ones(count))
 
 
-def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: float) -> Selection:
+def thinned(
+    tables: Sequence[tuple[int, Array]], count: int, aim: float, near: float
+) -> ChosenTerms:
     """A rule for the sum over m < count of sign table[m, a] table[m, b] y^m, over all `tables`.
 
     It must hold for every two columns a and b, and for y from 0 to 1, to within `aim`. Near
@@ -75,7 +77,7 @@ def thinned(tables: Sequence[tuple[int, Array]], count: int, aim: float, near: f
         thinned_size = np.abs(design * weights).sum(axis=1).max()
         whole_size = np.abs(fit.terms).sum(axis=1).max()
         if error <= aim and thinned_size < 4 * whole_size:
-            return Selection(known, weights, error / aim)
+            return ChosenTerms(known, weights, error / aim)
     return whole(count)
 
 

@@ -55,7 +55,7 @@ class Cause(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Law:
+class ChannelLaw:
     """Where a property is lost, the field names the cause."""
 
     origins: int  # a bit for each
@@ -69,10 +69,10 @@ class Laws:
     """The law of each value that has been added."""
 
     def __init__(self) -> None:
-        self._laws: dict[Value, Law] = {}
+        self._laws: dict[Value, ChannelLaw] = {}
         self._numbers: dict[object, int] = {}
 
-    def __getitem__(self, value: Value) -> Law:
+    def __getitem__(self, value: Value) -> ChannelLaw:
         return self._laws[value]
 
     def origin(self, identity: object) -> int:
@@ -84,17 +84,19 @@ class Laws:
 
     def add(self, value: Value) -> None:
         if not value.sources:
-            self._laws[value] = Law(self.origin(value), Cause(value.label), Cause(value.label))
+            self._laws[value] = ChannelLaw(
+                self.origin(value), Cause(value.label), Cause(value.label)
+            )
         elif len(value.sources) == 1:
             self._laws[value] = self._after(value, self[value.source])
         else:
             self._laws[value] = _joined(value, [self[source] for source in value.sources])
 
-    def _after(self, value: Value, law: Law) -> Law:
+    def _after(self, value: Value, law: ChannelLaw) -> ChannelLaw:
         here = Cause(value.label)
         match value:
             case primitives.Weights():
-                return Law(self.origin(value.identity), is_vector=law.is_vector)
+                return ChannelLaw(self.origin(value.identity), is_vector=law.is_vector)
             case primitives.Pointwise():
                 return replace(
                     law, not_gaussian=here, not_centred=None if _is_odd(value.function) else here
@@ -114,7 +116,7 @@ def _is_odd(function: sp.Expr) -> bool:
     return bool(function + function.xreplace({x: -x}) == 0)
 
 
-def _joined(value: Value, laws: list[Law]) -> Law:
+def _joined(value: Value, laws: list[ChannelLaw]) -> ChannelLaw:
     origins = 0
     for law in laws:
         origins |= law.origins
@@ -129,4 +131,4 @@ def _joined(value: Value, laws: list[Law]) -> Law:
         not_gaussian = not_gaussian and not_gaussian._replace(join=value.label)
         not_centred = not_centred and not_centred._replace(join=value.label)
     in_blocks = isinstance(value, primitives.Blocks)
-    return Law(origins, not_gaussian, not_centred, in_blocks, laws[0].is_vector)
+    return ChannelLaw(origins, not_gaussian, not_centred, in_blocks, laws[0].is_vector)

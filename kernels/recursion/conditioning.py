@@ -19,7 +19,13 @@ from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.expectations.uncertainty import spread_over
 from widelimit.kernels.model.functions.conditions import SECONDS, has_tangent_kernel
 from widelimit.kernels.model.functions.pieces import derivative, pieces
-from widelimit.kernels.recursion.equations import Contraction, Equation, Gain, Mean, moments_in
+from widelimit.kernels.recursion.equations import (
+    Contraction,
+    Equation,
+    Gain,
+    MeanOfActivation,
+    moments_in,
+)
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.lowering import SATURATION
 from widelimit.kernels.support.time_limit import within
@@ -90,7 +96,7 @@ def bound(
 def error_of_terms(equations: Sequence[Equation], maps: Iterable[Map]) -> float:
     """The relative error that the terms of a sum may have, in float64, away from steep places."""
     error = _ROUNDING_OF_TERMS + max((chosen.error for chosen in maps), default=0)
-    if any(isinstance(moment, Mean | Gain) for moment in moments_in(equations)):
+    if any(isinstance(moment, MeanOfActivation | Gain) for moment in moments_in(equations)):
         error += _ERROR_OF_MEANS
     if any(each.functions and each.functions[0] != each.functions[1] for each in equations):
         error += _ERROR_OF_TWO_FUNCTIONS

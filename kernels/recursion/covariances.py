@@ -294,7 +294,7 @@ class _Builder:
 
     def _divisor(self, value: Rescaled) -> Moment:
         variance = self._variance(value.by)
-        return self._moment(equations.Averaged, (variance,)) if value.over_pixels else variance
+        return self._moment(equations.PixelAverage, (variance,)) if value.over_pixels else variance
 
     def _mean(self, value: Value) -> Moment | None:
         """The mean of the value's channels, or None if that is 0."""
@@ -306,7 +306,9 @@ class _Builder:
 
     def _mean_of_sources(self, value: Value) -> Moment:
         if isinstance(value, Pointwise):
-            return self._moment(equations.Mean, (self._variance(value.source),), value.function)
+            return self._moment(
+                equations.MeanOfActivation, (self._variance(value.source),), value.function
+            )
         means = [self._mean(source) for source in value.sources]
         present = tuple(mean for mean in means if mean)
         match value:

@@ -32,12 +32,12 @@ class Variance(Moment):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Averaged(Moment):
+class PixelAverage(Moment):
     """The mean of a moment over all pixels."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mean(Moment):
+class MeanOfActivation(Moment):
     """E phi(u), for a centred Gaussian u of the given variance."""
 
     function: sp.Expr

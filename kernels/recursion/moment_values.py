@@ -32,10 +32,10 @@ class MomentValues:
 def _computed(moment: Moment, parts: list[Array]) -> Any:
     first = parts[0]
     match moment:
-        case equations.Averaged():
+        case equations.PixelAverage():
             mean = first.mean(axis=tuple(range(1, first.ndim)), keepdims=True)
             return devices.of(first).broadcast_to(mean, first.shape)
-        case equations.Mean():
+        case equations.MeanOfActivation():
             return means.mean(moment.function, first)
         case equations.Gain():
             return means.gain(moment.function, first)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import sympy as sp
 
 from widelimit.kernels.model.functions.activations import x
-from widelimit.kernels.model.functions.composition import MAX_OPERATIONS, composed
+from widelimit.kernels.model.functions.composition import MAX_DEPTH, MAX_OPERATIONS, composed
 from widelimit.kernels.model.functions.conditions import require_kernel
 from widelimit.kernels.model.primitives import (
     Blocks,
@@ -170,7 +170,10 @@ class NormalForm:
         with blamed_on(activation.label):
             function = composed(activation.function, inner)
         if function is None:
-            reason = f"and the activations before it come to over {MAX_OPERATIONS} operations"
+            reason = (
+                f"and the activations before it come to over {MAX_OPERATIONS} operations, or over "
+                f"{MAX_DEPTH} inside one another"
+            )
             raise no_formula(activation.label, reason, cause.advice)
         return self._function_of(activation.label, base, function)
 

@@ -51,7 +51,7 @@ class Job:
 
     def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
         self.plan, self.xp = plan, devices.for_backend(backend)
-        self.runner: runner.Runner = runner.module(backend).Runner(plan)
+        self.runner: runner.Runner = runner.module(backend).RUNNER(plan)
         workload.require_end_of_pair(plan.graph, self.runner)
         self.threads = devices.threads(self.xp)
         self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))

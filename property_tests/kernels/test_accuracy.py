@@ -188,13 +188,13 @@ def test_pooling_in_stages_changes_nothing(monkeypatch, function):
 
 
 def test_the_thread_count_is_kept_to_and_changes_no_bit(monkeypatch):
-    net, x, body, used = cnn(), normal(40, 6, 6, 1), numba.Runner.body, set()
+    net, x, body, used = cnn(), normal(40, 6, 6, 1), numba.NumbaRunner.body, set()
 
     def watched(*arguments):
         used.add(threading.current_thread())
         return body(*arguments)
 
-    monkeypatch.setattr(numba.Runner, "body", watched)
+    monkeypatch.setattr(numba.NumbaRunner, "body", watched)
     alone = wl.nngp(net, x, backend="numba", threads=1)
     assert used == {threading.main_thread()}
     assert (wl.nngp(net, x, backend="numba", threads=3) == alone).all()

@@ -32,7 +32,7 @@ class Table(NamedTuple):
     buffers: int  # how many planes a block holds at once
 
 
-class Program:
+class TranslationUnit:
     def __init__(self, plan: Plan, route: Route) -> None:
         self._plan, self.group = plan, PACK_BYTES // plan.dtype.itemsize
         steps = [placed for stage in route.stages for placed in stage.steps] + plan.head

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from widelimit.kernels.backends import packing, runner
-from widelimit.kernels.backends.cuda.program import PACK_BYTES, Program
+from widelimit.kernels.backends.cuda.program import PACK_BYTES, TranslationUnit
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.compiler.planes import Plane
 from widelimit.kernels.compiler.stages import Part, Route
@@ -27,15 +27,15 @@ def _route(plan: Plan) -> Route:
 
 
 def listing(plan: Plan) -> runner.Listing:
-    return Program(plan, _route(plan)).listing(in_shared=True)
+    return TranslationUnit(plan, _route(plan)).listing(in_shared=True)
 
 
-class Runner(runner.Runner):
+class CudaRunner(runner.Runner):
     def __init__(self, plan: Plan) -> None:
         self._xp = xp = devices.for_backend("cupy")
         self.route, self._results = _route(plan), len(plan.results)
         self._keeps_pixels = bool(plan.graph.output_pixels)
-        self._program = program = Program(plan, self.route)
+        self._program = program = TranslationUnit(plan, self.route)
         self._device = xp.cuda.Device().attributes
         self._most_threads = min(_MOST_THREADS, self._device["MaxThreadsPerBlock"])
         self._bodies = [tuple(map(xp.asarray, table[:2])) for table in program.bodies]
@@ -115,3 +115,6 @@ class Runner(runner.Runner):
         # With one launch in flight, progress is true and Ctrl-C has no queue to wait for.
         self._xp.cuda.get_current_stream().synchronize()
         kernel((blocks,), (threads,), typed, shared_mem=shared)
+
+
+RUNNER = CudaRunner

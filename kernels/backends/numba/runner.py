@@ -180,7 +180,7 @@ def aligned(rows: int, columns: int, dtype: np.dtype, make: Any = np.zeros) -> A
     return spare[start : start + rows * columns].reshape(rows, columns)
 
 
-class Runner(runner.Runner):
+class NumbaRunner(runner.Runner):
     computes_gaps = True
 
     def __init__(self, plan: Plan) -> None:
@@ -285,3 +285,6 @@ class Runner(runner.Runner):
     def head_bytes(self, height: int, width: int) -> int:
         columns: int = width + self._loops.BLOCK
         return (2 * self._head_terms + self._registers) * columns * self.dtype.itemsize
+
+
+RUNNER = NumbaRunner

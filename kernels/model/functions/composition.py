@@ -11,12 +11,15 @@ from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.support.time_limit import within
 
 MAX_OPERATIONS = 200  # an expression that uses x twice doubles with each composition
+MAX_DEPTH = 16  # of operations inside one another. SymPy's time grows steeply with it
 
 
 @functools.lru_cache(1024)
 def composed(outer: sp.Expr, inner: sp.Expr) -> sp.Expr | None:
-    """outer(inner(x)), or None if that would have more than MAX_OPERATIONS."""
+    """outer(inner(x)), or None if that would pass either limit."""
     if _size(outer) + outer.count(x) * _size(inner) > MAX_OPERATIONS:
+        return None
+    if _depth(outer) + _depth(inner) > MAX_DEPTH:
         return None
     with within(SECONDS, "compose the activations"):
         return _simplified(outer.xreplace({x: inner}))
@@ -35,3 +38,7 @@ def _simplified(function: sp.Expr) -> sp.Expr:
 
 def _size(function: sp.Expr) -> int:
     return sum(not part.is_Atom for part in sp.preorder_traversal(function))
+
+
+def _depth(function: sp.Expr) -> int:
+    return max((1 + _depth(part) for part in function.args), default=0)

@@ -135,8 +135,8 @@ class MaxPool(Pool):
         return Opaque(
             site.label,
             (site.source,),
-            "max pooling has no exact kernel. Estimate it with widelimit.monte_carlo, or use "
-            "avg_pool",
+            "max pooling has no exact kernel. Estimate it with widelimit.monte_carlo(net, x, "
+            "width=..., draws=..., seed=...), or use avg_pool",
         )
 
 

@@ -22,7 +22,7 @@ _NULL = "\uffff"  # stands for a null character, at which pandas would end the c
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     lines: Array  # their numbers in the file, from 1
     cells: Array  # text: (rows, columns)
     widths: Array  # how many cells each has in the file
@@ -39,7 +39,7 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
+def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[TableRows]]:
     """The separator, and the rows that are not blank, some at a time."""
     import pandas as pd  # every command would wait for it
 
@@ -73,13 +73,13 @@ def read_rows(path: Path, *, labels_only: bool) -> tuple[str, Iterator[Rows]]:
         chunksize=max(_CELLS_AT_ONCE // width, _HEAD),
     )
 
-    def chunks() -> Iterator[Rows]:
+    def chunks() -> Iterator[TableRows]:
         for frame in frames:
             cells = np.frompyfunc(cleaned, 1, 1)(frame.to_numpy())
             filled = cells.astype(bool).any(axis=1)
             if filled.any():
                 places = frame.index.to_numpy()[filled]
-                yield Rows(places + 1, cells[filled], widths[places])
+                yield TableRows(places + 1, cells[filled], widths[places])
 
     return separator, chunks()
 
@@ -113,7 +113,7 @@ def _first_true(flags: Array) -> int:
     return int(np.append(flags, True).argmax())
 
 
-def layout_of(rows: Rows, header: bool | None, advice: str) -> Layout:
+def layout_of(rows: TableRows, header: bool | None, advice: str) -> Layout:
     """`advice` says how to settle whether a row holds names."""
     head = rows.cells[:_HEAD]
     filled = head.astype(bool)

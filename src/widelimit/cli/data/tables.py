@@ -16,7 +16,14 @@ import numpy as np
 from widelimit.cli.data import columns
 from widelimit.cli.data.columns import Choice, Columns
 from widelimit.cli.data.dataset import Dataset, reading
-from widelimit.cli.data.table_layout import MISSING, Layout, Rows, is_number, layout_of, read_rows
+from widelimit.cli.data.table_layout import (
+    MISSING,
+    Layout,
+    TableRows,
+    is_number,
+    layout_of,
+    read_rows,
+)
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, shown
 
@@ -60,7 +67,7 @@ def _read(path: Path, wanted: Wanted) -> Dataset:
     if layout.start == len(head.lines) or not layout.used:
         raise InputError("the table has no rows of data")
     table = _columns(Columns(len(layout.used), layout.names), wanted)
-    first = Rows(*(field[layout.start :] for field in head))
+    first = TableRows(*(field[layout.start :] for field in head))
     data = _Reader(layout, table, separator, wanted).read(itertools.chain([first], chunks))
     if wanted.has_options and not (wanted.like or wanted.labels_only):
         for place in filter(table.is_id, table.inputs):
@@ -108,7 +115,7 @@ class _Reader:
         self._marks: dict[str, str] = {}  # the first cell with a point, and with a comma
         self._may_be_thousands = separator != ";"
 
-    def read(self, chunks: Iterable[Rows]) -> Dataset:
+    def read(self, chunks: Iterable[TableRows]) -> Dataset:
         table = self._table
         x = []
         lines = []
@@ -133,7 +140,7 @@ class _Reader:
             )
         return Dataset(np.concatenate(x), y, columns=self._table)
 
-    def _check_lengths(self, rows: Rows) -> None:
+    def _check_lengths(self, rows: TableRows) -> None:
         filled = rows.cells.astype(bool)
         table = self._table
         last = max([*table.inputs, table.target or 0])
