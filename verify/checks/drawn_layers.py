@@ -43,6 +43,7 @@ class _Place(NamedTuple):
     pixels: Pixels
     wide: bool = False
     gaussian: bool = False
+    amplified: bool = False
     depth: int = 0
 
 
@@ -72,6 +73,7 @@ def _after(layer: Layer, place: _Place) -> _Place:
     return place._replace(
         pixels=pixels,
         wide=all(end.wide for end in ends),
+        amplified=layer.trials.amplifies or any(end.amplified for end in ends),
         gaussian=layer.trials.keeps_gaussian and all(end.gaussian for end in ends),
     )
 
@@ -117,8 +119,11 @@ class Drawer:
         if not chain.place.gaussian:
             return
         names = self._palette.activations
-        if COMPOSITION in self._palette.switches and not chain.place.depth and self._chance(1, 4):
-            # Always the same two, since each new function takes SymPy seconds.
+        if chain.place.amplified:
+            names = names[:1]
+        follows_first_layer = len(chain.layers) == 1 and not chain.place.depth
+        if COMPOSITION in self._palette.switches and follows_first_layer and self._chance(1, 3):
+            # Always the same two, at small variances: a new function takes SymPy seconds.
             pair = [Activation(names[0]), Activation(names[-1])]
             if _is_valid([Dense(), *pair]):
                 chain.append(pair[0])

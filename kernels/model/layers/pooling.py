@@ -117,6 +117,8 @@ class SumPool(Pool):
     It has the `window`, `stride` and `padding` of `AvgPool`.
     """
 
+    trials = replace(Pool.trials, amplifies=True)
+
     def build(self, site: Site) -> Value:
         return self._pooled(site, "nothing")
 

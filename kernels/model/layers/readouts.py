@@ -49,6 +49,8 @@ class GlobalAvgPool(Readout):
 class GlobalSumPool(Readout):
     """K -> the sum over pixel pairs of K[a, a']."""
 
+    trials = Trials(amplifies=True)
+
     @property
     def needs_pixels(self) -> bool:
         return True

@@ -113,6 +113,8 @@ class Trials:
             Its claim is then exact, by cubature. Otherwise finite networks are sampled.
         couples_channels: Whether a unit depends on the other channels of its own layer. That
             biases even a network of one hidden layer, by O(1 / width).
+        amplifies: Whether it can multiply variances by hundreds. Expectations without a closed
+            form are slow there, so the strategy draws only its first activation afterwards.
         pixels_are_rows: Whether the kernel has a row for each pixel after it.
         exhaustive: Whether even the quick suite tries each of its cases on every number of pixel
             axes and with every readout. Otherwise it takes those in turn.
@@ -125,6 +127,7 @@ class Trials:
     keeps_gaussian: bool = True
     polynomial: bool = True
     couples_channels: bool = False
+    amplifies: bool = False
     pixels_are_rows: bool = False
     exhaustive: bool = False
     largest_of: str | None = None
