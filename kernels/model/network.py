@@ -64,7 +64,11 @@ class Network:
 
     @classmethod
     def from_dict(cls, model: Mapping[str, Any]) -> "Network":
-        """The network that a parsed model file describes."""
+        """The network that a parsed model file describes.
+
+        Args:
+            model: {"layers": [...]}, with a dict for each layer, as `to_dict` gives it.
+        """
         if not isinstance(model, Mapping):
             raise InputError(f"a model must be a table with the key 'layers'; got {shown(model)}")
         version = model.get("format", FORMAT)
