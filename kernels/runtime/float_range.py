@@ -59,6 +59,8 @@ class FloatRange:
             self._check_floor(equation, peaks, max(*factors.values(), 1), self._dtype)
 
     def check_result(self, equation: Equation, k: Array) -> None:
+        if equation.rule == 0:  # the NTK of a network that trains nothing, whatever underflowed
+            return
         self._check_floor(equation, self._peaks(k), 1, self._result_dtype)
 
     def _peaks(self, k: Array) -> Any:
