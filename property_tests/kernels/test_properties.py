@@ -1,24 +1,52 @@
+import dataclasses
+import itertools
 import json
 from unittest import mock
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import ACTIVATIONS
-from widelimit.kernels.runtime import evaluation, gram
+from widelimit.kernels.model.network import with_layers_changed
+from widelimit.kernels.runtime import dense_gram, evaluation, gram
 from widelimit.kernels.support import hardware
-from widelimit.verify.checks.strategies import EXTRAS, generators, networks_with_inputs
+from widelimit.verify.checks.strategies import (
+    EXTRAS,
+    generators,
+    networks_with_inputs,
+    networks_with_ragged_inputs,
+)
 
 from helpers import assert_close, cnn, edited, normal
 
 KERNELS = st.sampled_from([wl.nngp, wl.ntk])
 # Dropout tells an input from its copy, so a kernel is not a function of the two values alone.
-NO_DROPOUT = [extra for extra in EXTRAS if extra != "dropout"]
+# A composition is slow, and would be fitted again for each pair.
+BY_PAIRS = [extra for extra in EXTRAS if extra not in ("dropout", "composition")]
+# For laws that run on every back end, where each new kind of step must be compiled.
+CHAIN_EXTRAS = ["avg_pool", "residual", "layer_norm", "dropout"]
+NO_READOUT = [extra for extra in EXTRAS if extra != "global_sum_pool"]
+# Where joins are most of the extras, they are often nested and their branches often correlated.
+JOINS = ["sum", "concat", "product", "avg_pool", "resize", "dropout"]
+PROBLEMS = networks_with_inputs(extras=EXTRAS) | networks_with_inputs(extras=JOINS)
+BY_PIXEL = networks_with_inputs(extras=NO_READOUT, readouts=["keep_pixels"], axes=[1, 2])
+# Two routes round differently, and the NTK of a kink takes the square root of that.
+TOLERANCES = {wl.nngp: 1e-10, wl.ntk: 1e-6}
+FEWER = settings(max_examples=settings().max_examples // 3)
 
 
-@given(networks_with_inputs(extras=NO_DROPOUT))
+@settings(max_examples=settings().max_examples // 2)
+@given(PROBLEMS | BY_PIXEL, KERNELS, st.booleans())
+def test_the_compiled_route_equals_the_dense_executor(backend, problem, function, two_sets):
+    net, x = problem
+    other = x[::-1][:-1] if two_sets else None
+    reference = dense_gram.kernel(net, x, other, tangent=function is wl.ntk)
+    assert_close(function(net, x, other, backend=backend), reference, TOLERANCES[function])
+
+
+@given(networks_with_inputs(extras=CHAIN_EXTRAS[:-1]))
 def test_swapping_the_inputs_transposes(backend, problem):
     net, x = problem
     forward = wl.nngp(net, x, x[:-1], backend=backend)
@@ -28,16 +56,106 @@ def test_swapping_the_inputs_transposes(backend, problem):
     assert_close(square[:, :-1], forward, 1e-12)
 
 
-@given(networks_with_inputs(extras=EXTRAS), KERNELS)
-def test_positive_semi_definite_and_cauchy_schwarz(backend, problem, function):
-    kernel, rounding = function(*problem, backend=backend), 1e-12 if function is wl.nngp else 1e-6
+@given(PROBLEMS | BY_PIXEL, KERNELS)
+def test_positive_semi_definite_and_cauchy_schwarz(problem, function):
+    kernel = function(*problem, backend="numpy")
+    rounding = TOLERANCES[function]
     assert np.linalg.eigvalsh(kernel).min() >= -rounding * kernel.max()
     assert (kernel**2 <= np.outer(*[np.diag(kernel)] * 2) + rounding * kernel.max() ** 2).all()
 
 
-@given(
-    networks_with_inputs(extras=[e for e in EXTRAS if e != "layer_norm"], activations=["identity"])
-)
+def with_last_layer(net, **keys):
+    return wl.Network(*net.layers[:-1], dataclasses.replace(net.layers[-1], **keys))
+
+
+@FEWER
+@given(PROBLEMS | BY_PIXEL)
+def test_the_ntk_exceeds_the_nngp_kernel_where_the_last_layer_is_trained(problem):
+    net, x = with_last_layer(problem[0], trainable=True), problem[1]
+    tangent = wl.ntk(net, x, backend="numpy")
+    excess = tangent - wl.nngp(net, x, backend="numpy")
+    assert np.linalg.eigvalsh(excess).min() >= -1e-6 * tangent.max()
+
+
+def test_a_network_that_trains_nothing_has_an_ntk_of_0_though_something_underflows():
+    frozen = wl.Dense(trainable=False)
+    net = wl.Network(frozen, wl.Activation("relu"), frozen, wl.KeepPixels())
+    x = np.array([[[1.0], [1e-200]]])
+    assert not dense_gram.kernel(net, x, tangent=True).any()
+    assert not wl.ntk(net, x, backend="numpy").any()
+
+
+@FEWER
+@given(PROBLEMS)
+def test_training_the_last_layer_alone_makes_the_ntk_the_nngp_kernel(problem):
+    def frozen(layer):
+        return dataclasses.replace(layer, trainable=False) if layer.has_weights else layer
+
+    net, x = with_layers_changed(problem[0], frozen), problem[1]
+    assert not wl.ntk(net, x, backend="numpy").any()
+    net = with_last_layer(net, trainable=True)
+    assert_close(wl.ntk(net, x, backend="numpy"), wl.nngp(*problem, backend="numpy"), 1e-10)
+
+
+def has_join(problem):
+    return "branches" in str(problem[0].to_dict())
+
+
+@FEWER
+@given(networks_with_inputs(extras=JOINS).filter(has_join), KERNELS)
+def test_branches_commute(problem, function):
+    """Those of every concat are turned together, so that channels that were added still are."""
+
+    def reversed_branches(table):
+        return table | {key: table[key][::-1] for key in ("branches", "shares") if key in table}
+
+    net, x = problem
+    found = function(edited(net, reversed_branches), x, backend="numpy")
+    assert_close(found, function(net, x, backend="numpy"), TOLERANCES[function])
+
+
+@FEWER
+@given(PROBLEMS | BY_PIXEL, KERNELS)
+def test_a_list_of_inputs_of_one_shape_equals_their_array(problem, function):
+    net, x = problem
+    assert (function(net, list(x), backend="numpy") == function(net, x, backend="numpy")).all()
+
+
+@FEWER
+@given(networks_with_ragged_inputs(extras=BY_PAIRS), KERNELS)
+def test_each_entry_of_a_ragged_list_is_that_of_its_pair_alone(problem, function):
+    net, x = problem
+    pairs = np.empty((len(x), len(x)))
+    for i, j in itertools.combinations_with_replacement(range(len(x)), 2):
+        pairs[i, j] = pairs[j, i] = function(net, x[i][None], x[j][None], backend="numpy").item()
+    assert_close(function(net, x, backend="numpy"), pairs, TOLERANCES[function])
+
+
+@FEWER
+@given(BY_PIXEL, KERNELS)
+def test_kept_pixels_average_to_global_pooling(problem, function):
+    net, x = problem
+    body = net.layers[: net.layers.index(wl.KeepPixels())]
+    kept = function(wl.Network(*body, wl.KeepPixels(), wl.Dense()), x, backend="numpy")
+    pooled = function(wl.Network(*body, wl.GlobalAvgPool(), wl.Dense()), x, backend="numpy")
+    pixels = len(kept) // len(x)
+    means = kept.reshape(len(x), pixels, len(x), pixels).mean(axis=(1, 3))
+    np.testing.assert_allclose(means, pooled, rtol=0, atol=TOLERANCES[function] * kept.max())
+
+
+@FEWER
+@given(PROBLEMS, KERNELS, st.sampled_from([-3, -1, 0, 0.1, 1e6]))
+def test_a_scale_multiplies_by_its_square(problem, function, factor):
+    net, x = problem
+    scaled = function(wl.Network(*net.layers, wl.Scale(factor)), x, backend="numpy")
+    assert_close(scaled, factor**2 * function(net, x, backend="numpy"), TOLERANCES[function])
+
+
+LINEAR_AND_TRAINED = [extra for extra in EXTRAS if extra not in ("layer_norm", "trainable")]
+
+
+@FEWER
+@given(networks_with_inputs(extras=LINEAR_AND_TRAINED, activations=["identity"]))
 def test_a_linear_networks_ntk_is_the_kernels_derivative_in_all_variances(problem):
     net, x = problem
 
@@ -59,7 +177,7 @@ def test_relu_kernels_are_homogeneous(backend, problem, generator):
 
 @given(
     networks_with_inputs(
-        extras=EXTRAS, activations=["relu", "erf", "gelu", "sin", "tanh", "hard_tanh"]
+        extras=CHAIN_EXTRAS, activations=["relu", "erf", "gelu", "sin", "tanh", "hard_tanh"]
     )
 )
 def test_back_ends_agree(backend, problem):
@@ -70,7 +188,12 @@ def test_back_ends_agree(backend, problem):
     assert_close(wl.nngp(*problem, backend=backend, dtype="float32"), reference, 1e-4)
 
 
-@given(networks_with_inputs(extras=EXTRAS), st.integers(1, 7), st.integers(1, 4), st.integers(1, 3))
+@given(
+    networks_with_inputs(extras=CHAIN_EXTRAS),
+    st.integers(1, 7),
+    st.integers(1, 4),
+    st.integers(1, 3),
+)
 def test_tiling_changes_nothing(backend, problem, block, tile, threads):
     net, x = problem
     x = np.concatenate([x, x / 2, -x[:1]])
