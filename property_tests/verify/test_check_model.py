@@ -167,3 +167,18 @@ def test_models_too_narrow_to_part_two_inputs_are_far_and_say_why():
     found = check_model(Signs, x, net=fcn("sign", 4), widths=[32])
     assert found.verdict == "refuted"
     assert "Wider models may be nearer, as narrow networks do not tell" in repr(found)
+
+
+def test_a_branching_model_with_no_formula_is_held_to_finite_networks():
+    erf, dense = wl.Activation("erf"), wl.Dense()
+    joined = wl.Concat([], [dense, erf], shares=[3, 2])
+    net = wl.Network(dense, erf, wl.Residual(dense), erf, joined, dense)
+
+    def verdict(drawn):
+        def factory(width):
+            return bridge.to_module(drawn, (4,), width=width, seed=int(torch.randint(2**31, ())))
+
+        return check_model(factory, X[:2], net=net, widths=[192]).verdict
+
+    assert verdict(net) == "confirmed"
+    assert verdict(wl.Network(*net.layers[:-1], wl.Dense(weight_var=1.3))) == "refuted"

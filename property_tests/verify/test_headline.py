@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 
 import widelimit as wl
-from widelimit.kernels.recursion import layer_rules
-from widelimit.kernels.support.formulas import rules
 from widelimit.limits.networks import weighted
 from widelimit.limits.sampling.drawing import Drawing
 from widelimit.limits.sampling.ensemble import Draws
@@ -114,9 +112,10 @@ def test_lcns_that_share_their_weights_slip_the_control(monkeypatch):
 
 
 def test_a_pooled_kernel_of_the_wrong_size_is_refuted(monkeypatch):
-    projection = layer_rules.projection
-    monkeypatch.setattr(rules, "projection", lambda *given: 4 * projection(*given))
-    assert refuted(result_of("pooling-invariance", ZERO_PADDED, IMAGES, backend="numpy")) == [
+    monkeypatch.setattr(wl.GlobalAvgPool, "build", wl.GlobalSumPool.build)
+    # No other test has this network, so no equations that were kept for it can be in the way.
+    model = wl.Network(wl.Conv([3, 3], bias_var=0.1009), RELU, wl.GlobalAvgPool(), wl.Dense())
+    assert refuted(result_of("pooling-invariance", model, IMAGES[:, :2], backend="numpy")) == [
         "pooled kernel - flatten kernel's mean over shifts",
         "finite pooled networks - pooled kernel",
     ]

@@ -44,7 +44,7 @@ def on_pixels(layers: Sequence[Labelled]) -> Iterator[Labelled]:
 
 def up_to_a_readout(layers: Sequence[Labelled]) -> list[Layer]:
     """The layers that lead to the first readout. If that is in a branch, they follow the branch."""
-    found = []
+    found: list[Layer] = []
     for labelled in layers:
         if _reads_out(labelled):
             first_branch = labelled.branches[0] if labelled.branches else ()

@@ -107,7 +107,7 @@ def _curves(plot: Curves, axes: "Axes") -> None:
 
 def _ticks(plot: Curves) -> list[float]:
     """At each point, and at the ends of each line."""
-    ticks = set()
+    ticks: set[float] = set()
     for series in plot.series:
         places = np.ravel(series.x).tolist()
         ticks.update([places[0], places[-1]] if series.line else places)

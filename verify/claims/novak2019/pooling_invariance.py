@@ -9,6 +9,7 @@ import numpy as np
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network, unrolled
+from widelimit.kernels.model.primitives import Sizes
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import by
 from widelimit.limits.sampling.monte_carlo import sample
@@ -30,7 +31,7 @@ _FEW_PIXELS = 4  # along an axis, where every shift is made
 _POOLED, _FLATTEN = "pooled kernel: change", "flatten kernel: change"
 _FINITE = "finite pooled networks: change"
 
-_Shift = _Size = tuple[int, ...]
+_Shift = tuple[int, ...]
 
 
 def objection(examined: ExaminedNetwork) -> str | None:
@@ -83,7 +84,7 @@ def _effect_as_written(examiner: Examiner) -> str:
     return f"as written, a shift of 1 pixel changes the kernel by {change}"
 
 
-def _shiftable(examined: ExaminedNetwork, most: _Size) -> _Size | None:
+def _shiftable(examined: ExaminedNetwork, most: Sizes) -> Sizes | None:
     """The largest size up to `most` that fits, with each axis cut to one that has a shift.
 
     An axis stays as it is if no length has one. The result is None if no size fits.
@@ -98,7 +99,7 @@ def _shiftable(examined: ExaminedNetwork, most: _Size) -> _Size | None:
     return size
 
 
-def _with_a_shift(examined: ExaminedNetwork, size: _Size, axis: int, lengths: range) -> _Size:
+def _with_a_shift(examined: ExaminedNetwork, size: Sizes, axis: int, lengths: range) -> Sizes:
     """`size` with the first of `lengths` along that axis that can be shifted, if any can."""
     for length in lengths:
         tried = (*size[:axis], length, *size[axis + 1 :])
@@ -108,7 +109,7 @@ def _with_a_shift(examined: ExaminedNetwork, size: _Size, axis: int, lengths: ra
     return size
 
 
-def _shifts(examiner: Examiner, periods: Array, pixels: _Size) -> list[_Shift]:
+def _shifts(examiner: Examiner, periods: Array, pixels: Sizes) -> list[_Shift]:
     """The smallest shift along each axis, and one at random."""
     generator = np.random.default_rng(examiner.seed_for("shifts"))
     random = generator.integers(pixels // periods)
@@ -146,7 +147,7 @@ def _output_change(examiner: Examiner, net: Network, x: Array, shifts: list[_Shi
     return float(np.abs(outputs - outputs[:, :1]).max() / (np.abs(outputs).max() or 1))
 
 
-def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: _Size) -> Findings:
+def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: Sizes) -> Findings:
     x = examined.at(size)[:2]
     shifts = _shifts(examiner, np.array(examined.shift_periods(size)), size)
     fitted = examined.fitted(size)
@@ -187,7 +188,7 @@ def _invariance(examiner: Examiner, examined: ExaminedNetwork, size: _Size) -> F
     return Findings(evidence, [unpooled, finite_unpooled])
 
 
-def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork, most: _Size) -> Findings:
+def _mean_over_shifts(examiner: Examiner, examined: ExaminedNetwork, most: Sizes) -> Findings:
     """Any multiple of an invariant kernel is invariant too, so its value needs checks of its own.
 
     At the readout it is the flatten kernel, averaged over all shifts of one image.

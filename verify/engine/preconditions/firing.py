@@ -118,7 +118,7 @@ class GaugedActivation:
         if not each_pixel:
             second = second.mean(axis=1)
             fourth = fourth.mean(axis=1)
-            is_reached = is_reached.any(axis=1)
+            is_reached = np.asarray(is_reached.any(axis=1))
         rarities = self.units * np.where(fourth > 0, fourth / second**2, _SIGHTINGS)
         return float(rarities[is_reached].max(initial=1))
 

@@ -19,7 +19,7 @@ _ADVICE = "Give the concats shares that are more even, and in the ratios of smal
 
 def narrowest(network: Network) -> float:
     """The channels of its narrowest hidden layer, over the width. It is at most 1."""
-    return float(min([1, *width_multiples(network)]))
+    return min([1.0, *map(float, width_multiples(network))])
 
 
 def need(network: Network, units: int) -> Need:
@@ -45,7 +45,7 @@ def whole_width(network: Network, least: int, tolerance: float) -> int:
         is_whole = np.abs(np.round(channels) / channels - 1).sum(axis=1) <= negligible
         if is_whole.any():
             return int(widths[is_whole.argmax()])
-    return math.ceil((0.5 / multiples).sum() / negligible)  # each is at most half a channel
+    return math.ceil(float((0.5 / multiples).sum()) / negligible)  # each is at most half a channel
 
 
 def rounding_need(width: int, wanted: int) -> Need:
