@@ -112,7 +112,7 @@ def _with_a_shift(examined: ExaminedNetwork, size: Sizes, axis: int, lengths: ra
 def _shifts(examiner: Examiner, periods: Array, pixels: Sizes) -> list[_Shift]:
     """The smallest shift along each axis, and one at random."""
     generator = np.random.default_rng(examiner.seed_for("shifts"))
-    random = generator.integers(pixels // periods)
+    random = generator.integers((pixels // periods).astype(int))
     shifts = np.vstack([np.diag(periods), random * periods]) % pixels
     return list(dict.fromkeys(tuple(shift) for shift in shifts.tolist() if any(shift)))
 
