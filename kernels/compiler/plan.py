@@ -13,7 +13,6 @@ from widelimit.kernels.compiler.planes import Link, Planes
 from widelimit.kernels.compiler.registers import allocated
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.expectations.activation_maps import Map, Range
-from widelimit.kernels.model.functions.conditions import is_continuous
 from widelimit.kernels.recursion import conditioning
 from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.recursion.expectation_steps import chosen_map, steps_before
@@ -90,7 +89,7 @@ class Plan:
             max([KERNEL, *self.body_registers.values(), *self.head_registers.values()]) + 2
         )
 
-        self.magnified = _magnified(graph.nodes)
+        self.magnified = conditioning.magnified(graph.nodes)
         # The most values that are added up before their sum is divided.
         self.longest_sum = max(math.prod(w.positions for w in n.windows) for n in graph.nodes)
         planes = planes_of(graph, graph.body, whole_levels=graph.whole_levels)
@@ -253,12 +252,3 @@ def planes_of(
         graph.only_pixel or nothing,
         pool or nothing,
     )
-
-
-def _magnified(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes before the last one that tells the least variance from 0."""
-    for node in reversed(nodes):
-        jumps = node.functions is not None and not is_continuous(node.functions[0])
-        if jumps or node.divides_by_variances:
-            return set(nodes[: node.number])
-    return set()

@@ -72,6 +72,7 @@ def by_shape(x: Array) -> list[tuple[Array, Array]]:
         ordinary array is one group, and is not copied.
     """
     if not is_ragged(x):
+        require_room_for_numbers(len(x))
         return [(np.arange(len(x)), x)]
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, one in enumerate(x):
@@ -97,6 +98,12 @@ def copy_of(x: Array, name: str) -> Array:
     hardware.require_memory(size, f"a copy of {name}", "Use fewer or smaller inputs")
     copies = [part.copy() for part in parts]
     return as_object_array(copies) if is_ragged(x) else copies[0]
+
+
+def require_room_for_numbers(count: int) -> None:
+    """A broadcast array may have more inputs than there is memory to number."""
+    if 8 * count > hardware.FEW_BYTES:
+        hardware.require_memory(8 * count, f"numbering {count:,} inputs", "Use fewer inputs")
 
 
 def as_object_array(arrays: Sequence[Array]) -> Array:

@@ -17,7 +17,7 @@ import sympy as sp
 from widelimit.kernels.expectations import mesh
 from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.expectations.uncertainty import spread_over
-from widelimit.kernels.model.functions.conditions import SECONDS, has_tangent_kernel
+from widelimit.kernels.model.functions.conditions import SECONDS, has_tangent_kernel, is_continuous
 from widelimit.kernels.model.functions.pieces import derivative, pieces
 from widelimit.kernels.recursion.equations import (
     Contraction,
@@ -91,6 +91,15 @@ def bound(
         errors[equation] = min(own.times(error, eps) + 2 * eps + sum(noises[:1]), 1)
     error = errors[equations[-1]]
     return Bound(error, error + summed + steepest if tangent else 0, reaches_steep)
+
+
+def magnified(equations: Sequence[Equation]) -> set[Equation]:
+    """Those before the last one that tells the least variance from 0."""
+    for number, equation in reversed(list(enumerate(equations))):
+        jumps = not all(map(is_continuous, equation.functions or ()))
+        if jumps or equation.divides_by_variances:
+            return set(equations[:number])
+    return set()
 
 
 def error_of_terms(equations: Sequence[Equation], maps: Iterable[Map]) -> float:

@@ -65,20 +65,20 @@ def run(
     left: Batch,
     right: Batch | None,
     steps_of: StepsOf,
-    errors: Callable[[], np.errstate] = lambda: np.errstate(all="ignore"),
+    errors: Callable[[Equation], np.errstate] = lambda _: np.errstate(all="ignore"),
 ) -> Iterator[tuple[Equation, Array]]:
     """Each equation with its covariance, in order.
 
     With no `right`, each input meets itself alone, and the second axis has length 1. The caller
     then notes the variances in the batch's moments, before it asks for the next equation.
-    `errors` says what NumPy does at an underflow.
+    `errors` says what NumPy does at an underflow in each equation.
     """
     sides = _Side(left, 0, 2), (_Side(left, 0, 3) if right is None else _Side(right, 1, 3))
     last_reader = {operand: equation for equation in equations for operand in equation.operands}
     held: dict[Equation | None, Any] = {}
     for equation in equations:
         operands = held.get(equation.source), held.get(equation.other)
-        with blamed_on(equation.label), errors():
+        with blamed_on(equation.label), errors(equation):
             covariance = _evaluated(equation, *operands, sides, steps_of)
         for operand in set(equation.operands):
             if last_reader[operand] is equation:

@@ -52,9 +52,9 @@ def mixed(array: Any, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> An
     """The array after the map, which acts on the `pixels` axes that start at `first_axis`."""
     xp = devices.of(array)
     if isinstance(pixel_map, Projection):
-        weights = xp.asarray(geometry.projection(pixel_map, pixels))
-        axes = list(range(len(pixels)))
-        return xp.tensordot(array, weights, ([first_axis + axis for axis in axes], axes))
+        weights = xp.asarray(geometry.projection(pixel_map, pixels).ravel())
+        before, after = array.shape[:first_axis], array.shape[first_axis + len(pixels) :]
+        return (weights @ array.reshape(*before, len(weights), -1)).reshape(*before, *after)
 
     for axis, axis_map in enumerate(geometry.axis_maps(pixel_map, pixels), first_axis):
         sources = axis_map.window.sources(np.arange(axis_map.window.outputs))

@@ -107,6 +107,7 @@ class DenseJob:
             fans = fan_ins(recursion.program, shapes, self._channels, standard_width)
             self._equations = with_tangents(recursion.equations, fans)
         self._readers = _readers_of_variances(recursion, self._equations)
+        self._magnified = conditioning.magnified(recursion.equations)
         self._most_pixels = {
             shape: max(map(math.prod, shapes.values())) for shape, shapes in self._shapes.items()
         }
@@ -218,7 +219,14 @@ class DenseJob:
         def steps_of(equation: Equation) -> Sequence[Step]:
             return chosen_map(equation, ranges[equation], _DOUBLE).steps
 
-        for equation, k in dense.run(self._equations, batch, None, steps_of, limits.watching):
+        def watching(equation: Equation) -> np.errstate:
+            return limits.watching(not any(equation.moments))  # tables underflow harmlessly
+
+        for equation, k in dense.run(self._equations, batch, None, steps_of, watching):
+            variance, _ = equation.moments
+            if variance and equation.functions and equation.is_own and equation in self._magnified:
+                before = batch.moments[variance]
+                limits.note_silent_units(before.reshape(len(x), -1), _diagonal(k))
             limits.check(equation, k)
             if equation in self._readers:
                 variances = _diagonal(k).reshape(-1, *shapes[equation.values[0]])

@@ -26,16 +26,20 @@ class FloatRange:
         self._channels = x.shape[-1]
         self._longest_sum = longest_sum
         self._blank = ~x.reshape(len(x), -1).any(axis=1)
-        self.underflowed = False
+        self._underflowed = False
         self.vanished = self._xp.zeros(len(x), bool)  # inputs, not blank, with a variance of 0
 
     def watching(self, underflow: bool = True) -> np.errstate:
         """A context in which NumPy warns of nothing, and an `underflow` is noted."""
 
         def note(kind: str, flag: int) -> None:
-            self.underflowed |= underflow
+            self._underflowed |= underflow
 
         return np.errstate(all="ignore", under="call", call=note)
+
+    def note_silent_units(self, variances: Array, after: Array) -> None:
+        """Far from where it fires, an activation's map gives 0 and NumPy reports nothing."""
+        self._underflowed |= bool(((after == 0) & (variances > 0)).any())
 
     def check(self, equation: Equation, k: Array) -> None:
         """`k` is the equation's covariance for each input with itself."""
@@ -71,7 +75,7 @@ class FloatRange:
 
     def _check_floor(self, equation: Equation, peaks: Array, gain: float, dtype: np.dtype) -> None:
         self.vanished |= (peaks <= 0) & ~self._blank
-        not_truly_zero = (peaks > 0) | (~self._blank & self.underflowed)
+        not_truly_zero = (peaks > 0) | (~self._blank & self._underflowed)
         if (not_truly_zero & (peaks < float(np.finfo(dtype).tiny) * gain)).any():
             raise self._refusal(equation, "a variance is too small")
         devices.require_no_flushing(self._xp, self._dtype, peaks, gain)

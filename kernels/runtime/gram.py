@@ -187,12 +187,6 @@ def _diagonal_on_planes(
     return np.concatenate(found)
 
 
-def output_pixels(net: Network, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Of the network's output, for an input of shape (*pixels, channels). Each is a row."""
-    recursion = Recursion(net)
-    return pixel_shapes(recursion, shape[:-1])[recursion.program.output]
-
-
 def work(net: Network, shape: tuple[int, ...]) -> float:
     """Roughly the cost of one pair of inputs of this shape, in values that a layer writes."""
     graph = _graph(net, shape)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.kernels.model.inputs import as_inputs, is_ragged
+from widelimit.kernels.model.inputs import as_inputs, is_ragged, require_room_for_numbers
 from widelimit.kernels.model.network import Network, require_numbers
-from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array, pieces
 from widelimit.kernels.support.errors import InputError
 
@@ -40,9 +40,7 @@ def arrays_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Array]:
 
 def numbered(arrays: list[Array]) -> list[Inputs]:
     """The first set counts up from 0, and the second down from -1."""
-    count = sum(map(len, arrays))
-    if 8 * count > hardware.FEW_BYTES:
-        hardware.require_memory(8 * count, f"numbering {count:,} inputs", "Use fewer inputs")
+    require_room_for_numbers(sum(map(len, arrays)))
     first, *others = arrays
     sides = [Inputs(first, np.arange(len(first)))]
     return sides + [Inputs(x, np.arange(-1, -1 - len(x), -1)) for x in others]

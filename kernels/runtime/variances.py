@@ -221,8 +221,8 @@ class Variances:
 
         k = held[registers[node]]
         if variances is not None:
-            if node in self._plan.magnified and ((k == 0) & (variances > 0)).any():
-                self._range.underflowed = True  # far from where it fires, a map gives 0
+            if node in self._plan.magnified:
+                self._range.note_silent_units(variances, k)
             k = xp.take(k, slots.left, axis=1)
         return xp.where(slots.in_use, k, 0)
 

@@ -27,7 +27,7 @@ def test_every_layer_calls_code_that_is_listed_once(backend):
     source = wl.generated_source(EVERY_LAYER, normal(3, 5, 2), backend=backend, ntk=True)
     calls = CALL.findall(source)
     layers = [
-        *("1 (conv)", "2 (residual)", "2.1 (relu)", "2.2 (local)", "2 (residual)"),
+        *("1 (conv)", "2.1 (relu)", "2.2 (local)", "2 (residual)"),
         *("3 (layer_norm)", "4 (hard_tanh)", "5 (dropout)", "6 (avg_pool)", "7 (global_avg_pool)"),
         *("8 (dense)", "9 (tanh)", "10 (dense)", "11 (gelu)"),
     ]
