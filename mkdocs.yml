@@ -27,6 +27,7 @@ nav:
       - All names: docs/reference.md  # docs/site/reference.py adds the pages after it
   - The project:
       - docs/architecture.md
+      - docs/compiler.md
       - docs/performance.md
       - docs/development.md
 

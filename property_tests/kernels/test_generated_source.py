@@ -84,3 +84,14 @@ def test_the_numpy_source_runs():
     module = {}
     exec(wl.generated_source(wl.Network(wl.Dense()), [[1.0]], backend="numpy"), module)
     assert module["step1"](3.0, None, None, None, None, bias_var=1, weight_var=2) == 7
+
+
+def test_the_guide_to_the_compiler_quotes_what_is_printed(request, capsys):
+    page = (request.config.rootpath / "docs/compiler.md").read_text()
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    output = capsys.readouterr().out + wl.generated_source(names["net"], names["x"])
+    quoted = "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL)).splitlines()
+    assert len(quoted) > 20
+    assert [line for line in quoted if line not in output] == []
