@@ -101,7 +101,8 @@ class NumpyRunner(runner.Runner):
         self.tile = max(math.isqrt(pairs), 1)
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
-        results, count = self.plan.results, pairs.shape[1]
+        results = self.plan.results
+        count = pairs.shape[1]
         totals = np.zeros((len(results), count))
         kept: list[Array] = []  # by each stage: (results, pairs, *pairs of pixels along each axis)
         for stage, planes in zip(self.route.stages, part, strict=True):
@@ -127,7 +128,8 @@ class NumpyRunner(runner.Runner):
         return np.array([held[result] for result in self.plan.results])
 
     def body_bytes(self, inputs: int, pairs: int) -> int:
-        plan, sizes = self.plan, []
+        plan = self.plan
+        sizes = []
         for stage in self.route.stages:
             slots = stage.planes.most_slots
             terms = max(step.terms * slots[node.level] for node, step, _ in stage.steps)

@@ -15,12 +15,14 @@ def pack(planes: tuple[Plane, ...]) -> tuple[Array, Array]:
     `right` and `source`, each of that length, and then `span` shifts. Equal levels share a start.
     """
     starts: dict[bytes, int] = {}
-    rows, size = {}, 0
+    rows = {}
+    size = 0
     for strand in dict.fromkeys(strand for plane in planes for strand in plane):
         table = []
         for level in strand.levels:
             if level.packed not in starts:
-                starts[level.packed], size = size, size + len(level.packed) // 4
+                starts[level.packed] = size
+                size = size + len(level.packed) // 4
             sizes = level.used, len(level.source), len(level.shifts), level.source_length
             table.append((starts[level.packed], *sizes))
         rows[strand] = np.array(table, np.int64)

@@ -42,7 +42,8 @@ def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None
 
     Here gap = 1 - |correlation|. The second part holds the branch points at +-1, so P is analytic.
     """
-    angle, sine = sp.Dummy(), sp.Dummy()
+    angle = sp.Dummy()
+    sine = sp.Dummy()
     shape = shape.subs(sp.sqrt((1 - correlation) * (1 + correlation)), sine)
     sides = [
         shape.subs(sp.acos(correlation), arc).subs(correlation, sign * _size).expand()
@@ -72,7 +73,8 @@ def fit(
     It is the Chebyshev series, cut where the rest of its coefficients add up to that.
     """
     with mpmath.workdps(40):
-        middle, half = (mpmath.mpf(end) + start) / 2, (mpmath.mpf(end) - start) / 2
+        middle = (mpmath.mpf(end) + start) / 2
+        half = (mpmath.mpf(end) - start) / 2
         cosines = [mpmath.cospi(mpmath.mpf(n) / (2 * _NODES)) for n in range(4 * _NODES)]
         values = [function(middle + half * node) for node in cosines[1 : 2 * _NODES : 2]]
         series = [
@@ -88,7 +90,8 @@ def fit(
             raise NotImplementedError("the kernel map is not analytic between its branch points")
         unit = np.array([-middle / half, 1 / half])  # the interval's own variable, as a polynomial
         powers = np.array([series[0]])
-        before, chebyshev = np.array([1], object), unit
+        before = np.array([1], object)
+        chebyshev = unit
         for coefficient in series[1:]:
             powers = polyadd(powers, chebyshev * coefficient)
             before, chebyshev = chebyshev, polysub(polymul(2 * unit, chebyshev), before)

@@ -172,7 +172,8 @@ class Graph:
             windows = tuple(each.window for each in maps)
             return self._add_rule(equation, node, rules.k12, windows=windows)
 
-        nodes, factors = [], []
+        nodes = []
+        factors = []
         for axis, each in enumerate(maps):
             window = each.window.cropped if each.window.idle >= _FEWEST_CROPPED else each.window
             windows = (*in_place(node.shape[:axis]), window, *in_place(node.shape[axis + 1 :]))

@@ -133,7 +133,8 @@ class Planes:
 
     def strands(self, planes: int) -> list[int]:
         """How many each axis has among that many planes in a row."""
-        counts, repeats = [], self.count
+        counts = []
+        repeats = self.count
         for offsets in self._offsets:
             repeats //= offsets
             counts.append(min(offsets, -(-(planes - 1) // repeats) + 1))
@@ -185,7 +186,8 @@ def strand(links: tuple[Link, ...], offset: int, only: int | None, pool: Window 
                 Level(len(pairs[level]), *at, pairs[level], np.zeros(1, int), window.size**2)
             )
             continue
-        wanted, sources = needs[level], np.full(needs[level].shape, NOTHING)
+        wanted = needs[level]
+        sources = np.full(needs[level].shape, NOTHING)
         found = np.searchsorted(pairs[parent], wanted[wanted != NOTHING])
         sources[wanted != NOTHING] = slots[parent][found]
         # Pooling shares nothing between pairs. Dilated windows overlap `dilation` pixels apart.
@@ -203,7 +205,8 @@ def _needed_pairs(
     links: tuple[Link, ...], last: Array
 ) -> tuple[dict[int, Array], dict[int, Array]]:
     """Back from the `last` level's pairs: those of each level, and the pairs that each reads."""
-    pairs, needs = {len(links) - 1: last}, {}
+    pairs = {len(links) - 1: last}
+    needs = {}
     positions = [link.window.positions for link in links]
     # For each pair, the bytes that a level and those before it keep, and that they pass through.
     kept = list(itertools.accumulate(8 * count + 64 for count in positions))

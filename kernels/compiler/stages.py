@@ -146,7 +146,8 @@ def _terms_of_pooling(first: Node, pool: Sequence[Window]) -> Node:
 
 
 def _leading_to(last: Node, inlets: Mapping[Node, int]) -> list[Node]:
-    found, waiting = {last}, [last]
+    found = {last}
+    waiting = [last]
     while waiting:
         node = waiting.pop()
         operands = set() if node in inlets else {node.source, node.other}

@@ -90,7 +90,8 @@ def _after_activation(value: primitives.Pointwise, before: sp.Expr | None) -> sp
 
 
 def _joined(value: Value, branches: list[_Units]) -> _Units:
-    label, first = value.label, branches[0]
+    label = value.label
+    first = branches[0]
     for number, branch in enumerate(branches, 1):
         if branch.rows != first.rows or bool(branch.readout) != bool(first.readout):
             inner = branch.rows or first.rows or branch.readout or first.readout
@@ -110,7 +111,8 @@ def _joined(value: Value, branches: list[_Units]) -> _Units:
 def _check_pixel_axes(program: Program, known: dict[Value, _Units]) -> None:
     first: Built | None = None  # that says how many axes there are
     for built in program.layers:
-        label, axes = built.site.label, built.layer.pixel_axes
+        label = built.site.label
+        axes = built.layer.pixel_axes
         readout = known[built.site.source].readout
         if readout and built.layer.needs_pixels:
             raise InputError(

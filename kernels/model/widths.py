@@ -53,7 +53,8 @@ class _Widths:
 
     def fit(self, built: Built) -> None:
         """Give the join's free branches the widths that it needs."""
-        ends, shares = built.site.ends, _proportions(built)
+        ends = built.site.ends
+        shares = _proportions(built)
         if shares is None:
             return
         self._advance(self._rank[built.output])
@@ -77,7 +78,8 @@ class _Widths:
     def _makers(self, end: Value, fork: Value) -> set[Value]:
         """The weights whose channels leave a branch. There are none if it is not free."""
         makers: set[Value] = set()
-        seen, waiting = {end}, [end]
+        seen = {end}
+        waiting = [end]
         while waiting:
             value = waiting.pop()
             if value is fork:

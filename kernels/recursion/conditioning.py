@@ -68,13 +68,16 @@ def bound(
     """
     eps = float(np.finfo(dtype).eps)
     errors: dict[Equation, float] = {}
-    summed, steepest, reaches_steep = 0.0, 0.0, False
+    summed = 0.0
+    steepest = 0.0
+    reaches_steep = False
     for equation in equations:
         if not equation.functions:
             errors[equation] = _after_linear_step(equation, errors, eps, channels)
             continue
         assert equation.source is not None
-        error, seen = errors[equation.source], ranges.get(equation, Range(frozenset()))
+        error = errors[equation.source]
+        seen = ranges.get(equation, Range(frozenset()))
         if (
             equation in ranges and equation.source.weights
         ):  # the bias's share of the variance is exact
@@ -141,7 +144,8 @@ def slope(function: sp.Expr, variances: Range) -> Slope:
 
 @functools.lru_cache(4096)
 def _slope_at(function: sp.Expr, sd: float) -> Slope:
-    split, norm = pieces(function), mesh.fitted(function, sd, mesh.ROUGH).norm
+    split = pieces(function)
+    norm = mesh.fitted(function, sd, mesh.ROUGH).norm
     if not 0 < norm < math.inf:
         return Slope(1, 0)
     with within(SECONDS, "differentiate the activation"):

@@ -201,7 +201,8 @@ class _Builder:
 
     def _undoing(self, pair: _Pair, side: int) -> _Sum | None:
         """The covariance in terms of the sources of one side, or None if it has no such rule."""
-        value, partner = pair[side], pair[1 - side]
+        value = pair[side]
+        partner = pair[1 - side]
 
         def sided(own: Any, opposite: Any) -> tuple[Any, Any]:
             return (own, opposite) if side == _LEFT else (opposite, own)
@@ -209,7 +210,8 @@ class _Builder:
         def times(source: Value, factor: sp.Expr, moment: Moment | None) -> _Sum:
             if moment is None:
                 return {}
-            before, moments = sided(source, partner), sided(moment, None)
+            before = sided(source, partner)
+            moments = sided(moment, None)
             return self._step(pair, rules.k12 * factor, before, moments=moments)
 
         h = (rules.h1, rules.h2)[side]

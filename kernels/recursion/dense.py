@@ -139,7 +139,8 @@ def _mixing(equation: Equation, maps: Mixing, k: Array, sides: tuple[_Side, _Sid
     assert equation.source is not None
     for pixel_map, side in zip(maps, sides, strict=True):
         if pixel_map is not None:
-            axis, pixels = side.pixels_axis, side.pixels(equation.source)
+            axis = side.pixels_axis
+            pixels = side.pixels(equation.source)
             before, after = k.shape[:axis], k.shape[axis + 1 :]
             k = mixed(k.reshape(*before, *pixels, *after), pixel_map, pixels, axis)
             k = k.reshape(*before, -1, *after)
@@ -203,7 +204,8 @@ def _expectation(
 
 def _terms(step: Step, equation: Equation, side: _Side) -> Any:
     """What the step needs of one side, with a first axis for its terms."""
-    xp, moment = devices.of(side.batch.x), side.moment(equation)
+    xp = devices.of(side.batch.x)
+    moment = side.moment(equation)
     if step.table:
         assert moment is not None
         return step.table(moment)[step.rows.start : step.rows.stop]

@@ -233,7 +233,8 @@ class NormalForm:
             return joined(join.label, sources)
         remaining = [self._blocks(source, Fraction(0), Fraction(1))[::-1] for source in sources]
         edges = sorted({block.stop for blocks in remaining for block in blocks})
-        pieces, shares = [], []
+        pieces = []
+        shares = []
         for start, stop in itertools.pairwise([Fraction(0), *edges]):
             met = [blocks[-1] for blocks in remaining]
             self._require_in_line(join, met)
@@ -252,7 +253,8 @@ class NormalForm:
         outer = self._lifted(value)
         assert isinstance(outer, Blocks), "no valid network joins flattened values"
         assert outer.shares is not None
-        found, size = [], stop - start
+        found = []
+        size = stop - start
         for block, share in zip(outer.sources, outer.shares, strict=True):
             found += self._blocks(block, start, start + share * size)
             start += share * size

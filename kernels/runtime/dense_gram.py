@@ -192,7 +192,8 @@ class DenseJob:
         return counts
 
     def _prepared(self, side: int, threads: int, progress: bool) -> list[_Prepared]:
-        counts, numbers = self._row_counts(side), self._sides[side].numbers
+        counts = self._row_counts(side)
+        numbers = self._sides[side].numbers
         starts = np.cumsum(counts) - counts
         batches = []
         for indices, x in self._groups[side]:
@@ -210,7 +211,8 @@ class DenseJob:
         return found
 
     def _meet_itself(self, x: Array, numbers: Array, rows: Array) -> _Prepared:
-        xp, shapes = self._xp, self._shapes[x.shape[1:]]
+        xp = self._xp
+        shapes = self._shapes[x.shape[1:]]
         with np.errstate(over="ignore"):
             batch = dense.Batch(xp.asarray(x, np.float64), numbers, shapes, MomentValues())
         limits = FloatRange(batch.x, _DOUBLE, self._dtype, longest_sum=1)

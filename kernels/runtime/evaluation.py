@@ -50,7 +50,8 @@ class Job:
     """Terms and partial results stay in the back end's own memory."""
 
     def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
-        self.plan, self.xp = plan, devices.for_backend(backend)
+        self.plan = plan
+        self.xp = devices.for_backend(backend)
         self.runner: runner.Runner = runner.module(backend).RUNNER(plan)
         workload.require_end_of_pair(plan.graph, self.runner)
         self.threads = devices.threads(self.xp)
@@ -83,7 +84,8 @@ class Job:
         return variances, Terms(body, head, variances.output.reshape(len(body), -1))
 
     def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
-        plan, count = self.plan, len(inputs.x)
+        plan = self.plan
+        count = len(inputs.x)
         terms = Terms(
             self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
             self.xp.empty((count, row_length(plan.head)), plan.dtype),
@@ -110,7 +112,9 @@ class Job:
 
     def fill(self, out: Array, left: Terms, right: Terms, bar: Progress) -> None:
         """Write one block of the kernel; of a block with itself, at least the upper triangle."""
-        plan, xp, same = self.plan, self.xp, left is right
+        plan = self.plan
+        xp = self.xp
+        same = left is right
         if plan.graph.output_pixels:
             self._fill_pixels(out, left.body, right.body, bar)
             return
@@ -142,7 +146,8 @@ class Job:
 
     def _fill_pixels(self, out: Array, left: Array, right: Array, bar: Progress) -> None:
         """With a row for each pixel of each input."""
-        xp, size = self.xp, self.rows_in_an_input
+        xp = self.xp
+        size = self.rows_in_an_input
         order = xp.asarray(pair_numbers(self.plan.graph.output_pixels))
         for rows, columns, pairs, kept in self._tasks_done(left, right):
             tile = xp.zeros(
@@ -157,7 +162,8 @@ class Job:
 
     def body_tile(self, longest: int) -> int:
         """Even tiles of a block, and enough of them that no thread is left idle at the end."""
-        tasks_wanted, parts = 4 * (self.threads - 1), self.runner.route.part_count
+        tasks_wanted = 4 * (self.threads - 1)
+        parts = self.runner.route.part_count
         cuts = max(-(-longest // self.runner.tile), -(-tasks_wanted // (2 * parts)))
         return min(max(-(-longest // cuts), 2), self.runner.tile)
 
@@ -172,7 +178,8 @@ class Job:
 
     def _tasks_done(self, left: Array, right: Array) -> Iterator[tuple[slice, slice, Array, Array]]:
         """For each part of the route and each tile: its place, its pairs, and their result."""
-        same, route = left is right, self.runner.route
+        same = left is right
+        route = self.runner.route
 
         def one_task(task: tuple[Part, slice, slice]) -> tuple[slice, slice, Array, Array]:
             part, rows, columns = task

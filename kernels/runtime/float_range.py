@@ -43,7 +43,8 @@ class FloatRange:
 
     def check(self, equation: Equation, k: Array) -> None:
         """`k` is the equation's covariance for each input with itself."""
-        limits, peaks = np.finfo(self._dtype), self._peaks(k)
+        limits = np.finfo(self._dtype)
+        peaks = self._peaks(k)
         # A map may double a variance.
         headroom = max(4, self._longest_sum, self._channels if equation.source is None else 0)
         if not peaks.max() <= float(limits.max) / headroom:

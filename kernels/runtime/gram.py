@@ -103,7 +103,9 @@ def _on_planes(
     **options: Any,
 ) -> Array:
     xp = devices.for_backend(backend)
-    first, second, symmetric = sides[0], sides[-1], len(sides) == 1
+    first = sides[0]
+    second = sides[-1]
+    symmetric = len(sides) == 1
     height, width = len(first.x), len(second.x)
     pairs = height * (height + 1) // 2 if symmetric else height * width
     arrays = [side.x for side in sides]
@@ -177,7 +179,8 @@ def _diagonal_on_planes(
     plan = fitted_plan(
         graph, [side], real, backend, tangent=False, progress=progress, diagonal=True, wide=wide
     )
-    job, found = Job(plan, backend, diagonal=True), []
+    job = Job(plan, backend, diagonal=True)
+    found = []
     memory.fit_diagonal(job, len(side.x))
     parts = [side.part(rows) for rows in slices(0, len(side.x), job.part_size)]
     with Progress("variances", len(parts), show=progress) as bar:

@@ -67,7 +67,8 @@ def check_entries(block: Array, rows: Array, columns: Array, tolerance: float) -
     """Cauchy-Schwarz, given the diagonal at the block's rows and at its columns."""
     step = 1 + block.size // _MOST_ENTRIES
     left, right = (abs(_beside(side, block)) ** 0.5 for side in (rows[::step], columns))
-    sizes, bounds = abs(block[::step]).ravel(), (left[:, None] * right).ravel()
+    sizes = abs(block[::step]).ravel()
+    bounds = (left[:, None] * right).ravel()
     excess = sizes - bounds * (1 + tolerance)
     if excess.max() > 0:
         size, bound = (float(each[int(excess.argmax())]) for each in (sizes, bounds))

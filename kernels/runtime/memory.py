@@ -124,12 +124,14 @@ def _own_plane_bytes(plan: Plan) -> int:
 
 def _table_bytes(job: Job) -> int:
     """The strands of the parts that are in flight or packed, and of the one being made."""
-    route, size = job.runner.route, _own_plane_bytes(job.plan)
+    route = job.runner.route
+    size = _own_plane_bytes(job.plan)
     if job.xp is not np:  # strands are the host's, and few beside a GPU's memory
         return size
     parts = min(route.part_count, 2 * job.threads + 2 + PACKED_PARTS)
     for stage in route.stages:
-        planes, levels = stage.planes, len(stage.shapes)
+        planes = stage.planes
+        levels = len(stage.shapes)
         held = min(parts * route.batch, planes.count)
         # The plan and the route each have the plane at offset 0.
         slots = planes.table_slots(held) + planes.cached_slots + 2 * planes.table_slots(1)
@@ -170,7 +172,9 @@ def _preparing_bytes(job: Job, count: int) -> int:
 
 def _filling_bytes(job: Job, height: int, width: int) -> int:
     """To turn two blocks of terms into a block of the kernel."""
-    plan, runner, results = job.plan, job.runner, len(job.plan.results)
+    plan = job.plan
+    runner = job.runner
+    results = len(job.plan.results)
 
     def at_once(tile: int, parts: int) -> tuple[int, int, int]:
         tasks = parts * -(-height // tile) * -(-width // tile)

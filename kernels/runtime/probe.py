@@ -78,7 +78,8 @@ def extreme_inputs(x: Array) -> list[int]:
 
 def _changes(plan: Plan, jitter: float, inputs: Inputs, backend: str) -> Array:
     """For each pair of inputs, the most that an entry moves, relative to the diagonal."""
-    usual, count = _kernel(plan, inputs, backend), len(inputs.x)
+    usual = _kernel(plan, inputs, backend)
+    count = len(inputs.x)
     try:
         disturbed = _kernel(plan.changed(jitter=jitter), inputs, backend)
     except InputError:  # the disturbance took it out of range

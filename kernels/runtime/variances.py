@@ -44,7 +44,8 @@ _known: WeakKeyDictionary[Plan, dict[object, _Slots]] = WeakKeyDictionary()
 
 
 def _slots(plan: Plan, node: Node, xp: Any) -> _Slots:
-    known, key = _known.setdefault(plan, {}), (xp, node.level, node.shape)
+    known = _known.setdefault(plan, {})
+    key = (xp, node.level, node.shape)
     if key in known:
         return known[key]
     if node.shape:
@@ -69,7 +70,9 @@ class Variances:
     """
 
     def __init__(self, plan: Plan, x: Array, numbers: Array, xp: Any) -> None:
-        self._plan, self._xp, self._numbers = plan, xp, numbers
+        self._plan = plan
+        self._xp = xp
+        self._numbers = numbers
         with np.errstate(over="ignore"):
             self._x = xp.asarray(x, np.float64, order="C").reshape(len(x), *plan.graph.input_shape)
         self._range = FloatRange(self._x, plan.dtype, plan.result_dtype, plan.longest_sum)
@@ -84,7 +87,8 @@ class Variances:
 
         If the network keeps its pixels, `k` has an axis for them.
         """
-        plan, x = self._plan, self._x
+        plan = self._plan
+        x = self._x
         if not plan.graph.body:
             with self._range.watching():
                 self.k = (x * x).mean(axis=1)
@@ -98,7 +102,8 @@ class Variances:
 
     def head(self) -> Any:
         """A row of terms for each input, given its variance `k` after the readout."""
-        plan, graph = self._plan, self._plan.graph
+        plan = self._plan
+        graph = self._plan.graph
         self._held = {KERNEL: self.k}
         for equation in graph.variances_at.get(graph.body[-1] if graph.body else graph.input, ()):
             self._moments.variances[equation] = self._xp.maximum(self.k, 0)
@@ -115,7 +120,8 @@ class Variances:
 
     def check_cancellation(self) -> None:
         """After `head`, warn if correlated branches leave too few digits."""
-        plan, recursion = self._plan, self._plan.graph.recursion
+        plan = self._plan
+        recursion = self._plan.graph.recursion
         if recursion.correlated_sums:
             maps = (chosen for pair in plan.maps.values() for chosen in pair)
             error = conditioning.error_of_terms(recursion.equations, maps)
@@ -135,7 +141,8 @@ class Variances:
     def _run(self, nodes: list[Node], registers: Mapping[Equation, int], length: int) -> Any:
         rows = self._xp.empty((len(self._x), length), self._plan.dtype)
         for node in nodes:
-            slots, target = _slots(self._plan, node, self._xp), registers[node]
+            slots = _slots(self._plan, node, self._xp)
+            target = registers[node]
             with blamed_on(node.label):
                 if self._plan.awaits_range(node):
                     self._held[target] = self._roughly(node, slots, registers)
@@ -158,7 +165,8 @@ class Variances:
         """A pixel that nothing reads is left at 0."""
         if node not in self._plan.graph.variances_at:
             return
-        xp, count = self._xp, len(self._x)
+        xp = self._xp
+        count = len(self._x)
         variances = xp.zeros((count, term_length(node)))
         variances[:, slots.own_pixels] = xp.maximum(xp.take(k.reshape(count, -1), slots.own, 1), 0)
         at_pixels = variances[:, -math.prod(node.shape) :].reshape(count, *node.shape)
@@ -176,7 +184,8 @@ class Variances:
         """Note the range of an activation's variances, and give its result to a few digits."""
         assert node.functions is not None
         assert node.source is not None
-        xp, function = self._xp, node.functions[0]
+        xp = self._xp
+        function = node.functions[0]
         variances = self._moment(node, node.moments[0])
         self.peaks[node] = variances.max()
         self.ranges[node] = activation_maps.Range.of(xp.take(variances, slots.own_pixels, axis=1))
@@ -201,7 +210,8 @@ class Variances:
         tables: list[Array],
     ) -> Any:
         """The node's covariance in the slots. The NTK's steps need only their terms."""
-        xp, held = self._xp, dict(self._held)
+        xp = self._xp
+        held = dict(self._held)
         # Where every slot pairs a pixel with itself, a map can run on the pixels as they lie.
         variances = None
         if slots.one_pixel and node.functions and node.source:
@@ -254,10 +264,8 @@ class Variances:
             pixels = self._x.reshape(len(self._x), -1, self._x.shape[-1])
             table[:, :, 1:] = pixels.transpose(2, 0, 1)[: step.terms]
         else:
-            pixel_numbers, input_numbers = (
-                xp.arange(moment.shape[1]),
-                xp.asarray(self._numbers[:, None]),
-            )
+            pixel_numbers = xp.arange(moment.shape[1])
+            input_numbers = xp.asarray(self._numbers[:, None])
             table = array_code.terms(
                 step.formula, self._plan.dtype, moment, moment, pixel_numbers, input_numbers
             )

@@ -24,7 +24,8 @@ _FEWER_PAIRS = (
 
 def require_end(graph: Graph, pairs: int) -> None:
     """Judged on the least that `pairs` pairs of inputs can take, before any plane is laid out."""
-    work, levels = math.prod(graph.input_shape) // 32 + len(graph.head), 1
+    work = math.prod(graph.input_shape) // 32 + len(graph.head)
+    levels = 1
     if graph.body:
         last = graph.body[-1]
         # Before weights that are not shared, only a pixel with itself counts.

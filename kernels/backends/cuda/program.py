@@ -34,7 +34,8 @@ class Table(NamedTuple):
 
 class TranslationUnit:
     def __init__(self, plan: Plan, route: Route) -> None:
-        self._plan, self.group = plan, PACK_BYTES // plan.dtype.itemsize
+        self._plan = plan
+        self.group = PACK_BYTES // plan.dtype.itemsize
         steps = [placed for stage in route.stages for placed in stage.steps] + plan.head
         self._steps = runner.numbered(
             ([placed] for placed in steps),
@@ -129,7 +130,8 @@ class TranslationUnit:
             return f"k[{register}].of[pair]"
 
         for number, (step, term, first) in enumerate(_offsets(group)):
-            node, has = group[number].node, step.formula.expressions.has
+            node = group[number].node
+            has = step.formula.expressions.has
             if node.windows:
                 name = f"window{number}"
                 if node.inlet is None:
@@ -190,7 +192,8 @@ def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
     terms = values = 0
     for _, step, _ in group:
         yield step, terms, values
-        terms, values = terms + step.terms, values + len(step.values)
+        terms = terms + step.terms
+        values = values + len(step.values)
 
 
 def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> list[str]:
@@ -207,7 +210,8 @@ def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> list
     ]
     unroll = math.prod(window.positions for window in windows) <= _LARGEST_UNROLLED_FILTER
     for axis in range(last, -1, -1):
-        index, count = f"position{axis}", windows[axis].positions
+        index = f"position{axis}"
+        count = windows[axis].positions
         plain = f"for (int {index} = 0; {index} < {count}; {index}++)"
         outer = f"at{axis - 1}" if axis else "0"
         lines = _block(

@@ -33,7 +33,8 @@ def listing(plan: Plan) -> runner.Listing:
 class CudaRunner(runner.Runner):
     def __init__(self, plan: Plan) -> None:
         self._xp = xp = devices.for_backend("cupy")
-        self.route, self._results = _route(plan), len(plan.results)
+        self.route = _route(plan)
+        self._results = len(plan.results)
         self._keeps_pixels = bool(plan.graph.output_pixels)
         self._program = program = TranslationUnit(plan, self.route)
         self._device = xp.cuda.Device().attributes
@@ -68,9 +69,12 @@ class CudaRunner(runner.Runner):
         return self._xp.asarray(table, np.int32), self._xp.asarray(data), slots, threads
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Any:
-        xp, program, count = self._xp, self._program, pairs.shape[1]
+        xp = self._xp
+        program = self._program
+        count = pairs.shape[1]
         left, right, pairs = map(xp.ascontiguousarray, (left, right, pairs.astype(np.int64)))
-        groups, starts = -(-count // program.group), self.route.kept_starts()
+        groups = -(-count // program.group)
+        starts = self.route.kept_starts()
         kept = xp.zeros((groups, self._results, starts[-1], program.group), left.dtype)
         enough = _BLOCKS_ON_A_PROCESSOR * self._device["MultiProcessorCount"]
         for number, (stage, planes) in enumerate(zip(self.route.stages, part, strict=True)):
@@ -78,7 +82,8 @@ class CudaRunner(runner.Runner):
             (rows, constants), buffers = self._bodies[number], program.bodies[number].buffers
             # All the planes that add to one pooled covariance go to one block.
             chunks = 1 if stage.kept else min(len(planes), -(-enough // groups))
-            blocks, size = groups * chunks, buffers * slots * PACK_BYTES
+            blocks = groups * chunks
+            size = buffers * slots * PACK_BYTES
             self._in_shared = in_shared = size <= self._device["MaxSharedMemoryPerBlockOptin"]
             if not in_shared:
                 devices.require_memory(xp, size, "one pair of inputs", "Use smaller inputs")

@@ -50,7 +50,8 @@ def summand(formula: Formula, value: str, first_term: int, first_constant: int) 
 @functools.cache
 def function(formula: Formula, dtype: np.dtype) -> str:
     """The caller sums over a window, since that is shared by a group of pairs."""
-    eps, names = float(np.finfo(dtype).eps), scalars(formula)
+    eps = float(np.finfo(dtype).eps)
+    names = scalars(formula)
     total, rest = split_sum(without_arcs(formula, eps))
     over_window = total is not None and total.has(rules.window)
     used = constants(rest if over_window else formula)

@@ -48,7 +48,9 @@ def _exp(limits: np.finfo) -> Formula:
 
 def _erf(limits: np.finfo) -> Formula:
     """a P(a^2) up to a = 1, and 1 - exp(-a^2) Q(1 / (1 + a)) from there until that rounds to 1."""
-    eps, inverse, near = float(limits.eps), sp.Symbol("inverse"), sp.Symbol("near")
+    eps = float(limits.eps)
+    inverse = sp.Symbol("inverse")
+    near = sp.Symbol("near")
     end = math.sqrt(-math.log(eps / 4))
 
     def tail(shifted: mpmath.mpf) -> mpmath.mpf:
@@ -76,7 +78,8 @@ def _asin(limits: np.finfo) -> Formula:
 
     The factor a keeps small correlations accurate relative to their size.
     """
-    near, small = _size < sp.S.Half, sp.Symbol("small")
+    near = _size < sp.S.Half
+    small = sp.Symbol("small")
     lines, value = fit(lambda z: mpmath.asin(z**0.5) / z**0.5, _square, 0, 0.25, float(limits.eps))
     return Formula(
         (

@@ -28,7 +28,8 @@ def in_a_register(dtype: str) -> int:
 
 class Lanes(types.Type):
     def __init__(self, scalar: Any, count: int) -> None:
-        self.scalar, self.count = scalar, count
+        self.scalar = scalar
+        self.count = count
         super().__init__(f"{count} x {scalar}")
 
 

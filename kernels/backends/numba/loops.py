@@ -61,20 +61,30 @@ def _plan_copy(index: Any, count: int, moves: Any, strays: Any) -> int:
     """
     found = 0
     for vector in range(-(-count // WIDTH)):
-        first, start, bits, covered = vector * WIDTH, 0, 0, 0
+        first = vector * WIDTH
+        start = 0
+        bits = 0
+        covered = 0
         for guide in (WIDTH // 2, 0, WIDTH - 1):
-            guess, fits, fitted = np.int64(index[first + guide]) - guide, 0, 0
+            guess = np.int64(index[first + guide]) - guide
+            fits = 0
+            fitted = 0
             for lane in range(WIDTH):
                 if index[first + lane] and np.int64(index[first + lane]) == guess + lane:
-                    fits, fitted = fits | 1 << lane, fitted + 1
+                    fits = fits | 1 << lane
+                    fitted = fitted + 1
             if fitted > covered:
-                start, bits, covered = int(guess), fits, fitted
+                start = int(guess)
+                bits = fits
+                covered = fitted
             if 2 * covered > WIDTH:
                 break
-        moves[2 * vector], moves[2 * vector + 1] = start + BLOCK - 1, bits
+        moves[2 * vector] = start + BLOCK - 1
+        moves[2 * vector + 1] = bits
         for lane in range(WIDTH):
             if index[first + lane] and not bits >> lane & 1:
-                strays[found], strays[found + 1] = first + lane, index[first + lane] + BLOCK - 1
+                strays[found] = first + lane
+                strays[found + 1] = index[first + lane] + BLOCK - 1
                 found += 2
     return found // 2
 
@@ -101,12 +111,16 @@ def _extend(table: Any, size: int, axis: Any, radix: int) -> None:
 @_inner
 def _lay_out(strands: Any, data: Any, level: int, shape: Any, tables: Any, shifts: Any) -> Any:
     """Multiply out the strands of a level. Returns how many slots to compute, and to copy."""
-    size, span, last, empty = 1, 1, 0, False
+    size = 1
+    span = 1
+    last = 0
+    empty = False
     for table in range(3):
         tables[table, 0] = 1
     shifts[0] = 0
     for axis in range(len(strands)):
-        start, length = strands[axis, level, START], strands[axis, level, LENGTH]
+        start = strands[axis, level, START]
+        length = strands[axis, level, LENGTH]
         for table in range(3):  # left, right, source
             radix = shape[axis] if table < 2 else strands[axis, level, SOURCE_LENGTH]
             part = data[start + table * length : start + (table + 1) * length]
@@ -115,7 +129,8 @@ def _lay_out(strands: Any, data: Any, level: int, shape: Any, tables: Any, shift
         for position in range(span * positions - 1, -1, -1):
             shift = data[start + 3 * length + position % positions]
             shifts[position] = shifts[position // positions] * length + shift
-        size, span = size * length, span * positions
+        size = size * length
+        span = span * positions
         last = last * length + strands[axis, level, USED] - 1
         empty |= strands[axis, level, USED] == 0
     for slot in range(size, size + BLOCK):
@@ -162,7 +177,8 @@ def body(
     registers, slots). A step that opens a level reads copies, laid out for its windows, in the
     last two.
     """
-    last, spare = len(shapes) - 1, buffers.shape[1] - 2
+    last = len(shapes) - 1
+    spare = buffers.shape[1] - 2
     for plane in range(len(planes)):
         for level in range(len(shapes)):
             if _repeats(planes[plane], shapes, level):
@@ -172,7 +188,8 @@ def body(
             counts[level, SLOTS], copied = _lay_out(
                 planes[plane], data, level, shapes[level], tables[level], shifts[level]
             )
-            counts[level, COPIED], counts[level, TABLES] = copied, level
+            counts[level, COPIED] = copied
+            counts[level, TABLES] = level
             counts[level, STRAYS] = _plan_copy(
                 tables[level, 2], copied, moves[level, 0], moves[level, 1]
             )
@@ -180,9 +197,11 @@ def body(
         # Put each input's terms in the order of this plane's slots, once for all its pairs.
         for row in range(len(terms)):
             side = 0 if row < len(left) else 1
-            source, done = left[row] if side == 0 else right[row - len(left)], 0
+            source = left[row] if side == 0 else right[row - len(left)]
+            done = 0
             for step in range(len(steps)):
-                level, pixels = counts[steps[step, LEVEL], TABLES], 1
+                level = counts[steps[step, LEVEL], TABLES]
+                pixels = 1
                 for size in shapes[level]:
                     pixels *= size
                 count = -(-counts[level, SLOTS] // BLOCK) * BLOCK
@@ -192,18 +211,21 @@ def body(
                     done += count
 
         for first in range(0, pairs.shape[1], len(buffers)):
-            batch, done = min(len(buffers), pairs.shape[1] - first), 0
+            batch = min(len(buffers), pairs.shape[1] - first)
+            done = 0
             for step in range(len(steps)):
                 level = counts[steps[step, LEVEL], TABLES]
                 count = -(-counts[level, SLOTS] // BLOCK) * BLOCK
                 for pair in range(batch):
                     for copy in range(steps[step, COPIES]):
                         register = steps[step, FIRST_COPIED] + copy
-                        padded, k = buffers[pair, spare + copy, BLOCK:], buffers[pair, register]
+                        padded = buffers[pair, spare + copy, BLOCK:]
+                        k = buffers[pair, register]
                         if steps[step, INLET] >= 0:
                             result = (register - results[0]) % 2
                             k = kept[first + pair, result, steps[step, INLET] :]
-                        copied, strays = counts[level, COPIED], counts[level, STRAYS]
+                        copied = counts[level, COPIED]
+                        strays = counts[level, STRAYS]
                         _copy(padded, k, moves[level, 0], copied, moves[level, 1], strays)
                     arguments = (
                         count,
@@ -218,7 +240,8 @@ def body(
                 done += count * steps[step, TERMS]
             for pair in range(batch):
                 for result in range(len(results)):
-                    k, count = buffers[pair, results[result], BLOCK - 1 :], counts[last, SLOTS]
+                    k = buffers[pair, results[result], BLOCK - 1 :]
+                    count = counts[last, SLOTS]
                     if outlet >= 0:
                         pooled = kept[first + pair, result, outlet + BLOCK - 1 :]
                         index = tables[last]

@@ -93,7 +93,8 @@ class _Loop(NamedTuple):
 
 
 def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
-    operations, terms = [], 0
+    operations = []
+    terms = 0
     copied: list[int] = []
     registers: dict[int, int] = {}
     values: list[float] = []
@@ -185,7 +186,8 @@ class NumbaRunner(runner.Runner):
 
     def __init__(self, plan: Plan) -> None:
         self.dtype = dtype = plan.dtype
-        self.route, self._loops = Route(plan), _loops(dtype)
+        self.route = Route(plan)
+        self._loops = _loops(dtype)
         stages = self.route.stages
         self._kept_starts = starts = self.route.kept_starts(margin=2 * self._loops.BLOCK)
         self._keeps_pixels = bool(plan.graph.output_pixels)
@@ -193,7 +195,8 @@ class NumbaRunner(runner.Runner):
         self._head = _compile(_groups(plan.head), dtype)
         self._pack = functools.lru_cache(PACKED_PARTS)(packing.pack)
         self._head_terms = row_length(plan.head)
-        self._registers, self._results = plan.registers, np.array(plan.results, np.int64)
+        self._registers = plan.registers
+        self._results = np.array(plan.results, np.int64)
 
         terms = max([1, *(stage.term_slots for stage in stages)])
         pairs_of_rows = 2 * terms * dtype.itemsize
@@ -209,7 +212,8 @@ class NumbaRunner(runner.Runner):
         self.square, self._together = (4, 16) if terms > _MANY_TERMS * slots else (2, 1)
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
-        results, count = len(self._results), pairs.shape[1]
+        results = len(self._results)
+        count = pairs.shape[1]
         totals = np.zeros((results, count))
         kept = np.zeros((count, results, self._kept_starts[-1]), self.dtype)
         for number, planes in enumerate(part):
@@ -227,8 +231,10 @@ class NumbaRunner(runner.Runner):
         kept: Array,
         totals: Array,
     ) -> None:
-        loops, block = self._loops, self._loops.BLOCK
-        stage, program = self.route.stages[number], self._bodies[number]
+        loops = self._loops
+        block = self._loops.BLOCK
+        stage = self.route.stages[number]
+        program = self._bodies[number]
         left, right, pairs = inputs
         table, data = self._pack(planes)
         slots = (packing.most_slots(table) // block + 2) * block
@@ -269,7 +275,8 @@ class NumbaRunner(runner.Runner):
         return kernels
 
     def body_bytes(self, inputs: int, pairs: int) -> int:
-        block, results = self._loops.BLOCK, len(self._results)
+        block = self._loops.BLOCK
+        results = len(self._results)
         sizes = [0]
         for stage in self.route.stages:
             slots = [count + 2 * block for count in stage.planes.most_slots]

@@ -92,7 +92,8 @@ def source(operations: tuple[Operation, ...], kept: tuple[int, ...], dtype: np.d
                 value = f"k{place}" if place in written else f"load(buffers, place_{place} + slot)"
                 body.append(f"{name} = {value}")
         hoisted, lines = _lines(operation._replace(formula=formula), f"_{number}")
-        before, body = before + hoisted, body + lines
+        before = before + hoisted
+        body = body + lines
         written.add(operation.target)
     body += [f"store(buffers, place_{place} + slot, k{place})" for place in kept]
 
@@ -111,7 +112,8 @@ def source(operations: tuple[Operation, ...], kept: tuple[int, ...], dtype: np.d
 
 def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
     """What goes before the loop over slots, and what goes in it."""
-    formula, first = operation.formula, operation.first_constant
+    formula = operation.formula
+    first = operation.first_constant
     scalars = lowering.scalars(formula)
 
     def element(array: str, index: str, slot: str = "slot") -> str:

@@ -77,14 +77,18 @@ class Dialect:
             (factor for factor in factors if not factor.is_number),
             key=lambda factor: (factor != k12, bool(factor.is_Indexed), str(factor)),
         )
-        above = [self.code(number)] * (number != 1)
+        above = [] if number == 1 else [self.code(number)]
         below: list[str] = []
         for factor in ordered:
             base, power = factor.args if factor.is_Pow else (factor, sp.S.One)
             text = f"({self.code(base)})" if base.is_Add else self.code(base)
             if (2 * power).is_odd:
-                text, power = self._call("sqrt", self.code(base)), 2 * power
+                text = self._call("sqrt", self.code(base))
+                power = 2 * power
             if not power.is_Integer:
                 raise NotImplementedError(f"{factor} cannot be lowered to this back end")
-            (above if power > 0 else below).extend([text] * abs(int(power)))
+            if power > 0:
+                above += [text] * int(power)
+            else:
+                below += [text] * int(-power)
         return " / ".join([" * ".join(above) or self.code(sp.S.One), *below])
