@@ -164,14 +164,14 @@ class Plan:
         parts = [node]
         if self.tangent:
             *temporaries, tangent = self._tangents[node]
-            places |= {self._tangents[each][-1]: place + 1 for each, place in places.items()}  # type: ignore[index]
+            for each in filter(None, (node, node.source, node.other)):
+                places[self._tangents[each][-1]] = registers[each] + 1
             places |= dict(zip(temporaries, (SLOPE, CHAIN), strict=False))
-            # The node may overwrite its source, which the temporaries read. Its map may use CHAIN.
-            parts = (
-                [*temporaries, tangent, node]
-                if node.functions and temporaries
-                else [*temporaries, node, tangent]
-            )
+            # The temporaries come first, since they read the source that the node may overwrite.
+            if node.functions and temporaries:
+                parts = [*temporaries, tangent, node]
+            else:  # the NTK may read the new covariance
+                parts = [*temporaries, node, tangent]
 
         steps = []
         if node.functions and node.source:

@@ -1,12 +1,22 @@
 """The pixels of each value, on inputs of one shape."""
 
 import math
+from collections.abc import Mapping
 
 from widelimit.kernels.model.layers.arguments import MAX_PIXELS
-from widelimit.kernels.model.primitives import Flattened, Mix, Projection, Sizes, Value, Weights
+from widelimit.kernels.model.primitives import (
+    Filter,
+    Flattened,
+    Mix,
+    Projection,
+    Sizes,
+    Value,
+    Weights,
+)
 from widelimit.kernels.recursion import geometry
 from widelimit.kernels.recursion.covariances import Recursion
-from widelimit.kernels.support.errors import whole_number
+from widelimit.kernels.recursion.equations import Contraction
+from widelimit.kernels.support.errors import InputError, by, whole_number
 
 
 def pixel_shapes(recursion: Recursion, pixels: Sizes) -> dict[Value, Sizes]:
@@ -42,3 +52,25 @@ def _add(shapes: dict[Value, Sizes], value: Value, pixels: Sizes) -> None:
             shapes[value] = tuple(axis.window.outputs for axis in maps)
         case _:
             shapes[value] = before
+
+
+def require_same_pixels(
+    recursion: Recursion, shapes: Mapping[tuple[int, ...], Mapping[Value, Sizes]]
+) -> None:
+    """Weights that belong to one pixel need all inputs to have that pixel."""
+    for equation in recursion.equations:
+        if equation.reads is Contraction.TRACE:
+            value = equation.values[0].source
+        elif isinstance(equation.reads, Filter) and not equation.reads.shared:
+            value = equation.values[0]
+        else:
+            continue
+        found = {pixels[value]: shape for shape, pixels in shapes.items()}
+        if len(found) > 1:
+            (first, shape), (second, other), *_ = found.items()
+            raise InputError(
+                f"{equation.label} needs the same pixels for all inputs, but inputs of shape "
+                f"{shape} give it {by(first)} and those of shape {other} give it {by(second)}; "
+                "they must agree. Put a resize before it, or use conv layers and a global pooling "
+                "readout"
+            )

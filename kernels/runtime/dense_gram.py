@@ -8,31 +8,29 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.expectations.activation_maps import Map, Range
+from widelimit.kernels.expectations.activation_maps import Range
 from widelimit.kernels.model.inputs import by_shape
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.model.primitives import Filter, Sizes, Value
-from widelimit.kernels.recursion import conditioning, dense, equations
+from widelimit.kernels.recursion import conditioning, dense
 from widelimit.kernels.recursion.covariances import Recursion
-from widelimit.kernels.recursion.equations import Contraction, Equation
+from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.recursion.expectation_steps import chosen_map, steps_before
-from widelimit.kernels.recursion.moment_values import MomentValues
 from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
-from widelimit.kernels.recursion.shapes import pixel_shapes
+from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.recursion.tangent import with_tangents
 from widelimit.kernels.runtime import equal_inputs, invariants, memory, probe
-from widelimit.kernels.runtime.float_range import FloatRange
+from widelimit.kernels.runtime.dense_variances import DenseVariances, Prepared, chosen_maps
 from widelimit.kernels.runtime.sides import Inputs, sides_of
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array, slices
-from widelimit.kernels.support.errors import AccuracyWarning, InputError, blamed_on, by
+from widelimit.kernels.support.errors import AccuracyWarning, InputError, by
 from widelimit.kernels.support.formulas.steps import KERNEL, Step
 from widelimit.kernels.support.progress import Progress, Report
 
@@ -44,15 +42,6 @@ _SMALLER = (
     "Inputs whose sizes differ, and some correlated branches, need every pair of pixels at once. "
     "Use fewer or smaller inputs, or widelimit.monte_carlo"
 )
-
-
-class _Prepared(NamedTuple):
-    """A batch that has met itself."""
-
-    batch: dense.Batch
-    rows: Array  # of the kernel
-    diagonal: Array  # at those rows
-    ranges: dict[Equation, Range]
 
 
 def kernel(
@@ -106,8 +95,6 @@ class DenseJob:
         elif tangent and standard_width is not None:
             fans = fan_ins(recursion.program, shapes, self._channels, standard_width)
             self._equations = with_tangents(recursion.equations, fans)
-        self._readers = _readers_of_variances(recursion, self._equations)
-        self._magnified = conditioning.magnified(recursion.equations)
         self._most_pixels = {
             shape: max(map(math.prod, shapes.values())) for shape, shapes in self._shapes.items()
         }
@@ -123,12 +110,13 @@ class DenseJob:
 
         symmetric = len(prepared) == 1
         count = len(prepared[0])
-        tasks = count * (count + 1) // 2 if symmetric else count * len(prepared[1])
-        pairs = (
-            itertools.combinations_with_replacement(prepared[0], 2)
-            if symmetric
-            else itertools.product(*prepared)
-        )
+        pairs: Iterable[tuple[Prepared, ...]]
+        if symmetric:
+            pairs = itertools.combinations_with_replacement(prepared[0], 2)
+            tasks = count * (count + 1) // 2
+        else:
+            pairs = itertools.product(*prepared)
+            tasks = count * len(prepared[1])
         one_tile = functools.partial(self._tile, ranges, self._is_doubtful(ranges))
         whole: Array = home.empty((height, width), self._dtype)
         worst = 0.0
@@ -191,7 +179,7 @@ class DenseJob:
             counts[indices] = math.prod(self._shapes[x.shape[1:]][self._recursion.program.output])
         return counts
 
-    def _prepared(self, side: int, threads: int, progress: bool) -> list[_Prepared]:
+    def _prepared(self, side: int, threads: int, progress: bool) -> list[Prepared]:
         counts = self._row_counts(side)
         numbers = self._sides[side].numbers
         starts = np.cumsum(counts) - counts
@@ -201,53 +189,21 @@ class DenseJob:
             for part in slices(0, len(x), size):
                 chosen = np.asarray(indices[part])
                 rows = (starts[chosen, None] + np.arange(counts[chosen[0]])).ravel()
-                batches.append((x[part], numbers[chosen], rows))
+                batches.append((x[part], numbers[chosen], self._shapes[x.shape[1:]], rows))
 
+        variances = DenseVariances(
+            self._recursion, self._equations, self._xp, self._dtype, self._promise
+        )
         found = []
         with Progress("variances", len(batches), show=progress) as bar:
-            for each in hardware.in_parallel(lambda b: self._meet_itself(*b), batches, threads):
+            for each in hardware.in_parallel(lambda b: variances.prepared(*b), batches, threads):
                 found.append(each)
                 bar.advance(1)
         return found
 
-    def _meet_itself(self, x: Array, numbers: Array, rows: Array) -> _Prepared:
-        xp = self._xp
-        shapes = self._shapes[x.shape[1:]]
-        with np.errstate(over="ignore"):
-            batch = dense.Batch(xp.asarray(x, np.float64), numbers, shapes, MomentValues())
-        limits = FloatRange(batch.x, _DOUBLE, self._dtype, longest_sum=1)
-        ranges: dict[Equation, Range] = {}
-
-        def steps_of(equation: Equation) -> Sequence[Step]:
-            return chosen_map(equation, ranges[equation], _DOUBLE).steps
-
-        def watching(equation: Equation) -> np.errstate:
-            return limits.watching(not any(equation.moments))  # tables underflow harmlessly
-
-        for equation, k in dense.run(self._equations, batch, None, steps_of, watching):
-            variance, _ = equation.moments
-            if variance and equation.functions and equation.is_own and equation in self._magnified:
-                before = batch.moments[variance]
-                limits.note_silent_units(before.reshape(len(x), -1), _diagonal(k))
-            limits.check(equation, k)
-            if equation in self._readers:
-                variances = _diagonal(k).reshape(-1, *shapes[equation.values[0]])
-                batch.moments.variances[equation] = variances
-                for reader in self._readers[equation]:
-                    seen = Range.of(variances)
-                    ranges[reader] = ranges.get(reader, seen) | seen
-        limits.check_result(equation, k)
-        self._check_cancellation(batch, ranges)
-        return _Prepared(batch, rows, devices.on_host(_diagonal(k)).ravel(), ranges)
-
-    def _check_cancellation(self, batch: dense.Batch, ranges: Mapping[Equation, Range]) -> None:
-        if sums := self._recursion.correlated_sums:
-            error = conditioning.error_of_terms(self._equations, _maps(ranges).values())
-            invariants.check_cancellation(sums, batch.moments.variances, error, self._promise)
-
     def _tile(
-        self, ranges: Mapping[Equation, Range], doubtful: bool, pair: tuple[_Prepared, ...]
-    ) -> tuple[_Prepared, _Prepared, Array, float]:
+        self, ranges: Mapping[Equation, Range], doubtful: bool, pair: tuple[Prepared, ...]
+    ) -> tuple[Prepared, Prepared, Array, float]:
         """The tile on the host and, if the job is `doubtful`, its relative error."""
         left, right = pair
         tile = self._covariance(left, right, ranges, jitter=0)
@@ -257,9 +213,8 @@ class DenseJob:
         if doubtful:
             moved = np.abs(self._covariance(left, right, ranges, probe.JITTER) - tile)
             scales = np.sqrt(left.diagonal)[:, None] * np.sqrt(right.diagonal)
-            error = float(
-                np.nan_to_num(moved[scales > 0] / scales[scales > 0], nan=2).max(initial=0)
-            )
+            relative = moved[scales > 0] / scales[scales > 0]
+            error = float(np.nan_to_num(relative, nan=2).max(initial=0))
         tolerance = self._promise * len(self._equations)
         invariants.check_entries(tile, left.diagonal, right.diagonal, tolerance)
         with np.errstate(over="ignore"):
@@ -268,7 +223,7 @@ class DenseJob:
         return left, right, tile, error
 
     def _covariance(
-        self, left: _Prepared, right: _Prepared, ranges: Mapping[Equation, Range], jitter: float
+        self, left: Prepared, right: Prepared, ranges: Mapping[Equation, Range], jitter: float
     ) -> Array:
         def steps_of(equation: Equation) -> Sequence[Step]:
             chosen = chosen_map(equation, ranges[equation], _DOUBLE)
@@ -286,7 +241,7 @@ class DenseJob:
 
     def _is_doubtful(self, ranges: Mapping[Equation, Range]) -> bool:
         """Whether some inputs with these variances could have errors above the promise."""
-        maps = {equation: [chosen] for equation, chosen in _maps(ranges).items()}
+        maps = {equation: [chosen] for equation, chosen in chosen_maps(ranges).items()}
         bound = conditioning.bound(
             self._recursion.equations, ranges, maps, _DOUBLE, self._channels, tangent=self._tangent
         )
@@ -305,62 +260,8 @@ class DenseJob:
             )
 
 
-def _diagonal(k: Array) -> Any:
-    """Each pixel's variance, as (inputs, pixels), from each input's covariance with itself."""
-    return devices.of(k).maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
-
-
-def _readers_of_variances(
-    recursion: Recursion, all_equations: Sequence[Equation]
-) -> dict[Equation, list[Equation]]:
-    """The equations whose variances are needed, each with the expectations that read them."""
-    found: dict[Equation, list[Equation]] = {}
-    for equation in itertools.chain(*recursion.correlated_sums):
-        found[equation] = []
-    for moment in equations.moments_in(all_equations):
-        if isinstance(moment, equations.Variance):
-            found[moment.equation] = []
-    for reader in all_equations:
-        for variance in reader.moments if reader.functions else ():
-            assert isinstance(variance, equations.Variance)
-            found[variance.equation].append(reader)
-    return found
-
-
-def _maps(ranges: Mapping[Equation, Range]) -> dict[Equation, Map]:
-    """Of the expectations whose two functions are the same."""
-    maps = {}
-    for equation, seen in ranges.items():
-        if equation.functions and equation.functions[0] == equation.functions[1]:
-            with blamed_on(equation.label):
-                maps[equation] = chosen_map(equation, seen, _DOUBLE)
-    return maps
-
-
-def _all_ranges(prepared: Sequence[Sequence[_Prepared]]) -> dict[Equation, Range]:
+def _all_ranges(prepared: Sequence[Sequence[Prepared]]) -> dict[Equation, Range]:
     ranges: dict[Equation, Range] = {}
     for each in itertools.chain(*prepared):
         ranges |= {key: ranges.get(key, seen) | seen for key, seen in each.ranges.items()}
     return ranges
-
-
-def require_same_pixels(
-    recursion: Recursion, shapes: Mapping[tuple[int, ...], Mapping[Value, Sizes]]
-) -> None:
-    """Weights that belong to one pixel need all inputs to have that pixel."""
-    for equation in recursion.equations:
-        if equation.reads is Contraction.TRACE:
-            value = equation.values[0].source
-        elif isinstance(equation.reads, Filter) and not equation.reads.shared:
-            value = equation.values[0]
-        else:
-            continue
-        found = {pixels[value]: shape for shape, pixels in shapes.items()}
-        if len(found) > 1:
-            (first, shape), (second, other), *_ = found.items()
-            raise InputError(
-                f"{equation.label} needs the same pixels for all inputs, but inputs of shape "
-                f"{shape} give it {by(first)} and those of shape {other} give it {by(second)}; "
-                "they must agree. Put a resize before it, or use conv layers and a global pooling "
-                "readout"
-            )

@@ -11,10 +11,9 @@ from widelimit.kernels.model.inputs import real_type
 from widelimit.kernels.model.network import Network, require_numbers
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
-from widelimit.kernels.recursion.shapes import pixel_shapes
+from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.runtime import gram
 from widelimit.kernels.runtime.covariance import Covariance, InputRange
-from widelimit.kernels.runtime.dense_gram import require_same_pixels
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
