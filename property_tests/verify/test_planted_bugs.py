@@ -2,22 +2,32 @@
 
 import dataclasses
 import types
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from scipy import special
 
 import widelimit as wl
+from widelimit.kernels import exact
 from widelimit.kernels.analysis import propagation
 from widelimit.kernels.corrections import finite_width
 from widelimit.kernels.expectations import activation_maps, closed_form
 from widelimit.kernels.inference import posterior, targets
 from widelimit.kernels.model.functions import conditions
-from widelimit.kernels.recursion import geometry
-from widelimit.kernels.runtime import gram
+from widelimit.kernels.model.functions.composition import composed
+from widelimit.kernels.model.primitives import Blocks
+from widelimit.kernels.recursion import (
+    channel_laws,
+    geometry,
+    normal_form,
+    parameterization,
+    tangent,
+)
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.rules import k12
-from widelimit.limits.networks import operations, weighted
+from widelimit.limits.networks import joins, operations, weighted
+from widelimit.limits.networks.steps import MEANINGS
 from widelimit.limits.sampling import drawing, ensemble, monte_carlo
 from widelimit.limits.statistics import rates
 from widelimit.verify import datasets
@@ -59,8 +69,74 @@ def padded_a_pixel_late(sources, window, outputs):
     return np.where(window.padding == "same", np.minimum(sources + 1, window.size - 1), sources)
 
 
-def flipped(constants, *_):
-    return constants | {key: constants[key][::-1] for key in {"filter_var"} & set(constants)}
+def built(kind, change):
+    """The primitive that a layer builds, with some fields changed."""
+    return changed_result(
+        kind, "build", lambda value, *_: dataclasses.replace(value, **change(value))
+    )
+
+
+def filter_of(kind, change):
+    return built(
+        kind, lambda value: {"filter": dataclasses.replace(value.filter, **change(value.filter))}
+    )
+
+
+def pixel_map_of(kind, **fields):
+    return built(kind, lambda value: {"pixel_map": dataclasses.replace(value.pixel_map, **fields)})
+
+
+def flipped(window):
+    return {"variances": window.variances and window.variances[::-1]}
+
+
+def meaning_of(kind, other):
+    """A finite layer that does what another does."""
+    return lambda patch: patch.setitem(MEANINGS, kind, other)
+
+
+def averaged_branches(value):
+    return {"factors": (0.5**0.5,) * len(value.factors)}
+
+
+def without_the_biases_term(equations, *_):
+    *own, tangent = equations
+    return *own, dataclasses.replace(tangent, rule=tangent.rule - rules.bias_var)
+
+
+def without_the_second_factors_term(equations, *_):
+    return equations[:1]
+
+
+def one_channel_more(channels, *_):
+    return {value: count + 1 for value, count in channels.items()}
+
+
+def equal_blocks(widths, _):
+    """The widths as if each branch of each concat had the same number of channels."""
+    equal = dict(widths)
+    for value in widths:
+        if isinstance(value, Blocks):
+            equal |= dict.fromkeys(value.sources, widths[value] / len(value.sources))
+    return equal
+
+
+def equal_pieces(joined, form, *_):
+    if not isinstance(joined, Blocks):
+        return joined
+    count = len(joined.sources)
+    return form._once(dataclasses.replace(joined, shares=(Fraction(1, count),) * count))
+
+
+def kept_in_reverse(_, place):
+    return lambda y, _: y[:, :, ::-1], dataclasses.replace(place.shape, kept=True)
+
+
+def padded_to_one_size(arrays, *_):
+    """As is usual in batches: zeros make all the inputs of a list as large as the largest."""
+    (x,) = arrays
+    most = np.max([each.shape for each in x], axis=0)
+    return [np.array([np.pad(each, [(0, n) for n in most - each.shape]) for each in x])]
 
 
 def stride_from_the_far_end(result, layer, pixels):
@@ -134,7 +210,7 @@ BUGS = {
         "nd-convolutions",
     ),
     "kernel: a flipped filter": (
-        changed_result(rules, "constants", flipped),
+        filter_of(wl.Conv, flipped),
         "non-uniform-filters",
     ),
     "kernel: a dropped bias": (rule("CONV", lambda conv: conv - rules.bias_var), "pixel-readout"),
@@ -203,7 +279,7 @@ BUGS = {
         "dropout",
     ),
     "kernel: pooling 0.1% too large": (
-        rule("POOL", lambda pool: 1.001 * pool),
+        rule("POOL_TERM", lambda term: 1.001 * term),
         "linear-maps-of-pixels",
     ),
     "kernel: an LCN has no bias": (
@@ -222,7 +298,7 @@ BUGS = {
     ),
     "kernel: flatten forms every pair of pixels": (
         changed_result(
-            gram, "arrays_of", lambda arrays, _, x, __: after_forming_pixel_pairs(arrays, x)
+            exact, "arrays_of", lambda arrays, _, x, __: after_forming_pixel_pairs(arrays, x)
         ),
         "same-pixel-entries-suffice",
     ),
@@ -305,25 +381,88 @@ BUGS = {
         "one-input-moments",
     ),
     "kernel: global pooling too large on images": (
-        changed_result(rules, "projection", lambda h, *_: h * (4 if h.ndim == 2 else 1)),
+        changed_result(geometry, "projection", lambda h, *_: h * (4 if h.ndim == 2 else 1)),
         "layer-global-avg-pool",
     ),
     "kernel: an NTK without its bias term": (
-        changed_result(
-            rules,
-            "tangent",
-            lambda step, _: step - rules.bias_var * int(step.has(rules.weight_var)),
-        ),
+        changed_result(tangent, "_through_weights", without_the_biases_term),
         "layer-dense",
     ),
     "kernel: a residual that averages": (
-        rule("RESIDUAL", lambda added: added / 2),
+        built(wl.Residual, averaged_branches),
         "layer-residual",
     ),
     "kernel: a layer norm 5% off": (
         rule("LAYER_NORM", lambda norm: 0.95 * norm),
         "layer-layer-norm",
     ),
+    "kernel: a sum that keeps the variance": (built(wl.Sum, averaged_branches), "layer-sum"),
+    "kernel: branches are taken to be independent": (
+        replaced(channel_laws.Laws, "are_independent", lambda *_: True),
+        "layer-sum",
+    ),
+    "kernel: independent branches have no means": (
+        rule("PLUS_MEANS", lambda step: step.subs(rules.share, rules.share / 2)),
+        "layer-residual",
+    ),
+    "kernel: a product's NTK has one term": (
+        changed_result(tangent, "_through_product", without_the_second_factors_term),
+        "layer-product",
+    ),
+    "kernel: a concat ignores its shares": (
+        changed_result(normal_form, "relative_widths", equal_blocks),
+        "layer-concat",
+    ),
+    "kernel: a scale multiplies the variance": (
+        built(wl.Scale, lambda value: {"factors": (abs(value.factors[0]) ** 0.5,)}),
+        "layer-scale",
+    ),
+    "kernel: a transposed filter is flipped": (
+        filter_of(wl.ConvTranspose, flipped),
+        "layer-conv-transpose",
+    ),
+    "kernel: resizing is always to the nearest": (
+        pixel_map_of(wl.Resize, linear=False),
+        "layer-resize",
+    ),
+    "kernel: sum pooling averages": (pixel_map_of(wl.SumPool, divisor="window"), "layer-sum-pool"),
+    "kernel: global sum pooling averages": (
+        pixel_map_of(wl.GlobalSumPool, mean=True),
+        "layer-global-sum-pool",
+    ),
+    "kernel: frozen layers are trained": (
+        built(wl.Conv, lambda _: {"trainable": True}),
+        "layer-conv",
+    ),
+    "kernel: the edges are not normalised": (
+        pixel_map_of(wl.AvgPool, divisor="window"),
+        "layer-avg-pool",
+    ),
+    "kernel: layer norm is always over channels": (
+        built(wl.LayerNorm, lambda _: {"over_pixels": False}),
+        "layer-layer-norm",
+    ),
+    "kernel: activations are composed in the wrong order": (
+        replaced(normal_form, "composed", lambda outer, inner: composed(inner, outer)),
+        "composed-activations",
+    ),
+    "kernel: a sum of concats gives its pieces equal shares": (
+        changed_result(normal_form.NormalForm, "_by_blocks", equal_pieces),
+        "nested-joins",
+    ),
+    "kernel: a ragged list is padded with zeros": (
+        changed_result(exact, "arrays_of", padded_to_one_size),
+        "ragged-inputs",
+    ),
+    "kernel: the standard fan-in counts the bias": (
+        changed_result(parameterization, "_made_channels", one_channel_more),
+        "standard-parameterization",
+    ),
+    "finite: kept pixels come in reverse": (
+        meaning_of(wl.KeepPixels, kept_in_reverse),
+        "layer-keep-pixels",
+    ),
+    "finite: a product adds": (meaning_of(wl.Product, joins.add), "layer-product"),
     "statistics: standard errors halved": (
         changed_result(rates, "mean", lambda mean, _: mean._replace(variance=mean.variance / 4)),
         "intervals-cover",

@@ -57,8 +57,8 @@ def _nested(lab: Examiner) -> Findings:
     # The blocks of its two branches end at different channels.
     uneven = _join(
         "sum",
-        [_join("concat", [], [blur(1)], [QUADRATIC])],
-        [_join("concat", [], [DENSE]) | {"shares": [1, 2]}],
+        [_join("concat", [], [QUADRATIC], [DENSE]) | {"shares": [1, 1, 2]}],
+        [_join("concat", [blur(1)], [DENSE]) | {"shares": [1, 3]}],
     )
     every_case = [
         _case(_STEM, eight_pixels, u_net),
