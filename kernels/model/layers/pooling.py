@@ -156,7 +156,7 @@ class Resize(Layer):
     """
 
     trials = Trials(
-        {"shape": PerAxis(1, 9, tried=([4], [4, 9])), "method": EachOf(("nearest", "linear"))}
+        {"shape": PerAxis(1, 9, tried=([4], [3, 9])), "method": EachOf(("nearest", "linear"))}
     )
 
     shape: Sequence[int]

@@ -117,7 +117,7 @@ class Trials:
             form are slow there, so the strategy draws only its first activation afterwards.
         pixels_are_rows: Whether the kernel has a row for each pixel after it.
         exhaustive: Whether even the quick suite tries each of its cases on every number of pixel
-            axes and with every readout. Otherwise it takes those in turn.
+            axes and with every readout. Otherwise it takes those in turn, on smaller images.
         largest_of: For a layer with no formula, which takes the largest value in each window: the
             type that averages over the same windows.
     """

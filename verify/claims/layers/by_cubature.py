@@ -1,6 +1,7 @@
 """Polynomial layers, held exactly: the mean of a kernel over the weights is then a cubature."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ _SHAPES: dict[int, list[tuple[int, ...]]] = {
     1: [(9, 2), (5, 1)],
     2: [(6, 7, 2), (4, 5, 1), (3, 4, 1), (2, 3, 1)],
 }
+_SMALL_IMAGE = 20  # pixels
 _MOST_NORMALS = 48  # the cubature's points grow as the square of this
 
 
@@ -52,7 +54,8 @@ def examine(name: str, lab: Examiner) -> Findings:
         if axes == most_axes and fullest not in chosen:
             chosen.append(fullest)
         chosen += switches.values()
-        all_averaged = [averaged(case, axes, generator) for case in chosen]
+        small = not exhaustive and not LAYER_TYPES[name].is_readout
+        all_averaged = [averaged(case, axes, generator, small=small) for case in chosen]
         findings.evidence += evidence(lab, axes, all_averaged)
         if axes != most_axes:
             continue
@@ -72,15 +75,23 @@ def _controls(lab: Examiner, each: Averaged) -> Iterator[Check]:
 
 
 def averaged(
-    case: Case, axes: int, generator: np.random.Generator, nominal_width: int | None = None
+    case: Case,
+    axes: int,
+    generator: np.random.Generator,
+    *,
+    nominal_width: int | None = None,
+    small: bool = False,
 ) -> Averaged:
-    """The case on the largest inputs that the cubature can afford.
+    """The case on the largest inputs that the cubature can afford, or on `small` images.
 
     With a `nominal_width`, the NTK is that of the standard parameterisation.
     """
     for shape in _SHAPES[axes]:
-        network = case.network(shape[:-1])
-        written_out = case.network(shape[:-1], written_out=True)
+        if small and math.prod(shape[:-1]) > _SMALL_IMAGE:
+            continue
+        network = written_out = case.network(shape[:-1])
+        if LAYER_TYPES[case.table["type"]].nested_keys:
+            written_out = case.network(shape[:-1], written_out=True)
         if network is None or written_out is None:
             continue
         finite = FiniteNetwork(written_out, shape, width=width_step(written_out))

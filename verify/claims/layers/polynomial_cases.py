@@ -112,11 +112,14 @@ def _arrangements(name: str, axes: int) -> list[_Arrangement]:
         _Arrangement([], [[stem], [DENSE]], [QUADRATIC], with_options=True),
         # but for their means.
         _Arrangement([], [[stem, QUADRATIC], [DENSE, QUADRATIC]]),
-        # These are functions of one value.
+        # Two functions of one value.
         _Arrangement([stem], [[QUADRATIC], []]),
-        _Arrangement([stem], [[blur(axes)], []], [QUADRATIC]),
-        _Arrangement([stem], [[QUADRATIC], [blur(axes), OTHER_QUADRATIC]]),
     ]
     if singles:
         return pairs
-    return [*pairs, _Arrangement([stem], [[], [], [QUADRATIC]])]
+    return [
+        *pairs,
+        _Arrangement([stem], [[blur(axes)], []], [QUADRATIC]),
+        _Arrangement([stem], [[QUADRATIC], [blur(axes), OTHER_QUADRATIC]]),
+        _Arrangement([stem], [[], [], [QUADRATIC]]),
+    ]
