@@ -27,7 +27,10 @@ READOUTS = ("flatten", "global_avg_pool", "pixel", "project")
 KINDS = ("conv", "conv", "local", "dense")
 
 # Those that mean the same on inputs of any size.
-_RAGGED_DEFAULTS = {"kinds": ("conv", "conv", "dense"), "readouts": ("global_avg_pool", "pixel")}
+_RAGGED_DEFAULTS: dict[str, Any] = {
+    "kinds": ("conv", "conv", "dense"),
+    "readouts": ("global_avg_pool", "pixel"),
+}
 
 
 def _switches() -> list[str]:

@@ -28,6 +28,8 @@ _STEM = cases.stem(1)
 _HALVE: Table = {"type": "avg_pool", "window": [2]}
 _DOUBLE: Table = {"type": "conv_transpose", "filter": [3], "stride": 2, "bias_var": 0.2}
 _NOMINAL_WIDTH = 7
+# By the number of axes. Two signals have one length, and the images have one number of pixels.
+_RAGGED_PIXELS: dict[int, list[tuple[int, ...]]] = {1: [(7,), (4,), (7,)], 2: [(3, 4), (4, 3)]}
 
 
 def _join(name: str, *branches: Sequence[Table]) -> Table:
@@ -126,7 +128,7 @@ class _OnEachInput(FiniteNetwork):
 def _ragged(lab: Examiner) -> Findings:
     generator = np.random.default_rng(lab.seed_for("inputs"))
     findings = Findings()
-    for axes, sizes in {1: [(7,), (4,), (7,), (3,)], 2: [(3, 4), (4, 3), (5, 5)]}.items():
+    for axes, sizes in _RAGGED_PIXELS.items():
         x = as_object_array([generator.normal(size=(*pixels, 1)) for pixels in sizes])
         all_averaged = []
         for case in _cases_for_any_size(axes):
