@@ -13,7 +13,7 @@ from widelimit.kernels import exact
 from widelimit.kernels.analysis import propagation
 from widelimit.kernels.corrections import finite_width
 from widelimit.kernels.expectations import activation_maps, closed_form
-from widelimit.kernels.inference import posterior, targets
+from widelimit.kernels.inference import arrangement, posterior, targets
 from widelimit.kernels.model.functions import conditions
 from widelimit.kernels.model.functions.composition import composed
 from widelimit.kernels.model.primitives import Blocks
@@ -345,6 +345,10 @@ BUGS = {
     "posterior: too little variance explained": (
         changed_result(posterior.Posterior, "_explained", lambda part, *_: 0.999 * part),
         "gp-posterior",
+    ),
+    "posterior: the targets of pixels in reverse": (
+        changed_result(arrangement, "_of_equal_pixels", lambda held, *_: (held[0][::-1], held[1])),
+        "posterior-matches-linear-algebra",
     ),
     "posterior: targets centred by class counts": (
         changed_result(targets, "_encoded", lambda values, *_: values - values.mean(axis=0)),

@@ -132,6 +132,20 @@ def _other_kernels() -> Iterator[Comparison]:
         yield from _predictions(what, found, both[6:], true._replace(mean=true.mean[:, 0]))
 
 
+def _kept_pixels() -> Iterator[Comparison]:
+    """The plain recursion has a row for each pixel, until a readout removes them."""
+    both = normals(5, 2, 3, 2)
+    y = normals(3, 2, 3)
+    conv = nn.Conv((2, 2), weight_var=1.9, bias_var=0.07)
+    layers = conv, _RELU, conv
+    true = Gaussian.given(State.of(both).through(layers).nngp, y.reshape(-1, 1), _NOISE)
+    found = posterior(Network(*layers, nn.KeepPixels()), both[:3], y, noise_var=_NOISE, **_KEYS)
+    new = found.predict(both[3:], covariance=True)
+    yield Comparison("kept pixels: mean", new.mean, true.mean.reshape(2, 2, 3), _SOLVE)
+    yield Comparison("kept pixels: covariance", new.covariance, true.covariance, _SOLVE)
+    yield Comparison("kept pixels: log evidence", found.log_evidence, true.log_evidence, _SOLVE)
+
+
 def _many_inputs(count: int) -> Iterator[Comparison]:
     """A linear network's posterior is that of its few weights, however many the inputs."""
     x = normals(count, 4)
@@ -170,6 +184,7 @@ def _jitter() -> Iterator[Comparison]:
 def _posterior(_: Examiner) -> Iterator[Comparison]:
     yield from _regression()
     yield from _other_kernels()
+    yield from _kept_pixels()
     yield from _many_inputs(2100)  # more than one tile, and several panels of the factor
     yield from _jitter()
 
@@ -178,7 +193,8 @@ POSTERIOR = Claim(
     id="posterior-matches-linear-algebra",
     source="Novak et al. 2019, Eq. 23 and 24; docs/inference.md",
     statement="A posterior's mean, covariance, evidence and labels are those of plain linear "
-    "algebra: with either kind of noise, each solver, jitter, and a Monte Carlo kernel.",
+    "algebra: with either kind of noise, each solver, jitter, kept pixels, and a Monte Carlo "
+    "kernel.",
     formula=r"\mu_* = k_*^T (K + \sigma^2 I)^{-1} y",
     methods=("exact",),
     examine=_posterior,
