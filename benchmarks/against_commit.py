@@ -67,10 +67,12 @@ if __name__ == "__main__":
     parser.add_argument("commit")
     parser.add_argument("--turns", type=int, default=2, help="more even out a noisy machine")
     parser.add_argument("--rows", type=int, nargs="*", help="only these, counted from 0")
+    parser.add_argument("--divide", type=int, default=1, help="the kernels' inputs by this")
     common.add_images_option(parser)
     options = parser.parse_args()
 
-    rows = [(against_peer.kernel_job, case) for case in against_peer.CASES]
+    cases = (case._replace(count=case.count // options.divide) for case in against_peer.CASES)
+    rows = [(against_peer.kernel_job, case) for case in cases]
     rows += [(against_peer.sampler_job, sampler) for sampler in against_peer.SAMPLERS]
     print(common.hardware())
     common.header("Row", "Rate then", "Rate now", "Ratio", "Difference", "Operations, then / now")

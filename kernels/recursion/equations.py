@@ -6,6 +6,7 @@ at infinite width. It is entrywise, a stencil or a contraction, by how it `reads
 """
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -129,7 +130,7 @@ class Equation:
     def numbers(self) -> dict[str, Any]:
         """The constants, with floats for SymPy's exact numbers."""
         return {
-            name: float(value) if isinstance(value, sp.Expr) else value
+            name: _rounded(value) if isinstance(value, sp.Expr) else value
             for name, value in self.constants.items()
         }
 
@@ -146,6 +147,13 @@ class Equation:
             functions=None,
             weights=None,
         )
+
+
+def _rounded(number: sp.Expr) -> float:
+    """What is too small for a float stays above 0, so that the checks of range refuse it."""
+    if number != 0 and float(number) == 0:
+        return math.ulp(0)
+    return float(number)
 
 
 def moments_in(equations: Iterable[Equation]) -> Iterator[Moment]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import sympy as sp
 
 from widelimit.kernels.model.functions.activations import x
-from widelimit.kernels.model.functions.composition import MAX_DEPTH, MAX_OPERATIONS, composed
+from widelimit.kernels.model.functions.composition import LIMITS, composed, is_within_limits
 from widelimit.kernels.model.functions.conditions import require_kernel
 from widelimit.kernels.model.primitives import (
     Blocks,
@@ -170,11 +170,7 @@ class NormalForm:
         with blamed_on(activation.label):
             function = composed(activation.function, inner)
         if function is None:
-            reason = (
-                f"and the activations before it come to over {MAX_OPERATIONS} operations, or over "
-                f"{MAX_DEPTH} inside one another"
-            )
-            raise no_formula(activation.label, reason, cause.advice)
+            raise _too_large(activation.label)
         return self._function_of(activation.label, base, function)
 
     def _function_of(self, label: str, base: Value, function: sp.Expr) -> Value:
@@ -183,6 +179,8 @@ class NormalForm:
             return self._scaled(label, base, factor)
         if cause := self.laws[base].not_gaussian:
             raise no_formula(label, f"multiplies the output of {cause} by itself", cause.advice)
+        if not is_within_limits(function):
+            raise _too_large(label)
         with blamed_on(label):
             require_kernel(function)
         return self._once(Pointwise(label, (base,), function))
@@ -286,6 +284,11 @@ class NormalForm:
                 continue
             if block.start != other.start or common & self._cut:
                 raise no_formula(join.label, "joins channels of one layer to others of that layer")
+
+
+def _too_large(label: str) -> InputError:
+    cause = f"and the activations before it come to more than {LIMITS}"
+    return no_formula(label, cause, "put a dense, conv or local layer between them")
 
 
 def _as_function(value: Value) -> tuple[Value, sp.Expr]:

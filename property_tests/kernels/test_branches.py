@@ -141,7 +141,8 @@ def test_a_jump_after_frozen_layers_has_an_ntk():
         ([DENSE, wl.Dropout(0.1), RELU], r"layer 3 \(relu\).*layer 2 \(dropout\)"),
         ([DENSE, RELU, wl.LayerNorm()], r"layer 3 \(layer_norm\) needs units of mean 0"),
         ([DENSE, wl.Product([], [wl.Residual(DENSE)])], r"layer 2 \(product\).*the same weights"),
-        ([DENSE, wl.Repeat(300, TANH)], "operations"),
+        ([DENSE, wl.Repeat(300, TANH)], "inside one another"),
+        ([DENSE, wl.Repeat(6, wl.Product([], []))], "a power of 32"),
     ],
 )
 def test_a_limit_with_no_formula_is_left_to_monte_carlo(layers, cause):
@@ -200,6 +201,13 @@ def test_branches_that_cancel_give_a_warning(dtype):
     flat = wl.Network(wl.Dense(), wl.Sum([], [POOL, wl.Scale(-1)]), wl.Flatten())
     with pytest.warns(wl.AccuracyWarning, match="nearly cancel"):
         wl.nngp(flat, 1 + 1e-7 * normal(2, 5, 1), dtype=dtype)
+
+
+@pytest.mark.parametrize("x", [normal(2, 3, 1), [normal(2, 1), normal(3, 1)]])
+def test_a_factor_whose_square_is_no_float_is_refused(x):
+    net = wl.Network(DENSE, wl.Scale(1e-200), wl.LayerNorm(), wl.GlobalAvgPool())
+    with pytest.raises(wl.InputError, match=r"layer 2 \(scale\).* for float64"):
+        wl.nngp(net, x, backend="numpy")
 
 
 def test_deep_joins_take_steps_in_proportion_to_their_depth():

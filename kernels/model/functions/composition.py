@@ -7,22 +7,34 @@ import sympy as sp
 from widelimit.kernels.model.functions import precise
 from widelimit.kernels.model.functions.activations import x
 from widelimit.kernels.model.functions.conditions import SECONDS
+from widelimit.kernels.model.functions.expressions import MAX_EXPONENT
 from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.support.time_limit import within
 
 MAX_OPERATIONS = 200  # an expression that uses x twice doubles with each composition
 MAX_DEPTH = 16  # of operations inside one another. SymPy's time grows steeply with it
+LIMITS = (
+    f"{MAX_OPERATIONS} operations, {MAX_DEPTH} inside one another, or a power of {MAX_EXPONENT}"
+)
 
 
 @functools.lru_cache(1024)
 def composed(outer: sp.Expr, inner: sp.Expr) -> sp.Expr | None:
-    """outer(inner(x)), or None if that would pass either limit."""
+    """outer(inner(x)), or None if that would pass one of the LIMITS."""
     if _size(outer) + outer.count(x) * _size(inner) > MAX_OPERATIONS:
         return None
     if _depth(outer) + _depth(inner) > MAX_DEPTH:
         return None
     with within(SECONDS, "compose the activations"):
-        return _simplified(outer.xreplace({x: inner}))
+        function = outer.xreplace({x: inner})
+        return _simplified(function) if is_within_limits(function) else None
+
+
+def is_within_limits(function: sp.Expr) -> bool:
+    exponents = (power.exp for power in function.atoms(sp.Pow))
+    if any(exponent.is_number and abs(exponent) > MAX_EXPONENT for exponent in exponents):
+        return False
+    return _size(function) <= MAX_OPERATIONS and _depth(function) <= MAX_DEPTH
 
 
 def _simplified(function: sp.Expr) -> sp.Expr:
