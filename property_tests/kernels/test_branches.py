@@ -99,6 +99,13 @@ def test_the_examples_run_on_planes(name, readout, backend, request):
     assert_close(wl.ntk(net, x, backend=backend), dense_gram.kernel(net, x, tangent=True), 1e-7)
 
 
+def test_one_kept_pixel_is_the_flattened_kernel(backend):
+    """The last level is then laid out like the one before it."""
+    x = normal(2, 1, 3)
+    kept, flat = (wl.Network(CONV, RELU, readout) for readout in (wl.KeepPixels(), wl.Flatten()))
+    assert_close(wl.ntk(kept, x, backend=backend), wl.ntk(flat, x, backend="numpy"), 1e-7)
+
+
 def test_a_norm_of_blocks_needs_the_variance_of_them_all(backend):
     """Nothing but the norm reads the concat's own covariance."""
     blocks = wl.Concat([], [RELU, CONV])
@@ -192,6 +199,7 @@ def test_weights_for_each_pixel_refuse_inputs_of_different_sizes(layer):
     assert wl.nngp(wl.Network(wl.Resize([3]), *net.layers), x).shape == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:the kernel lost its accuracy")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_branches_that_cancel_give_a_warning(dtype):
     tiny = [wl.Dense(weight_var=1e-12), wl.Activation("cos")]

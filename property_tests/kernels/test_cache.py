@@ -98,11 +98,11 @@ def test_an_emptied_index_of_the_sampler(tmp_path, monkeypatch):
 
 
 WITH_REGISTERS = """
-from widelimit.kernels.backends import lanes, numba
+from widelimit.kernels.backends.numba import lanes, runner as numba
 lanes.in_a_register = lambda dtype: {}
 module = numba.load('''
 from numba import njit
-from widelimit.kernels.backends import lanes
+from widelimit.kernels.backends.numba import lanes
 WIDTH = lanes.in_a_register("float32")
 @njit("int64()", cache=True)
 def width():

@@ -244,7 +244,7 @@ def body(
                     count = counts[last, SLOTS]
                     if outlet >= 0:
                         pooled = kept[first + pair, result, outlet + BLOCK - 1 :]
-                        index = tables[last]
+                        index = tables[counts[last, TABLES]]
                         for slot in range(count):
                             pooled[index[0, slot]] += k[index[2, slot]]
                     else:
