@@ -71,11 +71,9 @@ class Run(NamedTuple):
     errors: str
 
 
-def measured(*command, cache=None, source=None):
-    """Run the command in a new process, perhaps with widelimit from the folder `source`."""
+def measured(*command, cache=None):
+    """Run the command in a new process."""
     environment = os.environ | ({"WIDELIMIT_CACHE": str(cache)} if cache else {})
-    if source:
-        environment["PYTHONPATH"] = str(source)
     # A process inherits its parent's peak, so the one that is measured is a grandchild.
     measure = (
         "import resource, subprocess, sys;"

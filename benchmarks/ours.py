@@ -1,6 +1,5 @@
 """Time widelimit on one job, as peer.py does for neural-tangents. See against_peer.py."""
 
-import ast
 import json
 import sys
 import timeit
@@ -22,14 +21,7 @@ def exact(job, net, x1, x2):
 
     compiling = seconds(lambda: kernel(1), 1)
     np.save(job["output"], kernel(job["batches"][0]))
-    rate = len(x1) * len(x2) / seconds(kernel, job["repeats"])
-    source = wl.generated_source(net, x1[:2], dtype=job["dtype"], ntk=job["kind"] == "ntk")
-    return {"rate": rate, "compile": compiling, "operations": operations(source)}
-
-
-def operations(source):
-    """The arithmetic and the calls in generated code, whatever its names."""
-    return sum(isinstance(node, ast.BinOp | ast.Call) for node in ast.walk(ast.parse(source)))
+    return {"rate": len(x1) * len(x2) / seconds(kernel, job["repeats"]), "compile": compiling}
 
 
 def monte_carlo(job, net, x):

@@ -91,12 +91,15 @@ class Graph:
         self.head = [node for node in self.nodes[1:] if not node.shape]
         self.output_pixels = self.body[-1].shape if recursion.keeps_pixels else ()
 
+        # Most nodes need no moment but their source's variance. The others' are set aside.
+        with_moments = [equation for equation in recursion.equations if any(equation.moments)]
+        readers = [equation for equation in with_moments if _reads_afar(equation)]
+        self.near_readers = {self._node_of[each] for each in with_moments if not _reads_afar(each)}
+        from_afar = _variances_in(readers)
         self.variances_at: dict[Node, list[Equation]] = {}  # the equations that it gives those of
-        in_sums = itertools.chain(*recursion.correlated_sums)
-        for variance in [*_variances_in(recursion.equations), *in_sums]:
+        for variance in itertools.chain(from_afar, *recursion.correlated_sums):
             self.variances_at.setdefault(self._node_of[variance], []).append(variance)
         # Levels at which every pixel's variance is needed, whatever pairs the readout needs.
-        from_afar = _variances_in(filter(_reads_afar, recursion.equations))
         self.whole_levels = frozenset(
             self._node_of[variance].level
             for variance in from_afar

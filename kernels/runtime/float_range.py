@@ -44,7 +44,7 @@ class FloatRange:
     def check(self, equation: Equation, k: Array) -> None:
         """`k` is the equation's covariance for each input with itself."""
         limits = np.finfo(self._dtype)
-        peaks = self._peaks(k)
+        peaks = self._peaks(k if equation.is_own else abs(k))
         # A map may double a variance.
         headroom = max(4, self._longest_sum, self._channels if equation.source is None else 0)
         if not peaks.max() <= float(limits.max) / headroom:
@@ -66,13 +66,12 @@ class FloatRange:
     def check_result(self, equation: Equation, k: Array) -> None:
         if equation.rule == 0:  # the NTK of a network that trains nothing, whatever underflowed
             return
-        self._check_floor(equation, self._peaks(k), 1, self._result_dtype)
+        self._check_floor(equation, self._peaks(abs(k)), 1, self._result_dtype)
 
     def _peaks(self, k: Array) -> Any:
         if not k.size:
             return self._xp.zeros(len(k))
-        rows = k.reshape(len(k), -1)
-        return self._xp.maximum(rows.max(axis=1), -rows.min(axis=1))
+        return k.reshape(len(k), -1).max(axis=1)
 
     def _check_floor(self, equation: Equation, peaks: Array, gain: float, dtype: np.dtype) -> None:
         self.vanished |= (peaks <= 0) & ~self._blank

@@ -4,7 +4,7 @@ The work is linear in the number of inputs, and is done in float64 whatever the 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -144,13 +144,14 @@ class Variances:
             slots = _slots(self._plan, node, self._xp)
             target = registers[node]
             with blamed_on(node.label):
+                moment = self._first_moment(node, slots, registers)
                 if self._plan.awaits_range(node):
-                    self._held[target] = self._roughly(node, slots, registers)
+                    self._held[target] = self._roughly(node, slots, registers, moment)
                 else:
-                    tables = self._tables(node)
+                    tables = self._tables(node, moment)
                     self._write(rows, self._plan.steps[node], tables)
-                    steps = [placed.step for placed in self._plan.steps[node]]
-                    self._held[target] = self._advanced(node, slots, registers, steps, tables)
+                    steps = zip((each.step for each in self._plan.steps[node]), tables, strict=True)
+                    self._held[target] = self._advanced(node, slots, registers, moment, steps)
             self._range.check(node, self._held[target])
             self._note_variances(node, slots, self._held[target])
         return rows
@@ -161,16 +162,27 @@ class Variances:
             with np.errstate(over="ignore"):  # and then so does the kernel, which is checked
                 place[:] = table.swapaxes(0, 1)
 
-    def _note_variances(self, node: Node, slots: _Slots, k: Array) -> None:
-        """A pixel that nothing reads is left at 0."""
-        if node not in self._plan.graph.variances_at:
-            return
+    def _variances(self, node: Node, slots: _Slots, k: Array) -> Any:
+        """From slots to (inputs, 1 + pixels). A pixel that nothing reads is left at 0."""
         xp = self._xp
-        count = len(self._x)
-        variances = xp.zeros((count, term_length(node)))
-        variances[:, slots.own_pixels] = xp.maximum(xp.take(k.reshape(count, -1), slots.own, 1), 0)
-        at_pixels = variances[:, -math.prod(node.shape) :].reshape(count, *node.shape)
-        self._moments.variances |= dict.fromkeys(self._plan.graph.variances_at[node], at_pixels)
+        own = xp.take(k.reshape(len(k), -1), slots.own, axis=1)
+        variances = xp.zeros((len(k), term_length(node)))
+        variances[:, slots.own_pixels] = xp.maximum(own, 0)
+        return variances
+
+    def _note_variances(self, node: Node, slots: _Slots, k: Array) -> None:
+        if equations := self._plan.graph.variances_at.get(node):
+            variances = self._variances(node, slots, k)[:, -math.prod(node.shape) :]
+            at_pixels = variances.reshape(len(k), *node.shape)
+            self._moments.variances |= dict.fromkeys(equations, at_pixels)
+
+    def _first_moment(self, node: Node, slots: _Slots, registers: Mapping[Equation, int]) -> Any:
+        left, right = node.moments
+        if node.source is None or node not in self._plan.graph.near_readers:
+            return self._moment(node, left or right)
+        variances = self._variances(node, slots, self._held[registers[node.source]])
+        self.peaks[node] = variances.max()
+        return variances
 
     def _moment(self, node: Node, moment: Moment | None) -> Any:
         """As terms lie: (inputs, 1 + pixels), with a zero first."""
@@ -180,14 +192,14 @@ class Variances:
             values[:, -math.prod(node.shape) :] = found.reshape(len(found), -1)
         return values
 
-    def _roughly(self, node: Node, slots: _Slots, registers: Mapping[Equation, int]) -> Any:
+    def _roughly(
+        self, node: Node, slots: _Slots, registers: Mapping[Equation, int], variances: Array
+    ) -> Any:
         """Note the range of an activation's variances, and give its result to a few digits."""
         assert node.functions is not None
         assert node.source is not None
         xp = self._xp
         function = node.functions[0]
-        variances = self._moment(node, node.moments[0])
-        self.peaks[node] = variances.max()
         self.ranges[node] = activation_maps.Range.of(xp.take(variances, slots.own_pixels, axis=1))
         if slots.one_pixel:
             with np.errstate(all="ignore"):
@@ -198,26 +210,26 @@ class Variances:
         )
         steps = rough.on(registers[node.source], registers[node])
         shared: dict[Table, Array] = {}
-        tables = [self._terms(node, step, variances, shared) for step in steps]
-        return self._advanced(node, slots, registers, steps, tables)
+        with_terms = ((step, self._terms(node, step, variances, shared)) for step in steps)
+        return self._advanced(node, slots, registers, variances, with_terms)
 
     def _advanced(
         self,
         node: Node,
         slots: _Slots,
         registers: Mapping[Equation, int],
-        steps: list[Step],
-        tables: list[Array],
+        moment: Array,
+        steps: Iterable[tuple[Step, Array]],
     ) -> Any:
-        """The node's covariance in the slots. The NTK's steps need only their terms."""
+        """The node's covariance in the slots, from its steps with their terms."""
         xp = self._xp
         held = dict(self._held)
         # Where every slot pairs a pixel with itself, a map can run on the pixels as they lie.
         variances = None
         if slots.one_pixel and node.functions and node.source:
-            variances = held[registers[node.source]] = self._moment(node, node.moments[0])
+            variances = held[registers[node.source]] = moment
 
-        for step, table in zip(steps, tables, strict=True):
+        for step, table in steps:
             if step.tangent:
                 continue
             on_left = xp.take(table, slots.left, axis=2) if variances is None else table
@@ -236,12 +248,9 @@ class Variances:
             k = xp.take(k, slots.left, axis=1)
         return xp.where(slots.in_use, k, 0)
 
-    def _tables(self, node: Node) -> list[Array]:
+    def _tables(self, node: Node, values: Array) -> list[Array]:
         """The terms of each of the node's steps, as (terms, inputs, 1 + pixels)."""
         left, right = node.moments
-        values = self._moment(node, left or right)
-        if node.functions:
-            self.peaks[node] = values.max()
         shared: dict[Table, Array] = {}
         tables = [
             self._terms(node, placed.step, values, shared) for placed in self._plan.steps[node]
