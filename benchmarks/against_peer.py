@@ -45,7 +45,7 @@ CASES = [
         )
         for variant in ("32x32x3", "valid", "circular", "ntk")
     ),
-    *(Case(model, 32, POOL[:2], variant=v) for model in ("unet", "densenet") for v in ("", "ntk")),
+    *(Case(model, 16, POOL[:2], variant=v) for model in ("unet", "densenet") for v in ("", "ntk")),
 ]
 # Width, draws and whether ours are weight-free.
 SAMPLERS = [(32, 8000, False), (256, 600, False), (256, 3000, True)]

@@ -5,6 +5,7 @@ channels and weights. Every value is a function, channel by channel, of the last
 its paths: its *origins*. Two values with no origin in common are independent.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -111,6 +112,7 @@ class Laws:
         return law
 
 
+@functools.lru_cache(1024)
 def _is_odd(function: sp.Expr) -> bool:
     """By its form alone, so some odd functions are missed."""
     return bool(function + function.xreplace({x: -x}) == 0)
