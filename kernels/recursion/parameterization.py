@@ -63,11 +63,15 @@ def _require_proportions(
     join: Value, channels: Mapping[Value, Fraction], relative: Mapping[Value, Fraction]
 ) -> None:
     """Listed widths in other proportions would be those of another network."""
-    rounding = 1 if isinstance(join, Blocks) else 0
+    rounding = 0
+    advice = "Give one width"
+    if isinstance(join, Blocks):
+        rounding = 1
+        advice += ", or give shares"
     for number, source in enumerate(join.sources, 1):
         needed = channels[join] * relative[source] / relative[join]
         if abs(channels[source] - needed) > rounding:
             raise InputError(
                 f"{join.label}: with these widths, branch {number} has {float(channels[source]):g} "
-                f"channels where it needs {float(needed):g}. Give one width, or give shares"
+                f"channels where it needs {float(needed):g}. {advice}"
             )

@@ -218,6 +218,15 @@ def test_a_factor_whose_square_is_no_float_is_refused(x):
         wl.nngp(net, x, backend="numpy")
 
 
+@pytest.mark.parametrize("factor", [1e100, -1e100, np.float32(2)])
+def test_a_factor_may_be_at_its_limit_or_of_any_float_type(factor):
+    assert wl.Scale(factor).factor == factor
+
+
+def test_shares_may_be_at_their_limits():
+    assert wl.Concat([], [DENSE], shares=[1e-6, 1e6]).shares == (1e-6, 1e6)
+
+
 def test_deep_joins_take_steps_in_proportion_to_their_depth():
     growth = wl.Concat([], [RELU, DENSE])
     skip = wl.Residual(DENSE, RELU, wl.Scale(0.01))

@@ -47,11 +47,15 @@ def on_each_axis(name: str, value: object, sizes: tuple[int, ...]) -> tuple[int,
     return values
 
 
-def number(name: str, value: object, low: float, high: float) -> float:
-    """A float with low <= value < high."""
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and low <= value < high):  # type: ignore[operator]
+def number(name: str, value: Any, low: float, high: float, *, below: bool = False) -> float:
+    """A float with low <= value <= high. With `below`, it may not be `high` itself."""
+    if isinstance(value, np.floating):  # to compare it, the limits would be cast to its type
+        value = float(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or (below and value == high):
+        end = f"to below {high:g}" if below else f"to {high:g}"
         raise InputError(
-            f"{name} must be a number from {low:g} up to {high:g}; got {shown_for_a_number(value)}"
+            f"{name} must be a number from {low:g} {end}; got {shown_for_a_number(value)}"
         )
     return float(value)
 

@@ -152,7 +152,8 @@ class Dropout(Layer):
     rate: float
 
     def __post_init__(self) -> None:
-        self._store(rate=arguments.number("rate, the probability of dropping,", self.rate, 0, 1))
+        name = "rate, the probability of dropping,"
+        self._store(rate=arguments.number(name, self.rate, 0, 1, below=True))
 
     def build(self, site: Site) -> Value:
         return Masked(site.label, (site.source,), identity=object(), rate=self.rate)
