@@ -19,7 +19,7 @@ import sympy as sp
 
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.model.primitives import Filter, Interpolation, Pooling, Projection, Sizes
-from widelimit.kernels.recursion import equations, geometry
+from widelimit.kernels.recursion import cancellation, equations, geometry
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
 from widelimit.kernels.recursion.flat_inputs import shape_as_read
@@ -96,8 +96,10 @@ class Graph:
         readers = [equation for equation in with_moments if _reads_afar(equation)]
         self.near_readers = {self._node_of[each] for each in with_moments if not _reads_afar(each)}
         from_afar = _variances_in(readers)
+        self.differences = cancellation.differences(recursion)
+        compared = (difference.equations for difference in self.differences)
         self.variances_at: dict[Node, list[Equation]] = {}  # the equations that it gives those of
-        for variance in itertools.chain(from_afar, *recursion.correlated_sums):
+        for variance in itertools.chain(from_afar, *compared):
             self.variances_at.setdefault(self._node_of[variance], []).append(variance)
         # Levels at which every pixel's variance is needed, whatever pairs the readout needs.
         self.whole_levels = frozenset(

@@ -96,11 +96,16 @@ def bound(
     return Bound(error, error + summed + steepest if tangent else 0, reaches_steep)
 
 
+def is_scale_free(equation: Equation) -> bool:
+    """Whether it tells the least variance from 0, as a jump and a layer norm do."""
+    jumps = not all(map(is_continuous, equation.functions or ()))
+    return jumps or equation.divides_by_variances
+
+
 def magnified(equations: Sequence[Equation]) -> set[Equation]:
-    """Those before the last one that tells the least variance from 0."""
+    """Those before the last one that is scale-free."""
     for number, equation in reversed(list(enumerate(equations))):
-        jumps = not all(map(is_continuous, equation.functions or ()))
-        if jumps or equation.divides_by_variances:
+        if is_scale_free(equation):
             return set(equations[:number])
     return set()
 

@@ -48,6 +48,15 @@ def _computed(moment: Moment, parts: list[Array]) -> Any:
     raise AssertionError(f"{type(moment).__name__} has no value")
 
 
+def without_cancelling(variances: Array, pixel_map: PixelMap) -> Any:
+    """The most that the map can make of `variances`, (inputs, *pixels): (|map| sqrt(them))^2."""
+    sds = variances**0.5
+    if isinstance(pixel_map, Projection):  # no other map has negative weights
+        signs = np.sign(geometry.projection(pixel_map, sds.shape[1:]))
+        sds = sds * devices.of(sds).asarray(signs)
+    return mixed(sds, pixel_map, sds.shape[1:], first_axis=1) ** 2
+
+
 def mixed(array: Any, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> Any:
     """The array after the map, which acts on the `pixels` axes that start at `first_axis`."""
     xp = devices.of(array)

@@ -1,6 +1,5 @@
 """Each input against itself on the dense executor: its variances, and the moments from them."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.model.primitives import Sizes, Value
-from widelimit.kernels.recursion import conditioning, dense, equations
+from widelimit.kernels.recursion import cancellation, conditioning, dense, equations
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.recursion.expectation_steps import chosen_map
@@ -46,12 +45,12 @@ class DenseVariances:
         dtype: np.dtype,
         promise: float,
     ) -> None:
-        self._recursion = recursion
+        self._differences = cancellation.differences(recursion)
         self._equations = all_equations
         self._xp = xp
         self._dtype = dtype
         self._promise = promise
-        self._readers = _readers_of_variances(recursion, all_equations)
+        self._readers = _readers_of_variances(self._differences, all_equations)
         self._magnified = conditioning.magnified(recursion.equations)
 
     def prepared(
@@ -87,9 +86,11 @@ class DenseVariances:
         return Prepared(batch, rows, devices.on_host(_diagonal(k)).ravel(), ranges)
 
     def _check_cancellation(self, batch: dense.Batch, ranges: Mapping[Equation, Range]) -> None:
-        if sums := self._recursion.correlated_sums:
-            error = conditioning.error_of_terms(self._equations, chosen_maps(ranges).values())
-            invariants.check_cancellation(sums, batch.moments.variances, error, self._promise)
+        if not self._differences:
+            return
+        error = conditioning.error_of_terms(self._equations, chosen_maps(ranges).values())
+        for difference in self._differences:
+            invariants.check_cancellation(difference, batch.moments.variances, error, self._promise)
 
 
 def _diagonal(k: Array) -> Any:
@@ -98,12 +99,12 @@ def _diagonal(k: Array) -> Any:
 
 
 def _readers_of_variances(
-    recursion: Recursion, all_equations: Sequence[Equation]
+    differences: Sequence[cancellation.Difference], all_equations: Sequence[Equation]
 ) -> dict[Equation, list[Equation]]:
     """The equations whose variances are needed, each with the expectations that read them."""
     found: dict[Equation, list[Equation]] = {}
-    for equation in itertools.chain(*recursion.correlated_sums):
-        found[equation] = []
+    for difference in differences:
+        found |= {equation: [] for equation in difference.equations}
     for moment in equations.moments_in(all_equations):
         if isinstance(moment, equations.Variance):
             found[moment.equation] = []

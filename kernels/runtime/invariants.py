@@ -1,19 +1,21 @@
 """What every kernel obeys. These checks are cheap, and catch what the estimates of error miss."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import sympy as sp
 
 from widelimit.kernels.model.functions.intervals import largest_size
-from widelimit.kernels.recursion.covariances import CorrelatedSum
+from widelimit.kernels.recursion.cancellation import Difference
 from widelimit.kernels.recursion.equations import Equation
+from widelimit.kernels.recursion.moment_values import without_cancelling
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError
 
 _BOUND_SLACK = 1e-4
+_ONLY_ROUNDING = 0.01  # of a pooled variance; less error is the limit that pooling has anyway
 _MOST_ENTRIES = 2**16  # of a block that is checked whole; of a larger one, evenly spread rows are
 
 
@@ -25,21 +27,50 @@ def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
 
 
 def check_cancellation(
-    sums: Sequence[CorrelatedSum], variances: Mapping[Equation, Array], error: float, promise: float
+    difference: Difference,
+    variances: Mapping[Equation, Array],
+    error: float,
+    promise: float,
+    is_read: Array | bool = True,
 ) -> None:
-    """A sum keeps the absolute error of its terms, whose relative error is `error`."""
-    for equations in sums:
-        total, first, second = (
-            variances[each].reshape(len(variances[each]), -1).max(axis=1) for each in equations
-        )
-        if ((first + second) * error > total * promise).any():
+    """A difference keeps the absolute error of its terms, whose relative error is `error`.
+
+    `is_read` marks the pixels at which its variance was computed.
+    """
+    total, *terms = (variances[each] for each in difference.equations)
+    if difference.pixel_map:
+        errors = error * without_cancelling(terms[0], difference.pixel_map)
+    else:
+        errors = error * sum(terms)
+    total = total.reshape(len(total), -1)
+    errors = errors.reshape(total.shape) * is_read
+
+    if difference.pixel_map:
+        if (errors > _ONLY_ROUNDING * (total + difference.floor_at_scale_free)).any():
             warnings.warn(
-                f"{equations.total.label}: its branches nearly cancel on some input, so the kernel "
-                f"may be off by more than {promise:.0e} of the diagonal. End a branch with a "
-                "dense, conv or local layer",
+                f"{difference.total.label}: some pixels cancel in it, and a later layer norm or "
+                "jump magnifies the rounding that is left, so the kernel may be far off. Add a "
+                "bias before that layer",
                 AccuracyWarning,
                 stacklevel=3,
             )
+        return
+
+    largest = total.max(axis=1, keepdims=True)
+    is_off = errors > promise * largest
+    is_off |= errors > promise * (total + difference.floor_at_scale_free)
+    if difference.floor_at_kink < np.inf:
+        # The error of a square root, sqrt(v + d) - sqrt(v), is d / (sqrt(v + d) + sqrt(v)).
+        at_kink = total + difference.floor_at_kink
+        is_off |= errors > promise * largest**0.5 * ((at_kink + errors) ** 0.5 + at_kink**0.5)
+    if is_off.any():
+        warnings.warn(
+            f"{difference.total.label}: its branches nearly cancel on some input or pixel, so the "
+            f"kernel may be off by more than {promise:.0e} of the diagonal. End a branch with a "
+            "dense, conv or local layer",
+            AccuracyWarning,
+            stacklevel=3,
+        )
 
 
 def require_finite(block: Array) -> None:

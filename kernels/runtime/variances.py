@@ -77,6 +77,7 @@ class Variances:
             self._x = xp.asarray(x, np.float64, order="C").reshape(len(x), *plan.graph.input_shape)
         self._range = FloatRange(self._x, plan.dtype, plan.result_dtype, plan.longest_sum)
         self._moments = MomentValues()
+        self._is_read: dict[Equation, Array] = {}  # the pixels at which those variances are found
         self._held: dict[int | None, Any] = {}
         self.ranges: dict[Node, activation_maps.Range] = {}
         self.peaks: dict[Node, Array] = {}  # the largest variance that reaches each activation
@@ -107,6 +108,7 @@ class Variances:
         self._held = {KERNEL: self.k}
         for equation in graph.variances_at.get(graph.body[-1] if graph.body else graph.input, ()):
             self._moments.variances[equation] = self._xp.maximum(self.k, 0)
+            self._is_read[equation] = self._xp.ones(1, bool)
         rows = self._run(graph.head, plan.head_registers, row_length(plan.head))
         self._range.check_result(graph.nodes[-1], self._held[KERNEL])
         if self._xp is not np and self._range.vanished.any():
@@ -119,16 +121,17 @@ class Variances:
         return self._xp.maximum(self._held[KERNEL], 0)
 
     def check_cancellation(self) -> None:
-        """After `head`, warn if correlated branches leave too few digits."""
+        """After `head`, warn if branches or pixels that cancel leave too few digits."""
         plan = self._plan
-        recursion = self._plan.graph.recursion
-        if recursion.correlated_sums:
-            maps = (chosen for pair in plan.maps.values() for chosen in pair)
-            error = conditioning.error_of_terms(recursion.equations, maps)
-            promise = activation_maps.promise(plan.result_dtype, tangent=plan.tangent)
-            invariants.check_cancellation(
-                recursion.correlated_sums, self._moments.variances, error, promise
-            )
+        if not plan.graph.differences:
+            return
+        maps = (chosen for pair in plan.maps.values() for chosen in pair)
+        error = conditioning.error_of_terms(plan.graph.recursion.equations, maps)
+        promise = activation_maps.promise(plan.result_dtype, tangent=plan.tangent)
+        variances = self._moments.variances
+        for difference in plan.graph.differences:
+            is_read = self._is_read[difference.total]
+            invariants.check_cancellation(difference, variances, error, promise, is_read)
 
     def _repeat_on_host(self) -> None:
         """A GPU does not report underflow, so the host tells whether a variance is truly 0."""
@@ -172,9 +175,13 @@ class Variances:
 
     def _note_variances(self, node: Node, slots: _Slots, k: Array) -> None:
         if equations := self._plan.graph.variances_at.get(node):
-            variances = self._variances(node, slots, k)[:, -math.prod(node.shape) :]
+            pixels = math.prod(node.shape)
+            variances = self._variances(node, slots, k)[:, -pixels:]
             at_pixels = variances.reshape(len(k), *node.shape)
             self._moments.variances |= dict.fromkeys(equations, at_pixels)
+            is_read = self._xp.zeros(term_length(node), bool)
+            is_read[slots.own_pixels] = True
+            self._is_read |= dict.fromkeys(equations, is_read[-pixels:])
 
     def _first_moment(self, node: Node, slots: _Slots, registers: Mapping[Equation, int]) -> Any:
         left, right = node.moments

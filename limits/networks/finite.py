@@ -24,7 +24,7 @@ from widelimit.limits.networks.channels import (
 )
 from widelimit.limits.networks.channels import Width as Width
 from widelimit.limits.networks.channels import hidden_layers as hidden_layers
-from widelimit.limits.networks.steps import Assembly, Observer, RunState, Shape, Watcher
+from widelimit.limits.networks.steps import Assembly, Observer, Probe, RunState, Shape, Watcher
 from widelimit.limits.networks.weighted import Weighted
 
 
@@ -71,6 +71,7 @@ class FiniteNetwork:
         largest_array: The most values in any array, for one draw and one input.
         largest_output: The most values that any layer gives, likewise.
         most_held: The most values that joins keep while their branches run, likewise.
+        has_scale_free_layer: Whether it has a layer norm, or an activation that jumps.
     """
 
     def __init__(
@@ -105,6 +106,7 @@ class FiniteNetwork:
         self.largest_array = max(assembly.largest_array, math.prod(input_shape))
         self.largest_output = assembly.largest_output
         self.most_held = assembly.most_held
+        self.has_scale_free_layer = assembly.has_scale_free_layer
         self._bound_to_pixels = assembly.bound_to_pixels
 
         # Whether every weight is drawn, so that the network does not depend on the inputs.
@@ -142,6 +144,7 @@ class FiniteNetwork:
         observe: Observer | None = None,
         first: int | Array = 0,
         watch: Watcher | None = None,
+        probe: Probe | None = None,
     ) -> Pass:
         """Run one network for each row of `normals`. The work is done where they are.
 
@@ -153,9 +156,10 @@ class FiniteNetwork:
                 dropout masks of its own. For inputs from a list whose shapes differ, it is an
                 array (count,) of all their numbers.
             watch: Is shown each activation.
+            probe: Disturbs each layer, and is shown the scale-free ones.
         """
         xp = devices.of(normals)
-        run = RunState(normals, first, observe, watch)
+        run = RunState(normals, first, observe, watch, probe)
         y = self._step(xp.asarray(x, normals.dtype).reshape(1, len(x), -1, x.shape[-1]), run)
         features = run.features
         if features is None:

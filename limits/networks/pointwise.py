@@ -4,6 +4,7 @@ import numpy as np
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.functions.activations import on_arrays
+from widelimit.kernels.model.functions.conditions import is_continuous
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.normals import uniforms
@@ -18,10 +19,14 @@ _RAGGED_STRETCH = np.uint64(2**36)
 def activation(layer: nn.Activation, place: Place) -> tuple[Step, Shape]:
     """z -> phi(z)."""
     function = on_arrays(layer.function)
+    jumps = not is_continuous(layer.function)
+    place.assembly.has_scale_free_layer |= jumps
 
     def step(y: Array, run: RunState) -> Array:
         if run.watch:
             run.watch(function, y)
+        if run.probe and jumps:
+            run.probe.note(place.labelled.label, y, 3)
         return function(y)
 
     return step, place.shape
@@ -66,11 +71,22 @@ def layer_norm(layer: nn.LayerNorm, place: Place) -> tuple[Step, Shape]:
     """z -> (z - mean z) / sd z, over the channels or the pixels too. What is blank stays blank."""
     over_pixels = layer.over == "all" and not place.shape.kept
     axes = (2, 3) if over_pixels else 3
+    place.assembly.has_scale_free_layer = True
 
-    def step(y: Array, _: RunState) -> Array:
+    def step(y: Array, run: RunState) -> Array:
+        xp = devices.of(y)
         centred = y - y.mean(axis=axes, keepdims=True)
+        if run.probe:
+            run.probe.note(place.labelled.label, centred, axes)
         spread = centred.std(axis=axes, keepdims=True)
-        normalised: Array = centred / devices.of(y).where(spread == 0, 1, spread)
+
+        least = float(np.finfo(y.dtype).tiny) ** 0.4  # above it, no square that counts underflows
+        is_extreme = (spread < least) | ~xp.isfinite(spread)
+        if is_extreme.any():
+            peak = abs(centred).max(axis=axes, keepdims=True)
+            centred = centred / xp.where(is_extreme & (peak > 0), peak, 1)
+            spread = centred.std(axis=axes, keepdims=True)
+        normalised: Array = centred / xp.where(spread == 0, 1, spread)
         return normalised
 
     return step, place.shape

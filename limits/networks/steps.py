@@ -11,7 +11,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from widelimit.kernels.model.layers import Labelled, Layer
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
 
@@ -44,6 +47,32 @@ class Shape:
 
 
 @dataclass
+class Probe:
+    """Puts a relative `error` into what each layer reads, and notes what reaches scale-free ones.
+
+    Those are layer norms and activations that jump. See `rounding.py`.
+    """
+
+    error: float
+    generator: np.random.Generator
+    labels: list[str] = field(default_factory=list)
+    sizes: list[Array] = field(default_factory=list)  # each (inputs, pixels or 1)
+
+    def disturbed(self, y: Array) -> Array:
+        """All inputs get the same errors, which are then cheap to draw."""
+        if not self.error:
+            return y
+        factors = 1 + self.error * self.generator.standard_normal(y.shape[2:])
+        changed: Array = y * devices.of(y).asarray(factors)
+        return changed
+
+    def note(self, label: str, values: Array, axes: int | tuple[int, ...]) -> None:
+        """The largest of the values that the layer judges together, in the first draw."""
+        self.labels.append(label)
+        self.sizes.append(abs(values).max(axis=axes)[0].reshape(values.shape[1], -1))
+
+
+@dataclass
 class RunState:
     """The state of one forward pass."""
 
@@ -51,6 +80,7 @@ class RunState:
     numbers: int | Array  # of the inputs: see `FiniteNetwork.forward`
     observe: Observer | None = None
     watch: Watcher | None = None
+    probe: Probe | None = None
     features: Array | None = None  # what the final dense layer's normals multiplied
 
 
@@ -101,6 +131,7 @@ class Assembly:
     weighted: "list[tuple[Weighted, slice]]" = field(default_factory=list)  # with their normals
     mask_keys: list[int] = field(default_factory=list)
     masked_units: list[int] = field(default_factory=list)
+    has_scale_free_layer: bool = False
     # Layers whose weights or channels depend on the pixels that reach them, with those pixels.
     bound_to_pixels: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
 
@@ -122,6 +153,8 @@ class Assembly:
 
         def in_turn(y: Array, run: RunState) -> Array:
             for step in steps:
+                if run.probe:
+                    y = run.probe.disturbed(y)
                 y = step(y, run)
             return y
 

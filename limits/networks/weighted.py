@@ -20,6 +20,11 @@ _MANY_ROWS = 128  # enough to repay a few calls for each draw
 _JITTER = {8: 1e-10, 4: 1e-6}
 
 
+def distance_added_by_span(dtype: np.dtype) -> float:
+    """How far, for their size, equal patches are parted by weights drawn within their span."""
+    return math.sqrt(_JITTER[dtype.itemsize])
+
+
 @dataclass(frozen=True)
 class Weighted:
     """z = (weight_std * patch) . normals + bias_std * normal, at each position and channel.

@@ -1,5 +1,6 @@
 """Draw finite networks in blocks and run them in batches, within the memory that is free."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,16 +11,26 @@ from widelimit.kernels.model.inputs import as_inputs, by_shape, is_ragged, real_
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
+from widelimit.kernels.support.errors import (
+    AccuracyWarning,
+    InputError,
+    one_of,
+    shown,
+    whole_number,
+)
 from widelimit.kernels.support.progress import Progress
 from widelimit.limits.networks.finite import FiniteNetwork, Width
 from widelimit.limits.networks.normals import Block, block_size
+from widelimit.limits.networks.rounding import lost_pixel
+from widelimit.limits.networks.weighted import distance_added_by_span
 
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
 _ARRAYS_IN_A_PRODUCT = 4  # that are alive at once
 _ARRAYS_IN_AN_ACTIVATION = 6
+_ROUNDINGS = 10  # that a sum may gather
+_CLEAR = 10  # times its error, for a pixel to be right to 1% in its square
 
 
 def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
@@ -127,6 +138,7 @@ class Drawing:
         self.rows = sum(len(group.x) * group.network.rows_per_input for group in self._groups)
         self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
         self._require_end()
+        self._warn_of_rounding(net)
 
     def _require_end(self) -> None:
         each = self.network.normals
@@ -138,6 +150,26 @@ class Drawing:
                 f"these inputs takes more than the limit of {hardware.MAX_WORK:.1e} operations. "
                 "Use a smaller width, or fewer inputs or draws"
             )
+
+    def _warn_of_rounding(self, net: Network) -> None:
+        limits = np.finfo(self.dtype)
+        advice = "Add a bias before that layer"
+        if self.dtype != np.float64:
+            advice += ", or use float64"
+        error = _ROUNDINGS * float(limits.eps)
+        if not self.network.explicit:
+            advice += ", or leave weight_free out"
+            error = distance_added_by_span(self.dtype)
+
+        for _, x, network in self._groups:
+            if lost := lost_pixel(net, network, x, _CLEAR * error, smallest=float(limits.tiny)):
+                warnings.warn(
+                    f"{lost.label} magnifies rounding: at some pixel, what reaches it has "
+                    f"cancelled or underflowed, so the finite networks may be far off. {advice}",
+                    AccuracyWarning,
+                    stacklevel=2,
+                )
+                return
 
     @property
     def arguments(self) -> tuple[Any, ...]:

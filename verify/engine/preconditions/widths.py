@@ -9,6 +9,7 @@ import numpy as np
 from widelimit.kernels.model.network import Network, program_of
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.networks.rounding import lost_pixel
 from widelimit.verify.engine import structure
 from widelimit.verify.engine.preconditions import responses, shares
 from widelimit.verify.engine.preconditions.compounds import Compounds
@@ -70,6 +71,10 @@ def needs(
         cancels = across_pixels and draw.cancelling(noise * 10 * SPAN_RESOLUTION).size > 0
         if cancels and (lost := _lost_to_rounding(draw, noise, output_sds, resolution)):
             return Needs(lost, explicit=True)
+        if lost_pixel(network, finite, x, SPAN_RESOLUTION):
+            cancels = True
+            if lost := _magnified_rounding(network, finite, x, resolution):
+                return Needs(lost, explicit=True)
 
         # A faint pixel counts for little, unless it is scaled up or is all that is read.
         singled_out = not output_sds.all() or structure.singles_out_pixels(network)
@@ -144,6 +149,18 @@ def _lost_to_rounding(
         return None
     cause = f"the pixels of input {lost[0]} cancel, and what is left is rounding"
     return Need(math.inf, cause, "Leave it out, or add a bias.")
+
+
+def _magnified_rounding(
+    network: Network, finite: FiniteNetwork, x: Array, resolution: float
+) -> Need | None:
+    """Nor will any, if one pixel does so and is then scaled up."""
+    lost = lost_pixel(network, finite, x, resolution)
+    if lost is None:
+        return None
+    label, index = lost
+    cause = f"a pixel of input {index} cancels, and {label} magnifies what rounding left"
+    return Need(math.inf, cause, "Leave it out, or add a bias before that layer.")
 
 
 def _dropout(rate: float, growth: DistanceGrowth) -> Need:
