@@ -31,6 +31,9 @@ from widelimit.verify.suite.run import run
 
 from helpers import fcn, normal, z_limit
 
+# A search ends at its first find. The rarest takes about 75 draws, so it fails with chance e^-26.
+SEARCH = settings(max_examples=2000, phases=[Phase.generate], database=None)
+
 
 @pytest.mark.parametrize("name", LAYER_TYPES)
 def test_every_type_has_a_claim_that_sets_every_key(name):
@@ -94,9 +97,8 @@ def test_a_new_layers_claim_follows_from_its_declaration(register_leak, factor, 
 
 def drawn(wanted, **options):
     """Some network and inputs that the strategy draws, and of whose layers `wanted` is true."""
-    once = settings(max_examples=2000, phases=[Phase.generate], database=None)
     problems = strategies.networks_with_inputs(**options)
-    return find(problems, lambda problem: wanted(every_layer(problem[0])), settings=once)
+    return find(problems, lambda problem: wanted(every_layer(problem[0])), settings=SEARCH)
 
 
 def test_a_new_layers_strategy_follows_from_its_declaration(register_leak):
@@ -110,17 +112,9 @@ def outline(layer):
     return layer.type_name + "".join(branches)
 
 
-def test_the_strategy_reaches_correlated_and_nested_branches():
-    extras = ["sum", "concat", "avg_pool", "conv_transpose", "composition"]
-    outlines = []
-
-    @settings(max_examples=200)
-    @given(strategies.networks((4,), kinds=["conv"], extras=extras))
-    def note(net):
-        outlines.append(" ".join(map(outline, net.layers)))
-
-    note()
-    for pattern in (
+@pytest.mark.parametrize(
+    "pattern",
+    [
         r"sum\[\]\[\]",
         r"sum\S*\[(relu|erf)\]",
         r"sum\S*\[avg_pool\]",
@@ -130,8 +124,13 @@ def test_the_strategy_reaches_correlated_and_nested_branches():
         r"concat.* sum",
         r"\[\w+ (relu|erf) conv_transpose\]",
         r"relu erf",
-    ):
-        assert any(re.search(pattern, each) for each in outlines), pattern
+    ],
+)
+def test_the_strategy_reaches_correlated_and_nested_branches(pattern):
+    extras = ["sum", "concat", "avg_pool", "conv_transpose", "composition"]
+    networks = strategies.networks((4,), kinds=["conv"], extras=extras)
+    outlines = networks.map(lambda net: " ".join(map(outline, net.layers)))
+    assert find(outlines, re.compile(pattern).search, settings=SEARCH)  # or NoSuchExample
 
 
 @given(strategies.networks_with_inputs())
