@@ -68,11 +68,13 @@ def _floors(
     floors = dict(known)
     for equation in reversed(equations):
         floor = 0.0 if is_reader(equation) else floors.get(equation, math.inf)
+        if floor == math.inf:
+            continue
         if equation.weights:
             constants = equation.numbers()
-            gain = constants["weight_var"]
-            floor = (floor + constants["bias_var"]) / gain if gain else math.inf
-        if floor < math.inf:
-            for operand in equation.operands:
-                floors[operand] = min(floor, floors.get(operand, math.inf))
+            if not constants["weight_var"]:  # nothing passes
+                continue
+            floor = (floor + constants["bias_var"]) / constants["weight_var"]
+        for operand in equation.operands:
+            floors[operand] = min(floor, floors.get(operand, math.inf))
     return floors

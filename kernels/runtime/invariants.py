@@ -38,24 +38,30 @@ def check_cancellation(
     `is_read` marks the pixels at which its variance was computed.
     """
     total, *terms = (variances[each] for each in difference.equations)
-    if difference.pixel_map:
-        errors = error * without_cancelling(terms[0], difference.pixel_map)
-    else:
-        errors = error * sum(terms)
     total = total.reshape(len(total), -1)
-    errors = errors.reshape(total.shape) * is_read
-
     if difference.pixel_map:
-        if (errors > _ONLY_ROUNDING * (total + difference.floor_at_scale_free)).any():
-            warnings.warn(
-                f"{difference.total.label}: some pixels cancel in it, and a later layer norm or "
-                "jump magnifies the rounding that is left, so the kernel may be far off. Add a "
-                "bias before that layer",
-                AccuracyWarning,
-                stacklevel=3,
-            )
-        return
+        sizes = without_cancelling(terms[0], difference.pixel_map).reshape(total.shape)
+        _check_pooling(difference, total, error * sizes * is_read)
+    else:
+        first, second = terms
+        sizes = (first + second).reshape(total.shape)
+        _check_sum(difference, total, error * sizes * is_read, promise)
 
+
+def _check_pooling(difference: Difference, total: Array, errors: Array) -> None:
+    """`total` and its absolute `errors` are (inputs, pixels)."""
+    if (errors > _ONLY_ROUNDING * (total + difference.floor_at_scale_free)).any():
+        warnings.warn(
+            f"{difference.total.label}: some pixels cancel in it, and a later layer norm or "
+            "jump magnifies the rounding that is left, so the kernel may be far off. Add a "
+            "bias before that layer",
+            AccuracyWarning,
+            stacklevel=4,
+        )
+
+
+def _check_sum(difference: Difference, total: Array, errors: Array, promise: float) -> None:
+    """The errors count against the largest pixel, and against each one that a layer magnifies."""
     largest = total.max(axis=1, keepdims=True)
     is_off = errors > promise * largest
     is_off |= errors > promise * (total + difference.floor_at_scale_free)
@@ -69,7 +75,7 @@ def check_cancellation(
             f"kernel may be off by more than {promise:.0e} of the diagonal. End a branch with a "
             "dense, conv or local layer",
             AccuracyWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
