@@ -118,6 +118,12 @@ def test_blank_pixels_and_rare_units_are_not_lost(dtype):
     assert np.isfinite(draw(net, x, dtype=dtype)).all()
 
 
+def test_a_lone_unit_at_its_threshold_is_not_taken_for_cancelling():
+    """In one narrow network, float32's errors fire a silent layer on about one input in 1e5."""
+    net = wl.Network(wl.Dense(), wl.Activation("Max(x - 1, 0)"), NORM, wl.Dense())
+    assert np.isfinite(draw(net, normal(10**6, 2), width=2, draws=1, dtype="float32")).all()
+
+
 def test_drawing_within_the_span_leaves_more_than_rounding():
     net = pooled(wl.Dense(), RELU, wl.Dense(), HIGH_PASS, NORM)
     nearly_flat = FLAT_PATCH + 1e-7 * normal(2, 6, 1)
