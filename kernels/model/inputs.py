@@ -1,15 +1,18 @@
 """Check the arrays that users pass in, without copying them."""
 
+import copy
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+from scipy import sparse
 
+from widelimit.kernels.model.graphs import Graph, arrays_in, features_of, is_networkx
 from widelimit.kernels.model.layers.arguments import MAX_PIXEL_AXES, MAX_PIXELS
-from widelimit.kernels.model.network import Network, check_input_shape
+from widelimit.kernels.model.network import Network, check_input_shape, refuse_if_for_graphs
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array, pieces
 from widelimit.kernels.support.errors import InputError, shown, whole_number
@@ -18,14 +21,18 @@ MAX_REPEATED_VALUES = 2**36  # in a view; reading them once takes minutes
 _MOST_AXES = MAX_PIXEL_AXES + 2
 _SCALARS = (numbers.Number, np.generic, str, bytes)
 
+# What users may give as x.
+InputsLike: TypeAlias = ArrayLike | Graph | Sequence[Graph]
+
 
 def as_inputs(
-    x: ArrayLike, name: str, network: Network | None = None, *, ragged: bool = False
+    x: InputsLike, name: str, network: Network | None = None, *, ragged: bool = False
 ) -> Array:
     """Finite, real inputs that suit the network.
 
     Args:
-        x: An array (count, *pixels, channels), or a list of inputs, each (*pixels, channels).
+        x: An array (count, *pixels, channels), or a list of inputs, each (*pixels, channels). With
+            `ragged`, also a list of graphs, or one graph.
         name: What errors call it.
         network: If it is given, inputs with the wrong number of axes for it are refused.
         ragged: Whether the inputs of a list may differ in their pixels.
@@ -33,14 +40,67 @@ def as_inputs(
     Returns:
         An array (count, *pixels, channels); a CuPy array stays where it is. If the inputs differ in
         their pixels, an object array (count,) of host arrays: see `is_ragged` and `by_shape`.
+        Graphs always come in such an object array: see `are_graphs`.
     """
-    if is_ragged(x):
-        x = list(x)
+    given: Any = [x] if isinstance(x, Graph) else x
+    if is_ragged(given):
+        given = list(given)
+    if _has_graphs(given, name):
+        if not ragged:
+            raise InputError(f"{name} holds graphs, but this function takes only arrays")
+        return _as_graphs(given, name, network)
+    if network is not None:
+        refuse_if_for_graphs(network, name)
     if not ragged:
-        require_one_shape(x, name)
-    if _is_nested(x) and _first_of_other_pixels(x) is not None:
-        return _as_ragged(x, name, network)
-    return _as_one_array(x, name, network)
+        require_one_shape(given, name)
+    if _is_nested(given) and _first_of_other_pixels(given) is not None:
+        return _as_ragged(given, name, network)
+    return _as_one_array(given, name, network)
+
+
+def _has_graphs(x: Any, name: str) -> bool:
+    """A list has only graphs or none."""
+    items = x if isinstance(x, list | tuple) else [x]
+    one_of_each_type = {type(one): one for one in items}.values()
+    if any(is_networkx(one) or sparse.issparse(one) for one in one_of_each_type):
+        raise InputError(
+            f"{name} holds a NetworkX graph or a sparse matrix. Give each graph as widelimit.Graph"
+            "(features, adjacency), where that may be the adjacency, and other inputs as dense "
+            "arrays"
+        )
+    if not any(isinstance(one, Graph) for one in one_of_each_type):
+        return False
+    is_graph = [isinstance(one, Graph) for one in items]
+    if not all(is_graph):
+        raise InputError(
+            f"{name}[{is_graph.index(True)}] is a Graph and {name}[{is_graph.index(False)}] is "
+            "not. Give all the inputs as graphs, or none"
+        )
+    return True
+
+
+def _as_graphs(x: Sequence[Graph], name: str, network: Network | None) -> Array:
+    for index, graph in enumerate(x):
+        if graph.shape[1] != x[0].shape[1]:
+            raise InputError(
+                f"{name}[0] has {x[0].shape[1]} features at each node and {name}[{index}] has "
+                f"{graph.shape[1]}. Graphs may differ in their nodes, but not in their channels"
+            )
+    if network is not None:
+        check_input_shape(network, (len(x), *x[0].shape), name)
+    return as_object_array(x)
+
+
+def are_graphs(x: Array) -> bool:
+    """Whether these checked inputs are `Graph`s."""
+    return is_ragged(x) and isinstance(x[0], Graph)
+
+
+def adjacencies(x: Array, indices: Array) -> list[Any] | None:
+    """The sparse matrices of some of these checked inputs, or None if they are not graphs."""
+    if not are_graphs(x):
+        return None
+    return [graph.adjacency for graph in x[indices]]
 
 
 def require_one_shape(x: Any, name: str) -> None:
@@ -69,7 +129,8 @@ def by_shape(x: Array) -> list[tuple[Array, Array]]:
 
     Returns:
         For each group, its rising indices in `x`, and its inputs (count, *pixels, channels). An
-        ordinary array is one group, and is not copied.
+        ordinary array is one group, and is not copied. Of graphs these are the features alone: see
+        `adjacencies`.
     """
     if not is_ragged(x):
         require_room_for_numbers(len(x))
@@ -77,7 +138,10 @@ def by_shape(x: Array) -> list[tuple[Array, Array]]:
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, one in enumerate(x):
         groups.setdefault(one.shape, []).append(index)
-    return [(np.array(indices), np.stack(list(x[indices]))) for indices in groups.values()]
+    return [
+        (np.array(indices), np.stack([features_of(one) for one in x[indices]]))
+        for indices in groups.values()
+    ]
 
 
 def shapes_of(*sets: Array) -> list[tuple[int, ...]]:
@@ -94,9 +158,9 @@ def shapes_of(*sets: Array) -> list[tuple[int, ...]]:
 def copy_of(x: Array, name: str) -> Array:
     """Checked inputs, in memory of their own."""
     parts = list(x) if is_ragged(x) else [x]
-    size = sum(part.nbytes for part in parts)
+    size = sum(array.nbytes for part in parts for array in arrays_in(part))
     hardware.require_memory(size, f"a copy of {name}", "Use fewer or smaller inputs")
-    copies = [part.copy() for part in parts]
+    copies = [copy.deepcopy(part) if isinstance(part, Graph) else part.copy() for part in parts]
     return as_object_array(copies) if is_ragged(x) else copies[0]
 
 
@@ -106,7 +170,7 @@ def require_room_for_numbers(count: int) -> None:
         hardware.require_memory(8 * count, f"numbering {count:,} inputs", "Use fewer inputs")
 
 
-def as_object_array(arrays: Sequence[Array]) -> Array:
+def as_object_array(arrays: Sequence[Array | Graph]) -> Array:
     """An array (count,) of arrays. `np.array` would merge the axes on which they agree."""
     held = np.empty(len(arrays), object)
     for index, array in enumerate(arrays):
@@ -270,9 +334,11 @@ def _check_finite(array: Array, name: str) -> None:
             raise InputError(f"{name}{index} is {value}; inputs must be finite")
 
 
-def like_training(x: ArrayLike, name: str, training: Array, *, ragged: bool = False) -> Array:
+def like_training(x: InputsLike, name: str, training: Array, *, ragged: bool = False) -> Array:
     """New inputs on the host, shaped like the training inputs but, with `ragged`, for pixels."""
     inputs = as_inputs(devices.on_host(x), name, ragged=ragged)
+    if are_graphs(inputs) != are_graphs(training):
+        raise InputError(f"{name} and the training inputs must both be graphs, or neither")
     new, known = inputs[0].shape, training[0].shape
     if ragged and len(new) > 1:
         if len(new) != len(known) or new[-1] != known[-1]:

@@ -17,8 +17,11 @@ from widelimit.kernels.support.errors import InputError, blamed_on, one_of, show
 _UNSUPPORTED_TYPES = {
     "softmax": "softmax mixes channels, so its output has no Gaussian limit; remove it and use "
     "the kernel of the logits",
-    "batch_norm": "there is no batch_norm. layer_norm is the only normalisation, and it differs: "
-    "it takes each input alone",
+    **dict.fromkeys(
+        ("lstm", "gru"),
+        "there are no gated recurrent layers. Use recurrent, or estimate the kernel of a PyTorch "
+        "model with widelimit.torch.monte_carlo",
+    ),
 }
 _UNSUPPORTED_KEYS = {
     "output_padding": "leave out 'output_padding': with same padding, conv_transpose multiplies "
@@ -27,6 +30,7 @@ _UNSUPPORTED_KEYS = {
     "parameterization": "leave out 'parameterization': it is an argument of ntk, and holds for "
     "the whole network",
 }
+_FUNCTION_KEYS = ("expr", "activation")  # text in x, and perhaps in parameters
 # What other libraries call a type, where its spelling does not lead to ours.
 _OUR_TYPE = {
     "add": "sum",
@@ -34,6 +38,9 @@ _OUR_TYPE = {
     "upsample": "resize",
     "deconv": "conv_transpose",
     "linear": "dense",
+    "rnn": "recurrent",
+    "self_attention": "attention",
+    "multihead_attention": "attention",
 }
 
 
@@ -140,13 +147,13 @@ def _in_parameters(
 ) -> dict[str, Any]:
     """The keys whose text uses parameters. Any other text is left for the layer to refuse."""
     found: dict[str, Any] = {}
-    for key in (*symbolic_keys, "expr"):
+    for key in (*symbolic_keys, *_FUNCTION_KEYS):
         text = values.get(key)
         if not isinstance(text, str) or not parameters:
             continue
         words = expressions.names_in(text[: expressions.MAX_LENGTH])
         used = [word for word in words if word in parameters]
-        if key == "expr":
+        if key in _FUNCTION_KEYS:
             found["parameters"] = used
         elif used:
             with blamed_on(key):

@@ -254,6 +254,16 @@ def require_numbers(network: Network) -> None:
     )
 
 
+def refuse_if_for_graphs(network: Network, name: str) -> None:
+    """For inputs that are no graphs."""
+    for label, layer, _ in walk(unrolled(network)):
+        if layer.needs_graphs:
+            raise InputError(
+                f"{label} needs graphs, but {name} has no adjacency. Give a list of "
+                "widelimit.Graph(features, adjacency)"
+            )
+
+
 def check_input_shape(network: Network, shape: Sequence[int], name: str) -> None:
     """Refuse inputs that have the wrong number of axes for the network."""
     axes = len(shape) - 2

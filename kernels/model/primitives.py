@@ -57,16 +57,44 @@ class Interpolation:
 class Projection:
     """The sum of h[a] z[a] over all pixels a, which leaves no pixel axes (Eq. 18).
 
-    h is `weights` if given, or else 1 at the pixel `index`, or else the same everywhere: 1, or
-    with `mean`, one over the number of pixels.
+    h is `weights` if given, or else 1 at the pixel `index` or at the `last`, or else the same
+    everywhere: 1, or with `mean`, one over the number of pixels.
     """
 
     weights: tuple[Any, ...] | None = None
     index: Sizes | None = None
     mean: bool = False
+    last: bool = False
 
 
-PixelMap: TypeAlias = Pooling | Interpolation | Projection
+@dataclass(frozen=True)
+class Delay:
+    """Each step of a sequence reads the step before it, and the first reads 0."""
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The sum over a node's neighbours in its own input's graph. See `Aggregate` for the fields."""
+
+    self_loops: bool
+    normalize: str
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Attention's weights, softmax(`score_var` K(x, x)), row by row.
+
+    The map follows some weights, and K is the covariance of what those read. If it is `causal`, a
+    pixel gives no weight to those after it in C order.
+    """
+
+    score_var: Any
+    causal: bool
+
+
+FixedMap: TypeAlias = Pooling | Interpolation | Projection | Delay  # the same for all inputs
+OwnMap: TypeAlias = Neighbours | Softmax  # each input has its own, which keeps its pixels
+PixelMap: TypeAlias = FixedMap | OwnMap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,8 +131,26 @@ class Weights(Value):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Embedding(Weights):
+    """A bias of its own at each pixel, and no matrix. It has its source's pixels and channels."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recurrence(Value):
+    """h[t] = source[t] + W function(h[t - 1]) along the one pixel axis, from h[0] = source[0].
+
+    W is one Gaussian matrix for all steps, with an `identity` as `Weights` have. So h is Gaussian.
+    """
+
+    identity: object
+    weight_var: Any
+    trainable: bool
+    function: sp.Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Mix(Value):
-    """A fixed linear map over the pixels of each channel."""
+    """A linear map over the pixels, the same in each channel."""
 
     pixel_map: PixelMap
 
@@ -169,3 +215,4 @@ class Opaque(Value):
     """What has a limit but no formula. `reason` says so to users."""
 
     reason: str
+    moves_pixels: bool = False

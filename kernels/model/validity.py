@@ -16,7 +16,7 @@ from widelimit.kernels.model.program import Built, Program
 from widelimit.kernels.support.errors import InputError
 
 WEIGHTS = "a dense, conv or local layer"
-READOUTS = "flatten, global_avg_pool, global_sum_pool, pixel, project or keep_pixels"
+READOUTS = "flatten, global_avg_pool, global_sum_pool, pixel, last_step, project or keep_pixels"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class _Units:
     readout: str | None = None  # it has no pixel axes
     flattened: str | None = None  # its channels came from different pixels
     rows: str | None = None  # its pixels are rows of the kernel
+    moved: str | None = None  # its pixels are no longer those of the input
     function: sp.Expr | None = None  # all the activations in a row that led to it
 
 
@@ -36,6 +37,7 @@ def check(program: Program) -> None:
     for value in program.values:
         known[value] = _after(value, [known[source] for source in value.sources])
     _check_pixel_axes(program, known)
+    _check_ties(program, known)
 
 
 def _after(value: Value, before: list[_Units]) -> _Units:
@@ -46,6 +48,8 @@ def _after(value: Value, before: list[_Units]) -> _Units:
     units = replace(before[0], function=None)
     if not units.wide:
         _check_may_act_on_input(value)
+    if _moves_pixels(value):
+        units = replace(units, moved=value.label)
     match value:
         case primitives.Weights():
             return replace(units, wide=True, flattened=None)
@@ -57,9 +61,23 @@ def _after(value: Value, before: list[_Units]) -> _Units:
             return replace(units, readout=value.label, flattened=value.label)
         case primitives.Mix(pixel_map=primitives.Projection()):
             return replace(units, readout=value.label)
+        case primitives.Mix(pixel_map=primitives.Neighbours()) if units.moved:
+            raise InputError(
+                f"{value.label} needs the nodes of the graph, but {units.moved} has moved them"
+            )
         case primitives.Rows():
             return replace(units, readout=value.label, rows=value.label)
     return units
+
+
+def _moves_pixels(value: Value) -> bool:
+    """Whether it may give another number of them."""
+    if isinstance(value, primitives.Weights) and (filter := value.filter):
+        is_cropped = filter.padding == "valid" and filter.positions > 1
+        return is_cropped or max(filter.strides) > 1
+    if isinstance(value, primitives.Mix):
+        return not isinstance(value.pixel_map, primitives.OwnMap)
+    return isinstance(value, primitives.Opaque) and value.moves_pixels
 
 
 def _check_may_act_on_input(value: Value) -> None:
@@ -69,7 +87,7 @@ def _check_may_act_on_input(value: Value) -> None:
             raise InputError(f"{value.label} needs Gaussian input (Eq. 10), {advice}")
         case primitives.Normalised():
             raise InputError(f"{value.label} needs units of mean 0, {advice}")
-        case primitives.Masked():
+        case primitives.Masked() | primitives.Embedding():
             raise InputError(
                 f"{value.label} acts on the input, whose channels do not grow, so the limit is "
                 f"not Gaussian. Put it after {WEIGHTS}"
@@ -105,7 +123,31 @@ def _joined(value: Value, branches: list[_Units]) -> _Units:
                 f"{label} {verb} the input itself in branch {number}, and its channels do not "
                 f"grow. Put {WEIGHTS} before it, or in each branch"
             )
-    return replace(first, function=None)
+    moved = next((branch.moved for branch in branches if branch.moved), None)
+    return replace(first, function=None, moved=moved)
+
+
+def _check_ties(program: Program, known: dict[Value, _Units]) -> None:
+    """One matrix has one shape at every width. widths.py compares the numbers of wide channels."""
+    first_use: dict[str, Built] = {}
+    for built in program.layers:
+        if built.layer.tied_to is None:
+            continue
+        first = first_use.setdefault(built.layer.tied_to, built)
+        both = f"{built.site.label} has the weights of {first.site.label}"
+        if built.layer != first.layer:
+            raise InputError(f"{both}, so the two must agree in their type and all their keys")
+        one, other = known[first.site.source], known[built.site.source]
+        if one.wide != other.wide:
+            raise InputError(
+                f"{both}, but one reads the input's channels and the other a width of them. Put "
+                f"{WEIGHTS} of its own before them"
+            )
+        if bool(one.flattened) != bool(other.flattened):
+            raise InputError(
+                f"{both}, but only one reads all the pixels of {one.flattened or other.flattened}."
+                " Put a dense layer of its own after that"
+            )
 
 
 def _check_pixel_axes(program: Program, known: dict[Value, _Units]) -> None:

@@ -10,7 +10,7 @@ takes the widest, and a concat keeps its total.
 from collections.abc import Sequence
 from fractions import Fraction
 
-from widelimit.kernels.model.primitives import Blocks, Input, Value, Weights
+from widelimit.kernels.model.primitives import Blocks, Embedding, Input, Value, Weights
 from widelimit.kernels.model.program import Built, Program
 from widelimit.kernels.support.errors import InputError
 
@@ -26,6 +26,7 @@ def relative_widths(program: Program) -> dict[Value, Fraction]:
     found = widths.of_all()
     for built in joins:  # a later join may have changed a width that an earlier one relied on
         _require_proportions(built, [found[end] for end in built.site.ends])
+    _require_one_shape_for_ties(program, found)
     return found
 
 
@@ -43,7 +44,7 @@ class _Widths:
 
     def _advance(self, stop: int) -> None:
         for value in self._program.values[self._done : stop]:
-            if isinstance(value, Weights | Input):
+            if _makes_channels(value) or isinstance(value, Input):
                 self._known[value] = self._made.get(value, Fraction(1))
             elif isinstance(value, Blocks):
                 self._known[value] = sum(map(self._known.__getitem__, value.sources), Fraction(0))
@@ -84,12 +85,30 @@ class _Widths:
             value = waiting.pop()
             if value is fork:
                 return set()
-            if isinstance(value, Weights):
+            if _makes_channels(value):
                 makers.add(value)
             else:
                 waiting += set(value.sources) - seen
                 seen.update(value.sources)
         return makers
+
+
+def _makes_channels(value: Value) -> bool:
+    return isinstance(value, Weights) and not isinstance(value, Embedding)
+
+
+def _require_one_shape_for_ties(program: Program, widths: dict[Value, Fraction]) -> None:
+    first_use: dict[object, Value] = {}
+    for value in program.values:
+        if not isinstance(value, Weights):
+            continue
+        first = first_use.setdefault(value.identity, value)
+        if (widths[value.source], widths[value]) != (widths[first.source], widths[first]):
+            raise InputError(
+                f"{value.label} has the weights of {first.label}, but it takes "
+                f"{float(widths[value.source]):g} widths of channels to {float(widths[value]):g}, "
+                f"and that layer {float(widths[first.source]):g} to {float(widths[first]):g}"
+            )
 
 
 def _proportions(built: Built) -> list[Fraction] | None:

@@ -7,9 +7,11 @@ bound in conditioning.py.
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from widelimit.kernels.model.graphs import arrays_in
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
@@ -21,9 +23,11 @@ def with_duplicates_joined(recursion: Recursion, sides: Sequence[Inputs]) -> lis
         return list(sides)  # equal inputs get masks of their own
     numbers: dict[tuple[object, bytes], int] = {}
 
-    def number(row: object) -> int:
-        values = np.add(devices.on_host(row), 0.0, dtype=float, order="C")  # -0 becomes 0
-        key = values.shape, hashlib.sha256(values.tobytes()).digest()
+    def number(row: Any) -> int:
+        digest = hashlib.sha256()
+        for array in arrays_in(row):
+            digest.update(np.add(devices.on_host(array), 0.0, dtype=float, order="C").data)  # no -0
+        key = row.shape, digest.digest()
         return numbers.setdefault(key, len(numbers))
 
     return [Inputs(side.x, np.array([*map(number, side.x)])) for side in sides]

@@ -3,9 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from widelimit.kernels.model.inputs import as_inputs, is_ragged, require_room_for_numbers
+from widelimit.kernels.model.inputs import (
+    InputsLike,
+    are_graphs,
+    as_inputs,
+    is_ragged,
+    require_room_for_numbers,
+)
 from widelimit.kernels.model.network import Network, require_numbers
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array, pieces
@@ -20,15 +25,17 @@ class Inputs(NamedTuple):
         return Inputs(self.x[rows], self.numbers[rows])
 
 
-def sides_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:
+def sides_of(net: Network, x1: InputsLike, x2: InputsLike | None) -> list[Inputs]:
     return numbered(arrays_of(net, x1, x2))
 
 
-def arrays_of(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Array]:
+def arrays_of(net: Network, x1: InputsLike, x2: InputsLike | None) -> list[Array]:
     """One set of inputs if the kernel is symmetric, and otherwise two."""
     first = as_inputs(x1, "x1", net, ragged=True)
     require_numbers(net)
     second = first if x2 is None else as_inputs(x2, "x2", net, ragged=True)
+    if are_graphs(first) != are_graphs(second):
+        raise InputError("x1 and x2 must both be graphs, or neither")
     left, right = first[0].shape, second[0].shape
     if len(left) != len(right) or left[-1] != right[-1]:
         raise InputError(
@@ -50,7 +57,7 @@ def _equal(first: Array, second: Array) -> bool:
     if first.shape != second.shape:
         return False
     if is_ragged(first):
-        return all(map(np.array_equal, first, second))
+        return all(first == second if are_graphs(first) else map(np.array_equal, first, second))
     xp = devices.of(first, second)
     return all(
         (xp.asarray(first[piece]) == xp.asarray(second[piece])).all()

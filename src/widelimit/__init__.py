@@ -28,11 +28,14 @@ from widelimit.kernels.inference.selection import Selection as Selection
 from widelimit.kernels.inference.selection import select as select
 from widelimit.kernels.inference.tuning import Tuning as Tuning
 from widelimit.kernels.inference.tuning import tune as tune
+from widelimit.kernels.model.graphs import Graph as Graph
 from widelimit.kernels.model.layers.branching import *
+from widelimit.kernels.model.layers.graphs import *
 from widelimit.kernels.model.layers.normalisation import *
 from widelimit.kernels.model.layers.pointwise import *
 from widelimit.kernels.model.layers.pooling import *
 from widelimit.kernels.model.layers.readouts import *
+from widelimit.kernels.model.layers.sequences import *
 from widelimit.kernels.model.layers.weighted import *
 from widelimit.kernels.model.model_file import load_model as load_model
 from widelimit.kernels.model.network import Network as Network

@@ -10,6 +10,8 @@ from widelimit.kernels.model.layers.pooling import *  # isort: skip
 from widelimit.kernels.model.layers.normalisation import *  # isort: skip
 from widelimit.kernels.model.layers.readouts import *  # isort: skip
 from widelimit.kernels.model.layers.branching import *  # isort: skip
+from widelimit.kernels.model.layers.sequences import *  # isort: skip
+from widelimit.kernels.model.layers.graphs import *  # isort: skip
 
 from widelimit.kernels.model.layers.branching import Join as Join
 from widelimit.kernels.model.layers.declaration import LAYER_TYPES as LAYER_TYPES
@@ -20,4 +22,5 @@ from widelimit.kernels.model.layers.declaration import walk as walk
 from widelimit.kernels.model.layers.pooling import Pool as Pool
 from widelimit.kernels.model.layers.readouts import Readout as Readout
 from widelimit.kernels.model.layers.weighted import Filtered as Filtered
+from widelimit.kernels.model.layers.weighted import Trained as Trained
 from widelimit.kernels.model.layers.weighted import WithWeights as WithWeights

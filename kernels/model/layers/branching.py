@@ -11,6 +11,7 @@ import numpy as np
 
 from widelimit.kernels.model.layers import arguments
 from widelimit.kernels.model.layers.declaration import (
+    OMITTED_AT_DEFAULT,
     Labelled,
     Layer,
     Site,
@@ -19,7 +20,14 @@ from widelimit.kernels.model.layers.declaration import (
     within_layer_limit,
     written_out,
 )
-from widelimit.kernels.model.layers.trials import Among, ManyBranches, OneBranch, PerBranch, Trials
+from widelimit.kernels.model.layers.trials import (
+    Among,
+    ManyBranches,
+    OneBranch,
+    PerBranch,
+    Switch,
+    Trials,
+)
 from widelimit.kernels.model.primitives import Blocks, Combination, Multiplied, Value
 from widelimit.kernels.support.errors import InputError, by, shown, whole_number
 
@@ -55,30 +63,42 @@ class Container(Layer):
 @register("repeat")
 @dataclass(frozen=True, init=False, repr=False)
 class Repeat(Container):
-    """The layers, several times over, with fresh weights each time.
+    """The layers, several times over.
 
     Args:
         times: How many times.
         *layers: What is repeated.
+        tied: Whether each pass uses the same weights. By default each has fresh ones.
     """
 
     nested_keys: ClassVar[Mapping[str, int]] = {"layers": 1}
     trials = Trials(
-        {"times": Among((1, 2), tried=2), "layers": OneBranch(repeated_by="times")}, exhaustive=True
+        {
+            "times": Among((1, 2), tried=2),
+            "layers": OneBranch(repeated_by="times"),
+            "tied": Switch(True),
+        },
+        exhaustive=True,
     )
 
     times: int
     layers: tuple[Layer, ...]
+    tied: bool = field(default=False, metadata=OMITTED_AT_DEFAULT)
 
-    def __init__(self, times: int, *layers: Layer) -> None:
+    def __init__(self, times: int, *layers: Layer, tied: bool = False) -> None:
         times = whole_number("times", times, most=arguments.MAX_LAYERS)
         count = count_layers(layers, times)
-        self._store(times=times, layers=layers)
+        self._store(times=times, layers=layers, tied=arguments.flag("tied", tied))
         self._measure(count)
 
     def written_out(self, number: str, passes: str) -> Iterator[Labelled]:
+        first: Sequence[Labelled] = ()
         for time in range(1, self.times + 1):
-            yield from written_out(self.layers, f"{number}.", f"{passes}, pass {time}")
+            one_pass = tuple(written_out(self.layers, f"{number}.", f"{passes}, pass {time}"))
+            if self.tied:
+                first = first or _with_ties(one_pass)
+                one_pass = _with_layers_of(first, one_pass)
+            yield from one_pass
 
     def build(self, site: Site) -> Value:
         raise AssertionError("a repeat is written out before its layers are built")
@@ -88,17 +108,35 @@ class Repeat(Container):
         return {"": self.layers}
 
     def with_inner(self, inner: Sequence[Sequence[Layer]]) -> Self:
-        return type(self)(self.times, *inner[0])
+        return type(self)(self.times, *inner[0], tied=self.tied)
 
     @classmethod
     def from_keys(cls, type_name: str, values: dict[str, Any]) -> Self:
-        return cls(values["times"], *values["layers"])
+        return cls(values["times"], *values["layers"], tied=values.get("tied", False))
 
     def latex_settings(self) -> list[str]:
-        return [rf"{self.times}\text{{ times}}"]
+        times = rf"{self.times}\text{{ times}}"
+        return [times, r"\text{tied}"] if self.tied else [times]
 
     def __repr__(self) -> str:
-        return f"Repeat({self.times}, {', '.join(map(repr, self.layers))})"
+        tied = ", tied=True" if self.tied else ""
+        return f"Repeat({self.times}, {', '.join(map(repr, self.layers))}{tied})"
+
+
+def _with_ties(layers: Sequence[Labelled]) -> tuple[Labelled, ...]:
+    """Each layer with weights is tied under its own label, unless it has a tie already."""
+    return tuple(
+        Labelled(label, layer.with_tie(layer.tied_to or label), tuple(map(_with_ties, branches)))
+        for label, layer, branches in layers
+    )
+
+
+def _with_layers_of(first: Sequence[Labelled], later: Sequence[Labelled]) -> tuple[Labelled, ...]:
+    """The layers of the first pass, under the labels of a later one."""
+    return tuple(
+        Labelled(own.label, layer, tuple(map(_with_layers_of, branches, own.branches)))
+        for (_, layer, branches), own in zip(first, later, strict=True)
+    )
 
 
 @register("residual")

@@ -92,6 +92,25 @@ class Layer(abc.ABC):
     def needs_pixels(self) -> bool:
         return self.pixel_axes is not None
 
+    @property
+    def needs_graphs(self) -> bool:
+        """Whether each input must be a `Graph`."""
+        return False
+
+    @property
+    def couples_inputs(self) -> bool:
+        """Whether its output for one input depends on the other inputs that are given with it."""
+        return False
+
+    @property
+    def tied_to(self) -> str | None:
+        """The name under which it shares its weights with other layers, if it does."""
+        return None
+
+    def with_tie(self, name: str) -> "Layer":
+        """The layer with its weights shared under that name, if it has any of its own."""
+        return self
+
     def check_fits(self, label: str, pixels: tuple[int, ...]) -> None:  # noqa: B027
         """Refuse the `pixels` that reach the layer, if it cannot act on them."""
 
@@ -225,7 +244,9 @@ class Layer(abc.ABC):
 
 
 def _fields(layer: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(layer) if field.repr]
+    """Those that are seldom set come last."""
+    fields = [field for field in dataclasses.fields(layer) if field.repr]
+    return sorted(fields, key=lambda field: "omitted_at_default" in field.metadata)
 
 
 def written_out(layers: Sequence[Layer], within: str = "", passes: str = "") -> Iterator[Labelled]:

@@ -1,5 +1,6 @@
 """A layer's keys in LaTeX, judged by their names and values."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ _SYMBOLS = {"weight_var": r"\sigma_\omega^2", "bias_var": r"\sigma_b^2"}
 _SIZES = ("filter", "window", "shape")
 _STEPS = ("stride", "dilation")  # shown only if they are not 1
 _ARRAYS = ("weights", "filter_var")
+_SPECIAL = re.compile(r"[_\\{}$&#%^~<>]")
 
 
 def shown_settings(settings: Mapping[str, Any]) -> Iterator[str]:
@@ -19,6 +21,8 @@ def shown_settings(settings: Mapping[str, Any]) -> Iterator[str]:
         elif isinstance(value, float | sp.Expr):
             number = sp.latex(value) if isinstance(value, sp.Expr) else f"{value:g}"
             yield f"{_SYMBOLS.get(key, words(key))} = {number}"
+        elif isinstance(value, int):
+            yield words(f"{key} {value}")
         elif key == "padding":
             yield words(f"{value} padding")
         elif key in _ARRAYS:
@@ -32,4 +36,5 @@ def shown_settings(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def words(text: str) -> str:
-    return rf"\text{{{text.replace('_', ' ')}}}"
+    """As LaTeX text. What LaTeX would act on, as a user's name may have, becomes a space."""
+    return rf"\text{{{_SPECIAL.sub(' ', text)}}}"

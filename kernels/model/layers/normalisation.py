@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from widelimit.kernels.model.layers.declaration import OMITTED_AT_DEFAULT, Layer, Site, register
 from widelimit.kernels.model.layers.trials import Switch, Trials
-from widelimit.kernels.model.primitives import Normalised, Value
+from widelimit.kernels.model.primitives import Normalised, Opaque, Value
 from widelimit.kernels.support.errors import one_of
 
-__all__ = ["LayerNorm"]
+__all__ = ["BatchNorm", "LayerNorm"]
 
 
 @register("layer_norm")
@@ -33,3 +33,27 @@ class LayerNorm(Layer):
 
     def build(self, site: Site) -> Value:
         return Normalised(site.label, (site.source,), over_pixels=self.over == "all")
+
+
+@register("batch_norm")
+@dataclass(frozen=True, repr=False)
+class BatchNorm(Layer):
+    """z -> (z - mean) / sd in each channel, over all the inputs that are given and their pixels.
+
+    It has no learned scale or shift, and no exact kernel: use `monte_carlo`. The kernel of two
+    inputs depends on which others are given with them.
+    """
+
+    trials = Trials(follows="wide", keeps_gaussian=False, polynomial=False)
+
+    @property
+    def couples_inputs(self) -> bool:
+        return True
+
+    def build(self, site: Site) -> Value:
+        return Opaque(
+            site.label,
+            (site.source,),
+            "batch norm has no exact kernel. Estimate it with widelimit.monte_carlo(net, x, "
+            "width=..., draws=..., seed=..., kernel=...), or use layer_norm",
+        )

@@ -139,6 +139,7 @@ class MaxPool(Pool):
             (site.source,),
             "max pooling has no exact kernel. Estimate it with widelimit.monte_carlo(net, x, "
             "width=..., draws=..., seed=..., kernel=...), or use avg_pool",
+            moves_pixels=True,
         )
 
 

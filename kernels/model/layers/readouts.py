@@ -13,7 +13,15 @@ from widelimit.kernels.model.layers.trials import PerAxis, PerPixel, Trials
 from widelimit.kernels.model.primitives import Flattened, Mix, Projection, Rows, Value
 from widelimit.kernels.support.errors import InputError, by
 
-__all__ = ["Flatten", "GlobalAvgPool", "GlobalSumPool", "KeepPixels", "Pixel", "Project"]
+__all__ = [
+    "Flatten",
+    "GlobalAvgPool",
+    "GlobalSumPool",
+    "KeepPixels",
+    "LastStep",
+    "Pixel",
+    "Project",
+]
 
 
 class Readout(Layer):
@@ -91,6 +99,19 @@ class Pixel(Readout):
 
     def resized(self, old: Sequence[int], new: Sequence[int]) -> Layer:
         return Pixel((np.multiply(self.index, new) // old).tolist())
+
+
+@register("last_step")
+@dataclass(frozen=True, repr=False)
+class LastStep(Readout):
+    """K -> K[a, a'] at each input's own last pixel, as at the end of a sequence of any length."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True
+
+    def build(self, site: Site) -> Value:
+        return Mix(site.label, (site.source,), Projection(last=True))
 
 
 @register("project")

@@ -44,6 +44,11 @@ class Switch:
 
 
 @dataclass(frozen=True)
+class SharedName:
+    """A name that means something only if several layers have it. No single layer tries it."""
+
+
+@dataclass(frozen=True)
 class PerAxis:
     """A whole number for each pixel axis. `tried` has a list for one axis, and one for two."""
 
@@ -91,6 +96,7 @@ Values: TypeAlias = (
     | Among
     | EachOf
     | Switch
+    | SharedName
     | PerAxis
     | FractionsOf
     | PerPixel

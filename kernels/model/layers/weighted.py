@@ -22,18 +22,47 @@ from widelimit.kernels.model.layers.trials import (
     EachOf,
     FractionsOf,
     PerAxis,
+    SharedName,
     Switch,
     Trials,
 )
 from widelimit.kernels.model.layers.width_arguments import without_width
 from widelimit.kernels.model.primitives import Filter, Value, Weights
-from widelimit.kernels.support.errors import InputError, by, one_of, variance, whole_number
+from widelimit.kernels.support.errors import InputError, by, one_of, shown, variance, whole_number
 
 __all__ = ["Conv", "ConvTranspose", "Dense", "Local"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class WithWeights(Layer):
+class Trained(Layer):
+    """A layer with Gaussian parameters, which it shares with the layers of the same `tie`."""
+
+    trials = Trials({"trainable": Switch(False), "tie": SharedName()})
+
+    trainable: bool = field(default=True, metadata=OMITTED_AT_DEFAULT)
+    tie: str | None = field(default=None, metadata=OMITTED_AT_DEFAULT)
+
+    def __post_init__(self) -> None:
+        self._store(trainable=arguments.flag("trainable", self.trainable))
+        if self.tie is not None and not (isinstance(self.tie, str) and self.tie.strip()):
+            raise InputError(
+                "tie must be a name, which all the layers that share weights are given; got "
+                f"{shown(self.tie)}"
+            )
+
+    @property
+    def tied_to(self) -> str | None:
+        return self.tie
+
+    def with_tie(self, name: str) -> Layer:
+        return replace(self, tie=name)
+
+    def _identity(self) -> object:
+        return object() if self.tie is None else self.tie
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class WithWeights(Trained):
     """Weights of variance `weight_var` / fan-in and biases of variance `bias_var` (Eq. 1)."""
 
     has_weights: ClassVar[bool] = True
@@ -42,27 +71,26 @@ class WithWeights(Layer):
         {
             "weight_var": Between(0.5, 2.5, tried=1.7),
             "bias_var": Among((0, 0.01, 0.5), tried=0.3),
-            "trainable": Switch(False),
+            **Trained.trials.keys,
         },
         exhaustive=True,
     )
 
     weight_var: float = 1.0
     bias_var: float = 0.0
-    trainable: bool = field(default=True, metadata=OMITTED_AT_DEFAULT)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._store(
             weight_var=arguments.variance_or_symbol("weight_var", self.weight_var),
             bias_var=arguments.variance_or_symbol("bias_var", self.bias_var),
-            trainable=arguments.flag("trainable", self.trainable),
         )
 
     def build(self, site: Site) -> Value:
         return Weights(
             site.label,
             (site.source,),
-            identity=object(),
+            identity=self._identity(),
             weight_var=self.weight_var,
             bias_var=self.bias_var,
             trainable=self.trainable,
@@ -84,6 +112,8 @@ class Dense(WithWeights):
             expression in symbols: see `Network.bind`.
         bias_var: The biases' variance. It may be a symbol too.
         trainable: If false, the weights and biases add nothing of their own to the NTK.
+        tie: A name. All the layers that have it use the same weights and biases, so they must
+            agree in their type and their other keys.
     """
 
     def as_filter(self, axes: int) -> Layer:
@@ -193,6 +223,7 @@ class Conv(Filtered):
         weight_var: As for `Dense`.
         bias_var: As for `Dense`.
         trainable: As for `Dense`.
+        tie: As for `Dense`.
     """
 
     def with_weight_sharing(self, shared: bool) -> Layer:
