@@ -13,12 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from widelimit.kernels.model.layers import LAYER_TYPES, Activation, Dense, Flatten, Layer, trials
+from widelimit.kernels.model.layers import (
+    LAYER_TYPES,
+    Activation,
+    Dense,
+    Flatten,
+    Layer,
+    Repeat,
+    Residual,
+    Sum,
+    trials,
+)
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.errors import InputError
 from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
 
 COMPOSITION = "composition"  # the extra that puts two activations in a row
+TIES = ("tie", "tied")  # the keys that share weights: by name, and between a repeat's passes
 LONGEST = (0, 9, 5, 3)  # side, by the number of pixel axes
 _DEEPEST = 2  # layers inside layers
 
@@ -64,7 +75,7 @@ def _after(layer: Layer, place: _Place) -> _Place:
     pixels = pixels_after([layer], place.pixels)
     assert pixels is not None, "sizes are drawn to fit"
     if layer.has_weights:
-        return place._replace(pixels=pixels, wide=True, gaussian=True)
+        return place._replace(pixels=pixels, wide=True, gaussian=layer.trials.keeps_gaussian)
     ends = [
         functools.reduce(lambda at, each: _after(each, at), branch, place)
         for branch in layer.inner.values()
@@ -106,6 +117,7 @@ class Drawer:
 
     def _block(self, chain: _Chain) -> None:
         self._weights(chain)
+        self._perhaps_shared_weights(chain)
         self._perhaps_another(chain)
         self._perhaps_another(chain)
         if not self._chance(1, 5):
@@ -131,6 +143,31 @@ class Drawer:
                 return
         chain.append(Activation(self._draw(st.sampled_from(names))))
 
+    def _perhaps_shared_weights(self, chain: _Chain) -> None:
+        """Weights that are used again, mostly where their uses meet, so that the tie matters."""
+        keys = [key for key in TIES if key in self._palette.switches]
+        if not (keys and chain.place.gaussian) or self._chance(1, 3):
+            return
+        block = _Chain(chain.place._replace(depth=_DEEPEST), keeps_pixels=True)
+        self._activation(block)
+        self._weights(block)
+        if not block.place.gaussian:
+            self._add(block, ["dense"])
+
+        # They are named after their place, which no other layers have.
+        named = [
+            layer.with_tie(f"weights {len(chain.layers)}.{number}")
+            for number, layer in enumerate(block.layers)
+        ]
+        ways: dict[str, list[list[Layer]]] = {
+            "tie": [[Residual(*named), Residual(*named)], [Sum(named, named[1:])], named * 2],
+            "tied": [[Repeat(times, Residual(*block.layers), tied=True)] for times in (2, 3)],
+        }
+        layers = self._draw(st.sampled_from([way for key in keys for way in ways[key]]))
+        if _is_valid([*chain.layers, *layers]):
+            for layer in layers:
+                chain.append(layer)
+
     def _perhaps_another(self, chain: _Chain) -> None:
         if self._palette.others and self._chance(1, 3):
             self._another(chain)
@@ -143,13 +180,17 @@ class Drawer:
         layer = self._layer(self._draw(st.sampled_from(names)), chain.place, self._sides(chain))
         if layer is None:
             return
-        # Branches whose channels are fixed may not match, as [] does not match a concat.
-        if chain.place.depth or not layer.inner or _is_valid([*chain.layers, layer]):
+        # Branches whose channels are fixed may not match, as [] does not match a concat. And
+        # earlier layers may have moved a graph's nodes.
+        may_be_invalid = layer.inner or layer.needs_graphs
+        if chain.place.depth or not may_be_invalid or _is_valid([*chain.layers, layer]):
             chain.append(layer)
 
     def _add(self, chain: _Chain, names: Sequence[str]) -> None:
         layer = self._layer(self._draw(st.sampled_from(names)), chain.place, self._sides(chain))
-        assert layer is not None, "a window of one pixel fits anywhere"
+        if layer is None:  # it is for another number of pixel axes
+            layer = self._layer("dense", chain.place, self._sides(chain))
+        assert layer is not None, "a dense layer fits anywhere"
         chain.append(layer)
 
     def _sides(self, chain: _Chain) -> Pixels | None:
@@ -210,7 +251,7 @@ class Drawer:
                 return
 
     def _layer(self, name: str, place: _Place, sides: Pixels | None) -> Layer | None:
-        """A layer of this type that gives `sides` pixels, or None if no sizes do that."""
+        """A layer of this type that gives `sides` pixels, or None if none fits and does that."""
         kind = LAYER_TYPES[name]
         narrowed = self._palette.narrowed
         declared = {key: narrowed.get(key, own) for key, own in kind.trials_of(name).items()}
@@ -243,7 +284,8 @@ class Drawer:
                 return None
             values |= sizes
         values |= self._shaped_by_others(declared, kind.from_keys(name, values))
-        return kind.from_keys(name, values)
+        layer = kind.from_keys(name, values)
+        return layer if _suits_axes(layer, len(place.pixels)) else None
 
     def _sizes(
         self,
@@ -313,6 +355,12 @@ def _may_stand(name: str, place: _Place) -> bool:
     if kind.nested_keys and place.depth == _DEEPEST:
         return False
     return {"anything": True, "wide": place.wide, "gaussian": place.gaussian}[kind.trials.follows]
+
+
+def _suits_axes(layer: Layer, axes: int) -> bool:
+    if not axes:
+        return not layer.needs_pixels
+    return layer.pixel_axes in (None, axes)
 
 
 def _is_valid(layers: Sequence[Layer]) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from widelimit.kernels.model.graphs import Graph
 from widelimit.kernels.model.layers import LAYER_TYPES, trials
 from widelimit.kernels.model.layers.arguments import PADDINGS
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, refuse_if_for_graphs
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
 from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
@@ -15,6 +16,7 @@ from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
 try:
     from hypothesis import strategies as st
 
+    from widelimit.verify.checks import drawn_graphs
     from widelimit.verify.checks.drawn_layers import COMPOSITION, LONGEST, Drawer, Palette
     from widelimit.verify.checks.drawn_layers import generators as generators
 except ModuleNotFoundError as error:
@@ -31,17 +33,27 @@ _RAGGED_DEFAULTS: dict[str, Any] = {
     "kinds": ("conv", "conv", "dense"),
     "readouts": ("global_avg_pool", "pixel"),
 }
+_SEQUENCE_DEFAULTS: dict[str, Any] = {
+    "kinds": ("attention", "recurrent", "dense"),
+    "readouts": ("last_step", "global_avg_pool"),
+    "extras": ("position_embedding", "residual", "layer_norm"),
+}
+_GRAPH_DEFAULTS: dict[str, Any] = {
+    "kinds": ("dense",),
+    "readouts": ("global_avg_pool", "global_sum_pool"),
+    "extras": ("aggregate", "aggregate", "residual"),
+}
 
 
-def _switches() -> list[str]:
-    """What `extras` may name besides types."""
+def _switches() -> dict[str, bool]:
+    """What `extras` may name besides types, each with whether "all" leaves it out."""
     keys = {
-        key: None
+        key: isinstance(values, trials.SharedName) or values.only_by_name
         for kind in LAYER_TYPES.values()
         for key, values in kind.trials.keys.items()
-        if isinstance(values, trials.Switch)
+        if isinstance(values, trials.Switch | trials.SharedName)
     }
-    return [*keys, COMPOSITION]
+    return keys | {COMPOSITION: False}
 
 
 def _extra_types() -> list[str]:
@@ -53,10 +65,14 @@ def _extra_types() -> list[str]:
 
 
 def _all_extras() -> tuple[str, ...]:
-    """Those that leave a formula, and one row of the kernel for each input."""
+    """Those that every function takes. They leave a formula, and one row for each input."""
     declared = {name: LAYER_TYPES[name].trials for name in _extra_types()}
-    usual = [name for name, own in declared.items() if not (own.largest_of or own.pixels_are_rows)]
-    return (*usual, *_switches())
+    usual = [
+        name
+        for name, own in declared.items()
+        if not (own.largest_of or own.pixels_are_rows or own.only_by_name)
+    ]
+    return (*usual, *(key for key, left_out in _switches().items() if not left_out))
 
 
 EXTRAS = _all_extras()
@@ -104,20 +120,25 @@ def networks(
 ) -> Network:
     """Up to four hidden blocks, each of weights and mostly an activation, and a final dense layer.
 
-    Unless "max_pool" or "keep_pixels" is named, the kernel has a formula and a row for each input.
+    The kernel has a formula unless "max_pool", "batch_norm" or "scaling" is named, and a row for
+    each input unless "keep_pixels" is.
 
     Args:
         pixels: The size of each pixel axis of the inputs that the network must fit.
         activations: Names or expressions.
         readouts: Types of readout. With "keep_pixels", the kernel has a row for each pixel.
         paddings: Those of filters and windows.
-        kinds: Types of layer with weights.
+        kinds: Types of layer with weights. Where one does not suit the pixel axes, as "recurrent"
+            does not suit images, a dense layer takes its place.
         largest_stride: Of filters and windows.
         biases: If false, every `bias_var` is 0.
         extras: Other types to draw, such as "avg_pool" or "concat"; the keys "trainable",
             "normalize_edges" and "over", which are otherwise left out; and "composition", for the
-            first of `activations` followed by the last. The word "all" stands for every one but
-            "max_pool" and "keep_pixels". Branches may be nested, correlated or shaped like a U.
+            first of `activations` followed by the last. Branches may be nested, correlated or
+            shaped like a U. The word "all" stands for every extra but these, which some functions
+            refuse: "max_pool", "keep_pixels", "batch_norm", "attention" with its keys "scaling"
+            and "heads", "position_embedding", "recurrent", "last_step", "aggregate", and the keys
+            "tie" and "tied", which share weights.
 
     Returns:
         A strategy for networks.
@@ -164,7 +185,7 @@ def networks_with_inputs(
     """
     pixels = _small_pixels(draw, axes, least_axes=0)
     x = draw(inputs(pixels))
-    return draw(networks(pixels, **options)), x
+    return _for_arrays(draw(networks(pixels, **options))), x
 
 
 @st.composite
@@ -182,7 +203,7 @@ def networks_with_ragged_inputs(
         A strategy for pairs of a network and a list of arrays, each of shape (*pixels, channels).
     """
     smallest = _small_pixels(draw, axes, least_axes=1)
-    network = draw(networks(smallest, **(_RAGGED_DEFAULTS | options)))
+    network = _for_arrays(draw(networks(smallest, **(_RAGGED_DEFAULTS | options))))
     generator = draw(generators)
     channels = draw(st.integers(1, 3))
     shapes = [smallest]
@@ -192,6 +213,59 @@ def networks_with_ragged_inputs(
         shapes.append(larger if fits else smallest)
     order = draw(st.permutations(shapes))
     return network, [generator.normal(size=(*pixels, channels)) for pixels in order]
+
+
+def networks_with_sequences(**options: Any) -> st.SearchStrategy[tuple[Network, list[Array]]]:
+    """A network of attention and recurrent layers, and two to four sequences of 1 to 12 steps.
+
+    Args:
+        **options: Those of `networks`. By default `kinds` are "attention", "recurrent" and
+            "dense", `readouts` are "last_step" and "global_avg_pool", and `extras` are
+            "position_embedding", "residual" and "layer_norm".
+
+    Returns:
+        A strategy for pairs of a network and a list of arrays, each of shape (steps, channels).
+    """
+    return networks_with_ragged_inputs(axes=[1], **(_SEQUENCE_DEFAULTS | options))
+
+
+@st.composite
+def graphs(draw: st.DrawFn, channels: int | None = None) -> list[Graph]:
+    """Two to four graphs of 1 to 7 nodes.
+
+    Some are directed, weighted, complete or without edges, and some have loops or lone nodes. Some
+    have the features of another and other edges, and some the same features at every node.
+
+    Args:
+        channels: How many features each node has. By default it is drawn, from 1 to 3.
+
+    Returns:
+        A strategy for lists of `Graph`s.
+    """
+    last = draw(st.integers(1, 3)) if channels is None else whole_number("channels", channels)
+    return drawn_graphs.some_graphs(draw, last)
+
+
+@st.composite
+def networks_with_graphs(draw: st.DrawFn, /, **options: Any) -> tuple[Network, list[Graph]]:
+    """A network that aggregates at least once, and what `graphs` draws.
+
+    Args:
+        **options: Those of `networks`. By default `kinds` is "dense", `readouts` are
+            "global_avg_pool" and "global_sum_pool", and `extras` are "aggregate" and "residual".
+
+    Returns:
+        A strategy for pairs of a network and a list of `Graph`s.
+    """
+    x = draw(graphs())
+    fewest = min(len(graph.features) for graph in x)
+    network = draw(networks([fewest], **(_GRAPH_DEFAULTS | options)))
+    return drawn_graphs.aggregating(draw, network), x
+
+
+def _for_arrays(network: Network) -> Network:
+    refuse_if_for_graphs(network, "an array that this strategy draws, unlike networks_with_graphs,")
+    return network
 
 
 def _small_pixels(draw: st.DrawFn, axes: Sequence[int], least_axes: int) -> Pixels:

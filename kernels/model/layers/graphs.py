@@ -26,7 +26,9 @@ class Aggregate(Layer):
     """
 
     trials = Trials(
-        {"self_loops": EachOf((True, False)), "normalize": EachOf(_NORMALIZATIONS)}, amplifies=True
+        {"self_loops": EachOf((True, False)), "normalize": EachOf(_NORMALIZATIONS)},
+        amplifies=True,
+        only_by_name=True,
     )
 
     self_loops: bool = True

@@ -44,7 +44,7 @@ class BatchNorm(Layer):
     inputs depends on which others are given with them.
     """
 
-    trials = Trials(follows="wide", keeps_gaussian=False, polynomial=False)
+    trials = Trials(follows="wide", keeps_gaussian=False, polynomial=False, only_by_name=True)
 
     @property
     def couples_inputs(self) -> bool:

@@ -106,6 +106,8 @@ class Pixel(Readout):
 class LastStep(Readout):
     """K -> K[a, a'] at each input's own last pixel, as at the end of a sequence of any length."""
 
+    trials = Trials(only_by_name=True)
+
     @property
     def needs_pixels(self) -> bool:
         return True

@@ -61,12 +61,13 @@ class Attention(Trained):
             "score_var": Between(0.5, 2.0, tried=1.4),
             "weight_var": Between(0.5, 2.5, tried=1.7),
             "causal": EachOf((False, True)),
-            "scaling": Switch("sqrt"),
-            "heads": Switch(2),
+            "scaling": Switch("sqrt", only_by_name=True),
+            "heads": Switch(2, only_by_name=True),
             **Trained.trials.keys,
         },
         polynomial=False,
         couples_channels=True,
+        only_by_name=True,
     )
 
     score_var: float = 1.0
@@ -119,7 +120,9 @@ class PositionEmbedding(Trained):
 
     symbolic_keys = ("embedding_var",)
     trials = Trials(
-        {"embedding_var": Between(0.1, 2.0, tried=0.6), **Trained.trials.keys}, follows="wide"
+        {"embedding_var": Between(0.1, 2.0, tried=0.6), **Trained.trials.keys},
+        follows="wide",
+        only_by_name=True,
     )
 
     embedding_var: float = 1.0
@@ -173,6 +176,7 @@ class Recurrent(Trained):
         keeps_gaussian=False,
         polynomial=False,
         couples_channels=True,
+        only_by_name=True,
     )
 
     activation: Any

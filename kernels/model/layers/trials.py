@@ -38,9 +38,11 @@ class Switch:
     """The one other value of a key that is seldom set.
 
     The strategy sets it only if it is asked to, and the claim tries it in a case of its own.
+    `only_by_name` is as for `Trials`.
     """
 
     tried: Any
+    only_by_name: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Trials:
         pixels_are_rows: Whether the kernel has a row for each pixel after it.
         exhaustive: Whether even the quick suite tries each of its cases on every number of pixel
             axes and with every readout. Otherwise it takes those in turn, on smaller images.
+        only_by_name: Whether the strategy's extras="all" leaves it out. Users' tests hand those
+            networks to any function, with arrays for inputs, and some would refuse this layer.
         largest_of: For a layer with no formula, which takes the largest value in each window: the
             type that averages over the same windows.
     """
@@ -136,6 +140,7 @@ class Trials:
     amplifies: bool = False
     pixels_are_rows: bool = False
     exhaustive: bool = False
+    only_by_name: bool = False
     largest_of: str | None = None
 
     @property
