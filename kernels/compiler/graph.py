@@ -130,6 +130,8 @@ class Graph:
         left, right = (self.shapes[value] for value in equation.values)
         if equation.source is None or left != right:
             raise NotOnPlanes(f"{equation.label} joins branches that move pixels differently")
+        if equation.feedback:
+            raise NotOnPlanes(f"{equation.label} takes a step at a time")
         source = self._node_of[equation.source]
         match equation.reads:
             case Filter():
@@ -146,6 +148,8 @@ class Graph:
                 return self._projection(equation, projection, source)
             case Mixing(left=Pooling() | Interpolation() as pixel_map):
                 return self._mix(equation, geometry.axis_maps(pixel_map, source.shape), source)
+            case Mixing():
+                raise NotOnPlanes(f"{equation.label} mixes the pixels of each input in its own way")
         if equation.functions and not equation.is_own:
             raise NotOnPlanes(f"{equation.label} joins activations that depend on the same weights")
         if equation.other is None:
@@ -209,8 +213,8 @@ class Graph:
         return self._add_rule(equation, node, rules.PROJECT, moments=(h, h))
 
     def _projection(self, equation: Equation, projection: Projection, source: Node) -> Node:
-        self.only_pixel = projection.index
-        self.crosses_pixels = projection.index is None
+        self.only_pixel = geometry.only_pixel(projection, source.shape)
+        self.crosses_pixels = self.only_pixel is None
         h = equations.Fixed((), functools.partial(geometry.projection, projection, source.shape))
         return self._read_out(equation, source, moments=(h, h))
 

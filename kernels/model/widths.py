@@ -7,7 +7,7 @@ widened or narrowed to fit the branches that are not. If every branch is free, a
 takes the widest, and a concat keeps its total.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from widelimit.kernels.model.primitives import Blocks, Embedding, Input, Value, Weights
@@ -26,7 +26,7 @@ def relative_widths(program: Program) -> dict[Value, Fraction]:
     found = widths.of_all()
     for built in joins:  # a later join may have changed a width that an earlier one relied on
         _require_proportions(built, [found[end] for end in built.site.ends])
-    _require_one_shape_for_ties(program, found)
+    require_one_shape_for_ties(program, found, "it takes", "widths of channels")
     return found
 
 
@@ -44,7 +44,7 @@ class _Widths:
 
     def _advance(self, stop: int) -> None:
         for value in self._program.values[self._done : stop]:
-            if _makes_channels(value) or isinstance(value, Input):
+            if makes_channels(value) or isinstance(value, Input):
                 self._known[value] = self._made.get(value, Fraction(1))
             elif isinstance(value, Blocks):
                 self._known[value] = sum(map(self._known.__getitem__, value.sources), Fraction(0))
@@ -85,7 +85,7 @@ class _Widths:
             value = waiting.pop()
             if value is fork:
                 return set()
-            if _makes_channels(value):
+            if makes_channels(value):
                 makers.add(value)
             else:
                 waiting += set(value.sources) - seen
@@ -93,11 +93,15 @@ class _Widths:
         return makers
 
 
-def _makes_channels(value: Value) -> bool:
+def makes_channels(value: Value) -> bool:
+    """Whether it is a layer of weights with a width of its own."""
     return isinstance(value, Weights) and not isinstance(value, Embedding)
 
 
-def _require_one_shape_for_ties(program: Program, widths: dict[Value, Fraction]) -> None:
+def require_one_shape_for_ties(
+    program: Program, widths: Mapping[Value, Fraction], verb: str, unit: str
+) -> None:
+    """`verb` and `unit` say in the message what the `widths` are."""
     first_use: dict[object, Value] = {}
     for value in program.values:
         if not isinstance(value, Weights):
@@ -105,8 +109,8 @@ def _require_one_shape_for_ties(program: Program, widths: dict[Value, Fraction])
         first = first_use.setdefault(value.identity, value)
         if (widths[value.source], widths[value]) != (widths[first.source], widths[first]):
             raise InputError(
-                f"{value.label} has the weights of {first.label}, but it takes "
-                f"{float(widths[value.source]):g} widths of channels to {float(widths[value]):g}, "
+                f"{value.label} has the weights of {first.label}, but {verb} "
+                f"{float(widths[value.source]):g} {unit} to {float(widths[value]):g}, "
                 f"and that layer {float(widths[first.source]):g} to {float(widths[first]):g}"
             )
 

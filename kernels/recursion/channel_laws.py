@@ -100,6 +100,8 @@ class Laws:
         match value:
             case primitives.Weights():
                 return ChannelLaw(self.origin(value.identity), is_vector=law.is_vector)
+            case primitives.Recurrence():
+                return replace(law, origins=law.origins | self.origin(value.identity))
             case primitives.Pointwise():
                 return replace(
                     law, not_gaussian=here, not_centred=None if _is_odd(value.function) else here

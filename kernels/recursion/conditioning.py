@@ -62,10 +62,12 @@ def bound(
     channels: int,
     *,
     tangent: bool,
+    length: int = 1,
 ) -> Bound:
     """For equations that run in `dtype`. A map with no range is the same at every scale.
 
     `maps` has each expectation's map, and then that of its slope, as far as they are chosen.
+    A recurrent layer takes up to `length` steps.
     """
     eps = float(np.finfo(dtype).eps)
     errors: dict[Equation, float] = {}
@@ -86,10 +88,13 @@ def bound(
         noises = [chosen.noise for chosen in maps.get(equation, ())]
         own = _steepest(equation.functions, seen)
         steep = own.steepness > 0
+        passes = length if equation.feedback else 1
+        for _ in range(passes - 1):
+            error = min(own.times(error, eps) + 3 * eps + sum(noises[:1]), 1)
         if tangent and all(map(has_tangent_kernel, equation.functions)):
             of_derivative = _steepest(map(derivative, equation.functions), seen)
             steep |= of_derivative.steepness > 0
-            summed += max(of_derivative.gain - 1, 0) * error + 2 * eps + sum(noises[1:])
+            summed += passes * (max(of_derivative.gain - 1, 0) * error + 2 * eps + sum(noises[1:]))
             steepest = max(steepest, of_derivative._replace(gain=0).times(error, eps))
         reaches_steep |= steep and error > SATURATION * eps
         errors[equation] = min(own.times(error, eps) + 2 * eps + sum(noises[:1]), 1)

@@ -10,12 +10,17 @@ from widelimit.kernels.model.parameters import exactly
 from widelimit.kernels.model.primitives import (
     Blocks,
     Combination,
+    Delay,
+    Embedding,
     Flattened,
     Input,
     Masked,
     Mix,
     Multiplied,
+    Neighbours,
     Pointwise,
+    Recurrence,
+    Softmax,
     Value,
     Weights,
 )
@@ -77,6 +82,7 @@ class _Builder:
         self._rank = {value: rank for rank, value in enumerate(form.values)}
         self._between: dict[tuple[Value, ...], _Sum] = {}
         self._moments: dict[tuple[Any, ...], Moment] = {}
+        self._states: dict[_Pair, Equation] = {}
         self._label = ""  # of the layer whose covariance is being found
         self.equations: list[Equation] = []
         self.own: dict[Value, Equation] = {}
@@ -113,7 +119,9 @@ class _Builder:
             case Input():
                 return {self._new(pair, rules.INPUT, reads=Contraction.CHANNELS): sp.S.One}
             case Weights():
-                return {self._through_weights(value): sp.S.One}
+                return self._through_weights(value, value)
+            case Recurrence():
+                return self._before_states(value, value)
             case Pointwise():
                 return self._expectation(value, value)
             case Multiplied():
@@ -135,8 +143,7 @@ class _Builder:
         before = value.source, value.source
         match value:
             case Mix():
-                reads = Mixing(value.pixel_map, value.pixel_map)
-                return self._step(pair, rules.PROJECT, before, reads=reads)
+                return self._mixed(pair, value, value)
             case Flattened():
                 return self._step(pair, rules.FLATTEN, before, reads=Contraction.TRACE)
             case Masked():
@@ -146,23 +153,59 @@ class _Builder:
                 return self._step(pair, rules.LAYER_NORM, before, moments=(divisor, divisor))
         raise AssertionError(f"{type(value).__name__} is not in the normal form")
 
-    def _through_weights(self, value: Weights) -> Equation:
-        rule = rules.DENSE
-        constants = {"weight_var": value.weight_var, "bias_var": value.bias_var}
-        if value.filter:
-            rule = rules.CONV if value.filter.shared else rules.LOCAL
-            size = value.filter.positions
+    # A value with itself, or with another use of the same weights
+
+    def _through_weights(self, left: Weights, right: Weights) -> _Sum:
+        rule = rules.POSITIONS if isinstance(left, Embedding) else rules.DENSE
+        constants = {"weight_var": left.weight_var, "bias_var": left.bias_var}
+        if left.filter:
+            rule = rules.CONV if left.filter.shared else rules.LOCAL
+            size = left.filter.positions
             constants["filter_size"] = size
-            constants["coefficients"] = list(value.filter.variances or [1 / size] * size)
-        source = self.own[value.source]
-        return self._new(
-            (value, value),
+            constants["coefficients"] = list(left.filter.variances or [1 / size] * size)
+        before = left.source, right.source
+        equation = self._new(
+            (left, right),
             rule,
             constants=constants,
-            source=source,
-            reads=value.filter,
-            weights=value,
+            source=self._as_equation(self._covariance(*before), before),
+            reads=left.filter,
+            weights=left,
         )
+        return {equation: sp.S.One}
+
+    def _of_states(self, left: Recurrence, right: Recurrence) -> Equation:
+        """The covariance after the activation, which each step takes from the step before."""
+        pair = left, right
+        if pair not in self._states:
+            before = left.source, right.source
+            self._states[pair] = self._new(
+                pair,
+                rules.EXPECTATION,
+                constants={"state_var": left.weight_var},
+                source=self._as_equation(self._covariance(*before), before),
+                moments=(self._variance(left), self._variance(right)),
+                functions=(left.function, right.function),
+                feedback=Weights(left.label, (), left.identity, left.weight_var, 0, left.trainable),
+            )
+        return self._states[pair]
+
+    def _before_states(self, left: Recurrence, right: Recurrence) -> _Sum:
+        pair = left, right
+        states = self._of_states(left, right)
+        delayed = self._new(pair, rules.PROJECT, source=states, reads=Mixing(Delay(), Delay()))
+        constants = {"weight_var": left.weight_var, "bias_var": 0.0}
+        carried = self._new(
+            pair, rules.DENSE, constants=constants, source=delayed, weights=states.feedback
+        )
+        return {self._new(pair, rules.SUM, source=states.source, other=carried): sp.S.One}
+
+    def _mixed(self, pair: _Pair, left: Mix | None, right: Mix | None) -> _Sum:
+        """A side that is None stays as it is."""
+        before = (left.source if left else pair[_LEFT], right.source if right else pair[_RIGHT])
+        reads = Mixing(left.pixel_map if left else None, right.pixel_map if right else None)
+        moments = self._matrix(left), self._matrix(right)
+        return self._step(pair, rules.PROJECT, before, reads=reads, moments=moments)
 
     # Two values, as where branches are joined
 
@@ -175,6 +218,8 @@ class _Builder:
 
     def _of_two(self, pair: _Pair) -> _Sum:
         left, right = pair
+        if self._laws[left].in_blocks or self._laws[right].in_blocks:
+            return self._of_blocks(pair)
         if self._laws.are_independent(left, right):
             means = self._mean(left), self._mean(right)
             if None in means:
@@ -182,8 +227,11 @@ class _Builder:
             return {self._new(pair, rules.MEANS, moments=means): sp.S.One}
 
         if isinstance(left, Mix) and isinstance(right, Mix) and left.pixel_map == right.pixel_map:
-            reads = Mixing(left.pixel_map, right.pixel_map)
-            return self._step(pair, rules.PROJECT, (left.source, right.source), reads=reads)
+            return self._mixed(pair, left, right)
+        if isinstance(left, Weights) and isinstance(right, Weights):
+            return self._through_weights(left, right)
+        if isinstance(left, Recurrence) and isinstance(right, Recurrence):
+            return self._before_states(left, right)
         # The later value may be made from the earlier, so its last step is undone first.
         for side in sorted((_LEFT, _RIGHT), key=lambda side: -self._rank[pair[side]]):
             found = self._undoing(pair, side)
@@ -197,11 +245,33 @@ class _Builder:
                 crossed = zip(left.sources, factors[::-1], strict=True)
                 if all(self._laws.are_independent(*each) for each in crossed):
                     return self._of_products(pair, left.sources, factors)
-        raise no_formula(
+        raise self._no_rule(pair)
+
+    def _no_rule(self, pair: _Pair) -> InputError:
+        left, right = pair
+        return no_formula(
             self._label,
             f"joins the outputs of {left.label} and {right.label}, which share weights",
             "end a branch with a dense, conv or local layer",
         )
+
+    def _of_blocks(self, pair: _Pair) -> _Sum:
+        """Only tied weights read two values that the normal form has not cut into blocks."""
+        sides = [side for side in (_LEFT, _RIGHT) if self._laws[pair[side]].in_blocks]
+        for side in sides:
+            if not isinstance(pair[side], Blocks):
+                found = self._undoing(pair, side)
+                if found is None:
+                    raise self._no_rule(pair)
+                return found
+        (shares, *others) = {value.shares or () for value in pair if isinstance(value, Blocks)}
+        if others:
+            raise self._no_rule(pair)
+        left, right = (
+            value.sources if isinstance(value, Blocks) else (value,) * len(shares) for value in pair
+        )
+        blocks = zip(left, right, shares, strict=True)
+        return _added((self._covariance(a, b), exactly(share)) for a, b, share in blocks)
 
     def _undoing(self, pair: _Pair, side: int) -> _Sum | None:
         """The covariance in terms of the sources of one side, or None if it has no such rule."""
@@ -224,8 +294,7 @@ class _Builder:
                 terms = zip(value.sources, value.factors, strict=True)
                 return _added((self._covariance(*sided(term, partner)), f) for term, f in terms)
             case Mix():
-                reads = Mixing(*sided(value.pixel_map, None))
-                return self._step(pair, rules.PROJECT, sided(value.source, partner), reads=reads)
+                return self._mixed(pair, *sided(value, None))
             case Rescaled():
                 variance = (rules.k11, rules.k22)[side]
                 return times(value.source, 1 / sp.sqrt(variance), self._divisor(value))
@@ -241,7 +310,13 @@ class _Builder:
         return None
 
     def _expectation(self, left: Pointwise, right: Pointwise) -> _Sum:
-        before = left.source, right.source
+        before = first, second = left.source, right.source
+        if (
+            isinstance(first, Recurrence)
+            and isinstance(second, Recurrence)
+            and left.function == right.function == first.function
+        ):
+            return {self._of_states(first, second): sp.S.One}
         equation = self._new(
             (left, right),
             rules.EXPECTATION,
@@ -266,6 +341,9 @@ class _Builder:
 
     def _as_equation(self, covariance: _Sum, pair: _Pair) -> Equation:
         """Add up the terms. Means come last, so that each joins a covariance that is there."""
+        if not covariance:  # tied weights still add their bias to it
+            zeros = (self._moment(equations.Added, (self._variance(each),), (0,)) for each in pair)
+            return self._new(pair, rules.MEANS, moments=tuple(zeros))
         (total, share), *terms = sorted(covariance.items(), key=lambda term: _is_means(term[0]))
         for term, other_share in terms:
             if _is_means(term):
@@ -296,7 +374,22 @@ class _Builder:
         return self._moments.setdefault((kind, *fields), kind(*fields))
 
     def _variance(self, value: Value) -> Moment:
+        if isinstance(value, Recurrence):
+            driven = (self._variance(value.source),)
+            return self._moment(
+                equations.RecurrentVariance, driven, value.function, value.weight_var
+            )
         return self._moment(equations.Variance, (), self.own[value])
+
+    def _matrix(self, value: Mix | None) -> Moment | None:
+        """That of a map which differs from input to input."""
+        match value:
+            case Mix(pixel_map=Neighbours()):
+                return self._moment(equations.Adjacency, (), value.pixel_map)
+            case Mix(pixel_map=Softmax()):
+                scored = self.own[value.source.source]
+                return self._moment(equations.AttentionWeights, (), scored, value.pixel_map)
+        return None
 
     def _divisor(self, value: Rescaled) -> Moment:
         variance = self._variance(value.by)
@@ -323,6 +416,8 @@ class _Builder:
                 return self._moment(equations.Added, present, tuple(factors))
             case Multiplied():
                 return self._moment(equations.Times, present)
+            case Mix() if matrix := self._matrix(value):
+                return self._moment(equations.MatrixTimes, (matrix, *present))
             case Mix():
                 return self._moment(equations.Mixed, present, value.pixel_map)
         assert isinstance(value, Masked)

@@ -5,24 +5,21 @@ It runs any recursion, on inputs of any two shapes. A covariance is an array of 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from widelimit.kernels.expectations import cross
-from widelimit.kernels.model.primitives import Filter, Sizes, Value
-from widelimit.kernels.recursion import geometry
+from widelimit.kernels.model.primitives import Filter, OwnMap, Sizes, Value
+from widelimit.kernels.recursion import geometry, own_maps
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
 from widelimit.kernels.recursion.moment_values import MomentValues, mixed
-from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import blamed_on
-from widelimit.kernels.support.formulas import array_code
+from widelimit.kernels.support.formulas import array_code, rules
 from widelimit.kernels.support.formulas.lowering import lower
-from widelimit.kernels.support.formulas.steps import KERNEL, TANGENT, Step
-
-_DOUBLE = np.dtype(np.float64)
+from widelimit.kernels.support.formulas.steps import KERNEL, SLOPE, TANGENT, Step
 
 # The steps of an expectation of one function, from the register KERNEL to TANGENT.
 StepsOf = Callable[[Equation], Sequence[Step]]
@@ -101,6 +98,8 @@ def most_held(equations: Sequence[Equation]) -> int:
 def _evaluated(
     equation: Equation, k: Any, other: Any, sides: tuple[_Side, _Side], steps_of: StepsOf
 ) -> Any:
+    if equation.feedback:
+        return _fed_back(equation, k, other, sides, steps_of)
     if equation.functions:
         return _expectation(equation, k, sides, steps_of)
     if equation.reads is Contraction.CHANNELS:
@@ -137,8 +136,13 @@ def _inner_products(left: _Side, right: _Side) -> Any:
 def _mixing(equation: Equation, maps: Mixing, k: Array, sides: tuple[_Side, _Side]) -> Any:
     """A K B^T, a side at a time."""
     assert equation.source is not None
-    for pixel_map, side in zip(maps, sides, strict=True):
-        if pixel_map is not None:
+    for pixel_map, matrix, side in zip(maps, equation.moments, sides, strict=True):
+        if isinstance(pixel_map, OwnMap):
+            assert matrix is not None
+            axes = side.inputs_axis, side.pixels_axis
+            k = own_maps.times(side.batch.moments[matrix], np.moveaxis(k, axes, (0, 1)))
+            k = np.moveaxis(k, (0, 1), axes)
+        elif pixel_map is not None:
             axis = side.pixels_axis
             pixels = side.pixels(equation.source)
             before, after = k.shape[:axis], k.shape[axis + 1 :]
@@ -154,8 +158,7 @@ class _UnderFilter(Sequence[Any]):
         self, equation: Equation, filter: Filter, k: Array, sides: tuple[_Side, _Side]
     ) -> None:
         assert equation.source is not None
-        self._xp = xp = devices.of(k)
-        self._padded = xp.zeros((*k.shape[:2], k.shape[2] + 1, k.shape[3] + 1))
+        self._padded = np.zeros((*k.shape[:2], k.shape[2] + 1, k.shape[3] + 1))
         self._padded[:, :, :-1, :-1] = k
         self._size = filter.size
         self._shapes = [side.pixels(equation.source) for side in sides]
@@ -178,7 +181,7 @@ class _UnderFilter(Sequence[Any]):
             pixels = np.ravel_multi_index(read, shape, mode="clip")
             for index in read:  # padding reads the zero after the last pixel
                 pixels = np.where(index == geometry.NOTHING, math.prod(shape), pixels)
-            k = self._xp.take(k, self._xp.asarray(pixels.ravel()), axis)
+            k = np.take(k, pixels.ravel(), axis)
         return k
 
 
@@ -193,29 +196,54 @@ def _expectation(
         assert k22 is not None
         tolerance = cross.SLOPE_TOLERANCE if equation.is_slope else cross.TOLERANCE
         return cross.expectation(first, second, k11, k, k22, tolerance)
-    held: dict[int | None, Any] = {KERNEL: k}
-    for step in steps_of(equation):
-        terms = (_terms(step, equation, side) for side in sides)
-        held[step.target] = array_code.apply(
-            step, [held[step.source]], held.get(step.other), *terms
-        )
+    steps = steps_of(equation)
+    terms = ([_terms(step, equation, side) for side in sides] for step in steps)
+    return _through_steps(steps, terms, k, None)
+
+
+def _through_steps(
+    steps: Sequence[Step], terms: Iterable[Sequence[Any]], k: Any, other: Any
+) -> Any:
+    """From KERNEL and SLOPE to TANGENT, with the two sides' terms for each step."""
+    held: dict[int | None, Any] = {KERNEL: k, SLOPE: other}
+    for step, of_sides in zip(steps, terms, strict=True):
+        operands = [held[step.source]], held.get(step.other)
+        held[step.target] = array_code.apply(step, *operands, *of_sides)
     return held[TANGENT]
+
+
+def _fed_back(
+    equation: Equation, k: Array, other: Any, sides: tuple[_Side, _Side], steps_of: StepsOf
+) -> Any:
+    """A step of the left inputs at a time, against all steps of the right."""
+    feeding = Step(lower(rules.FED_BACK), KERNEL, KERNEL, SLOPE, equation.numbers())
+    if equation.functions:
+        steps = steps_of(equation)
+    else:
+        steps = [Step(lower(equation.rule), KERNEL, TANGENT, SLOPE)]
+    terms = [[_terms(step, equation, side) for side in sides] for step in steps]
+
+    result = np.empty(k.shape)
+    earlier = np.zeros((*k.shape[:2], 1, k.shape[3]))
+    for time in range(k.shape[2]):
+        now = ..., slice(time, time + 1), slice(None)
+        read = array_code.apply(feeding, [k[now]], earlier, None, None)
+        terms_now = [(None if left is None else left[now], right) for left, right in terms]
+        result[now] = _through_steps(steps, terms_now, read, None if other is None else other[now])
+        earlier[..., 1:] = result[now][..., :-1]
+    return result
 
 
 def _terms(step: Step, equation: Equation, side: _Side) -> Any:
     """What the step needs of one side, with a first axis for its terms."""
-    xp = devices.of(side.batch.x)
-    moment = side.moment(equation)
-    if step.table:
-        assert moment is not None
-        return step.table(moment)[step.rows.start : step.rows.stop]
-    if not step.formula.terms:
+    if not step.terms:
         return None
     count = math.prod(side.pixels(equation))
+    moment = side.moment(equation)
     if moment is None:
-        moment = side.placed(xp.ones((len(side.batch.x), count)))
-    pixels = side.placed(xp.arange(count)[None])
-    inputs = side.placed(xp.asarray(side.batch.numbers)[:, None])
+        moment = side.placed(np.ones((len(side.batch.x), count)))
+    pixels = side.placed(np.arange(count)[None])
+    inputs = side.placed(side.batch.numbers[:, None])
     if not equation.is_own:  # two values have no unit in common
-        inputs = xp.full_like(inputs, side.pixels_axis)
-    return array_code.terms(step.formula, _DOUBLE, moment, moment, pixels, inputs)
+        inputs = np.full_like(inputs, side.pixels_axis)
+    return array_code.terms_of(step, moment, pixels, inputs)

@@ -13,14 +13,22 @@ from typing import Any, NamedTuple, Self
 
 import sympy as sp
 
-from widelimit.kernels.model.primitives import Filter, PixelMap, Value, Weights
+from widelimit.kernels.model.primitives import (
+    Filter,
+    FixedMap,
+    Neighbours,
+    PixelMap,
+    Softmax,
+    Value,
+    Weights,
+)
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import rules
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Moment:
-    """A number for each pixel of each input, from the moments `of`."""
+    """A number for each pixel of each input, or a matrix over its pixels, from the moments `of`."""
 
     of: "tuple[Moment, ...]"
 
@@ -30,6 +38,29 @@ class Variance(Moment):
     """The equation, for each pixel of an input with itself."""
 
     equation: "Equation"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttentionWeights(Moment):
+    """The matrix of the map, from the equation for all pairs of pixels of an input with itself."""
+
+    equation: "Equation"
+    pixel_map: Softmax
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Adjacency(Moment):
+    """The sparse matrix of the map, from the input's graph."""
+
+    pixel_map: Neighbours
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RecurrentVariance(Moment):
+    """q[t] = d[t] + state_var E phi(u)^2, for u of variance q[t - 1], from the variances d."""
+
+    function: sp.Expr
+    state_var: Any
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +86,12 @@ class Gain(Moment):
 class Mixed(Moment):
     """A moment after a linear map over its pixels."""
 
-    pixel_map: PixelMap
+    pixel_map: FixedMap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MatrixTimes(Moment):
+    """The second moment, after the matrix that is the first."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +121,8 @@ class Contraction(enum.Enum):
 class Mixing(NamedTuple):
     """The sum of the rule over all pairs of pixels, with h1 and h2 from the two maps' matrices.
 
-    A side with no map stays as it is.
+    A side with no map stays as it is. If each input has its own matrix, that is the equation's
+    moment on that side.
     """
 
     left: PixelMap | None
@@ -100,6 +137,10 @@ class Equation:
     or h1 on the left, and k22 or h2 on the right. An expectation has the two `functions` in
     E[phi(u) psi(v)], and an equation that applies `weights` has those. With no `reads`, it is
     entrywise.
+
+    With `feedback`, it is entrywise but for its k12, which is rules.FED_BACK of the source and of
+    the equation's own result at the step before on both sides, or of 0 at a first step. Those are
+    the weights on the state, and their variance is the constant `state_var`.
     """
 
     label: str
@@ -112,6 +153,7 @@ class Equation:
     moments: tuple[Moment | None, Moment | None] = (None, None)
     functions: tuple[sp.Expr, sp.Expr] | None = None
     weights: Weights | None = None
+    feedback: Weights | None = None
     is_slope: bool = False  # an expectation of derivatives, for the NTK
 
     @property
@@ -146,6 +188,7 @@ class Equation:
             moments=(None, None),
             functions=None,
             weights=None,
+            feedback=None,
         )
 
 
@@ -179,7 +222,7 @@ def needed_for(result: Equation, equations: list[Equation]) -> list[Equation]:
         needed.add(item)
         if isinstance(item, Equation):
             waiting += [*item.operands, *filter(None, item.moments)]
-        elif isinstance(item, Variance):
+        elif isinstance(item, Variance | AttentionWeights):
             waiting.append(item.equation)
         else:
             waiting += item.of
@@ -198,6 +241,9 @@ def printed(equations: Sequence[Equation]) -> list[str]:
             for name, value in equation.constants.items()
             if name != "coefficients"
         ]
+        if equation.feedback and equation.source:
+            own, source = names[equation], names[equation.source]
+            notes.append(f"{source} is read with state_var*{own}[t - 1, t' - 1] added")
         if equation.functions:
             notes.append("C = E[phi(u) psi(v)], phi = {}, psi = {}".format(*equation.functions))
         elif isinstance(equation.reads, Filter) and equation.source:

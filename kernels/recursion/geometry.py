@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.model.primitives import Filter, Interpolation, Pooling, Projection, Sizes
+from widelimit.kernels.model.primitives import (
+    Delay,
+    Filter,
+    Interpolation,
+    Pooling,
+    Projection,
+    Sizes,
+)
 from widelimit.kernels.support.arrays import Array
 
 NOTHING = -1  # in place of an index: zero padding, or a slot that is not in use
@@ -144,6 +151,15 @@ class InterpolatingWindow(Window):
         return np.asarray((2 * outputs + 1) * self.size - self.target)
 
 
+@dataclass(frozen=True)
+class DelayWindow(Window):
+    """Each pixel reads the one before it."""
+
+    @property
+    def before(self) -> int:
+        return 1
+
+
 class AxisMap(NamedTuple):
     """A linear map along one axis, in whole numbers so that it is exact.
 
@@ -181,8 +197,10 @@ def windows(filter: Filter, shape: Sizes) -> tuple[Window, ...]:
     return tuple(found)
 
 
-def axis_maps(pixel_map: Pooling | Interpolation, shape: Sizes) -> tuple[AxisMap, ...]:
-    """The map along each axis. Both kinds separate, so the axes can take turns."""
+def axis_maps(pixel_map: Pooling | Interpolation | Delay, shape: Sizes) -> tuple[AxisMap, ...]:
+    """The map along each axis. These kinds separate, so the axes can take turns."""
+    if isinstance(pixel_map, Delay):
+        return tuple(AxisMap(DelayWindow(size), None, 1) for size in shape)
     if isinstance(pixel_map, Interpolation):
         sizes = zip(shape, pixel_map.shape, strict=True)
         return tuple(_interpolation(size, target, pixel_map.linear) for size, target in sizes)
@@ -210,13 +228,20 @@ def _pooling(window: Window, divisor: str) -> AxisMap:
     return AxisMap(window, None, inside)
 
 
+def only_pixel(pixel_map: Projection, shape: Sizes) -> Sizes | None:
+    """The index of the pixel that it reads, if it reads just one."""
+    if pixel_map.last:
+        return tuple(size - 1 for size in shape)
+    return pixel_map.index
+
+
 def projection(pixel_map: Projection, shape: Sizes) -> Array:
     """The weights h of Eq. 18, with the pixels' shape."""
     if pixel_map.weights is not None:
         return np.asarray(pixel_map.weights)
-    if pixel_map.index is not None:
+    if (index := only_pixel(pixel_map, shape)) is not None:
         weights = np.zeros(shape)
-        weights[pixel_map.index] = 1  # Eq. 20
+        weights[index] = 1  # Eq. 20
         return weights
     if pixel_map.mean:
         return np.full(shape, 1 / math.prod(shape))  # Eq. 19

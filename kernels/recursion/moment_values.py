@@ -1,25 +1,40 @@
-"""The moments of some inputs of one shape, as arrays of shape (inputs, *pixels)."""
+"""The moments of some inputs of one shape, as (inputs, *pixels) or as own_maps.py has them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from widelimit.kernels.expectations import means
-from widelimit.kernels.model.primitives import PixelMap, Projection, Sizes
-from widelimit.kernels.recursion import equations, geometry
+from widelimit.kernels.model.primitives import FixedMap, Projection, Sizes
+from widelimit.kernels.recursion import equations, geometry, own_maps, recurrent_variances
 from widelimit.kernels.recursion.equations import Equation, Moment
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 
 
 class MomentValues:
-    """An executor fills in `variances` as it goes. Other moments follow when they are asked for."""
+    """An executor fills in `variances` as it goes. Other moments follow when they are asked for.
 
-    def __init__(self) -> None:
+    If the inputs are graphs, they have `adjacencies`.
+    """
+
+    def __init__(self, adjacencies: Sequence[Any] | None = None) -> None:
         self.variances: dict[Equation, Array] = {}
-        self._known: dict[Moment, Array] = {}
+        self._adjacencies = adjacencies
+        self._known: dict[Moment, Any] = {}
 
-    def __getitem__(self, moment: Moment) -> Array:
+    def note_scores(self, moment: equations.AttentionWeights, covariances: Array) -> None:
+        """The executor gives these too, as (inputs, pixels, pixels), at the moment's equation."""
+        softmax = moment.pixel_map
+        self._known[moment] = own_maps.of_attention(
+            covariances, float(softmax.score_var), causal=softmax.causal
+        )
+
+    def __getitem__(self, moment: Moment) -> Any:
+        if isinstance(moment, equations.Adjacency) and moment not in self._known:
+            assert self._adjacencies is not None
+            self._known[moment] = own_maps.of_graphs(self._adjacencies, moment.pixel_map)
         if isinstance(moment, equations.Variance):
             return self.variances[moment.equation]
         if isinstance(moment, equations.Fixed):
@@ -41,6 +56,10 @@ def _computed(moment: Moment, parts: list[Array]) -> Any:
             return means.gain(moment.function, first)
         case equations.Mixed():
             return mixed(first, moment.pixel_map, first.shape[1:], first_axis=1)
+        case equations.MatrixTimes():
+            return own_maps.times(first, parts[1])
+        case equations.RecurrentVariance():
+            return recurrent_variances.of(moment.function, float(moment.state_var), first)
         case equations.Added():
             return sum(float(f) * part for f, part in zip(moment.factors, parts, strict=True))
         case equations.Times():
@@ -48,7 +67,7 @@ def _computed(moment: Moment, parts: list[Array]) -> Any:
     raise AssertionError(f"{type(moment).__name__} has no value")
 
 
-def without_cancelling(variances: Array, pixel_map: PixelMap) -> Any:
+def without_cancelling(variances: Array, pixel_map: FixedMap) -> Any:
     """The most that the map can make of `variances`, (inputs, *pixels): (|map| sqrt(them))^2."""
     sds = variances**0.5
     if isinstance(pixel_map, Projection):  # no other map has negative weights
@@ -57,7 +76,7 @@ def without_cancelling(variances: Array, pixel_map: PixelMap) -> Any:
     return mixed(sds, pixel_map, sds.shape[1:], first_axis=1) ** 2
 
 
-def mixed(array: Any, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> Any:
+def mixed(array: Any, pixel_map: FixedMap, pixels: Sizes, first_axis: int) -> Any:
     """The array after the map, which acts on the `pixels` axes that start at `first_axis`."""
     xp = devices.of(array)
     if isinstance(pixel_map, Projection):
@@ -72,7 +91,7 @@ def mixed(array: Any, pixel_map: PixelMap, pixels: Sizes, first_axis: int) -> An
         array = sum(
             xp.take(array, xp.asarray(np.maximum(read, 0)), axis)
             * xp.asarray(weight).reshape(along)
-            for read, weight in zip(sources.T, weights.T, strict=True)
-            if weight.any()
+            for position, (read, weight) in enumerate(zip(sources.T, weights.T, strict=True))
+            if weight.any() or position == 0
         )
     return array

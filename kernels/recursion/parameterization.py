@@ -9,9 +9,21 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import TypeAlias
 
-from widelimit.kernels.model.primitives import Blocks, Flattened, Sizes, Value, Weights
+from widelimit.kernels.model.primitives import (
+    Blocks,
+    Embedding,
+    Flattened,
+    Recurrence,
+    Sizes,
+    Value,
+    Weights,
+)
 from widelimit.kernels.model.program import Program
-from widelimit.kernels.model.widths import relative_widths
+from widelimit.kernels.model.widths import (
+    makes_channels,
+    relative_widths,
+    require_one_shape_for_ties,
+)
 from widelimit.kernels.support.errors import InputError, shown
 
 NominalWidth: TypeAlias = int | tuple[int, ...]
@@ -28,7 +40,10 @@ def fan_ins(
     found = {}
     for value in program.values[1:]:
         before = [channels[source] for source in value.sources]
-        if isinstance(value, Weights):
+        if isinstance(value, Embedding | Recurrence):
+            found[value.identity] = before[0] if isinstance(value, Recurrence) else Fraction(0)
+            channels[value] = before[0]
+        elif isinstance(value, Weights):
             found[value.identity] = before[0] * (value.filter.positions if value.filter else 1)
             channels[value] = made[value]
         elif isinstance(value, Flattened):
@@ -39,13 +54,14 @@ def fan_ins(
             channels[value] = before[0]
         if len(before) > 1:
             _require_proportions(value, channels, relative)
+    require_one_shape_for_ties(program, channels, "with these widths it takes", "channels")
     return found
 
 
 def _made_channels(
     program: Program, relative: Mapping[Value, Fraction], width: NominalWidth
 ) -> dict[Value, Fraction]:
-    weights = [value for value in program.values if isinstance(value, Weights)]
+    weights = [value for value in program.values if makes_channels(value)]
     if isinstance(width, int):
         return {value: relative[value] * width for value in weights}
     ends_in_dense = isinstance(program.output, Weights) and program.output.filter is None

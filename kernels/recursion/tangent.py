@@ -14,7 +14,8 @@ import sympy as sp
 
 from widelimit.kernels.model.functions.conditions import has_tangent_kernel
 from widelimit.kernels.model.functions.pieces import derivative
-from widelimit.kernels.recursion.equations import Equation
+from widelimit.kernels.model.primitives import Delay
+from widelimit.kernels.recursion.equations import Equation, Mixing
 from widelimit.kernels.recursion.parameterization import FanIns
 from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.formulas import rules
@@ -32,13 +33,16 @@ def tangents(
     found: dict[Any, tuple[Kind, ...]] = {}
     frozen: set[Equation] = set()  # no trained weights come before these
     for equation in equations:
-        is_trained = equation.weights is not None and equation.weights.trainable
+        weights = equation.weights or equation.feedback
+        is_trained = weights is not None and weights.trainable
         if not is_trained and frozen.issuperset(equation.operands):
             frozen.add(equation)
             found[equation] = (equation.entrywise(sp.S.Zero, equation),)
             continue
         before = [found[operand][-1] for operand in equation.operands]
-        if is_trained:
+        if equation.feedback:
+            found[equation] = _through_states(equation, before[0], fan_ins)
+        elif is_trained:
             found[equation] = _through_weights(equation, before[0], fan_ins)
         elif equation.functions:
             found[equation] = _through_expectation(equation, before[0])
@@ -94,6 +98,33 @@ def _through_expectation(equation: Kind, before: Kind) -> tuple[Kind, ...]:
     first, second = map(derivative, equation.functions)
     slope = replace(equation, functions=(first, second), is_slope=True)
     return slope, equation.entrywise(rules.PRODUCT, before, slope)
+
+
+def _through_states(equation: Kind, before: Kind, fan_ins: FanIns | None) -> tuple[Kind, ...]:
+    """T = E[phi' phi'] (before + own + state_var T'), where ' is a step earlier on both sides.
+
+    The state's weights add `own`, which is in proportion to the states' covariance there.
+    """
+    weights, source = equation.feedback, equation.source
+    assert weights is not None
+    assert source is not None
+    delayed = replace(equation.entrywise(rules.PROJECT, equation), reads=Mixing(Delay(), Delay()))
+
+    def plus_delayed(term: Any, factor: Any) -> Kind:
+        total = equation.entrywise(rules.FED_BACK, term, delayed)
+        return replace(total, constants={"state_var": factor})
+
+    found = [delayed, plus_delayed(source, weights.weight_var)]
+    slope, _ = _through_expectation(
+        replace(equation, constants={}, source=found[-1], feedback=None), before
+    )
+    found.append(slope)
+    if weights.trainable:
+        own = weights.weight_var if fan_ins is None else float(fan_ins[weights.identity])
+        before = plus_delayed(before, own)
+        found.append(before)
+    product = equation.entrywise(rules.PRODUCT, before, slope)
+    return *found, replace(product, constants=equation.constants, feedback=weights)
 
 
 def _through_product(equation: Kind, of_source: Kind, of_other: Kind) -> tuple[Kind, ...]:

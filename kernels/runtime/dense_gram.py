@@ -16,12 +16,13 @@ from numpy.typing import ArrayLike
 
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.expectations.activation_maps import Range
-from widelimit.kernels.model.inputs import by_shape
+from widelimit.kernels.model.inputs import adjacencies, by_shape
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.recursion import conditioning, dense
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.recursion.expectation_steps import chosen_map, steps_before
+from widelimit.kernels.recursion.moment_values import MomentValues
 from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
 from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.recursion.tangent import with_tangents
@@ -78,7 +79,7 @@ class DenseJob:
         standard_width: NominalWidth | None = None,
     ) -> None:
         self._recursion = recursion = Recursion(net)
-        self._xp = devices.for_backend(backend)
+        self._xp = np
         self._dtype = dtype
         self._tangent = tangent
         self._sides = equal_inputs.with_duplicates_joined(recursion, sides)
@@ -189,11 +190,13 @@ class DenseJob:
             for part in slices(0, len(x), size):
                 chosen = np.asarray(indices[part])
                 rows = (starts[chosen, None] + np.arange(counts[chosen[0]])).ravel()
-                batches.append((x[part], numbers[chosen], self._shapes[x.shape[1:]], rows))
+                moments = MomentValues(adjacencies(self._sides[side].x, chosen))
+                with np.errstate(over="ignore"):
+                    inputs = np.asarray(devices.on_host(x[part]), np.float64)
+                shapes = self._shapes[x.shape[1:]]
+                batches.append((dense.Batch(inputs, numbers[chosen], shapes, moments), rows))
 
-        variances = DenseVariances(
-            self._recursion, self._equations, self._xp, self._dtype, self._promise
-        )
+        variances = DenseVariances(self._recursion, self._equations, self._dtype, self._promise)
         found = []
         with Progress("variances", len(batches), show=progress) as bar:
             for each in hardware.in_parallel(lambda b: variances.prepared(*b), batches, threads):
@@ -243,7 +246,13 @@ class DenseJob:
         """Whether some inputs with these variances could have errors above the promise."""
         maps = {equation: [chosen] for equation, chosen in chosen_maps(ranges).items()}
         bound = conditioning.bound(
-            self._recursion.equations, ranges, maps, _DOUBLE, self._channels, tangent=self._tangent
+            self._recursion.equations,
+            ranges,
+            maps,
+            _DOUBLE,
+            self._channels,
+            tangent=self._tangent,
+            length=max(self._most_pixels.values()),
         )
         guarded = any(chosen.guarded for (chosen,) in maps.values())
         return guarded or max(bound.kernel, bound.tangent) > self._promise

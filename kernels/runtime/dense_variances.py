@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit.kernels.expectations.activation_maps import Map, Range
-from widelimit.kernels.model.primitives import Sizes, Value
 from widelimit.kernels.recursion import cancellation, conditioning, dense, equations
 from widelimit.kernels.recursion.covariances import Recursion
-from widelimit.kernels.recursion.equations import Equation
+from widelimit.kernels.recursion.equations import AttentionWeights, Equation
 from widelimit.kernels.recursion.expectation_steps import chosen_map
-from widelimit.kernels.recursion.moment_values import MomentValues
 from widelimit.kernels.runtime import invariants
 from widelimit.kernels.runtime.float_range import FloatRange
-from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.formulas.steps import Step
@@ -32,7 +29,7 @@ class Prepared(NamedTuple):
 
 
 class DenseVariances:
-    """Runs `all_equations`, which are the recursion's and perhaps its NTK's, on `xp`.
+    """Runs `all_equations`, which are the recursion's and perhaps its NTK's, on the host.
 
     The kernel will be stored in `dtype`, and be good to `promise`.
     """
@@ -41,78 +38,81 @@ class DenseVariances:
         self,
         recursion: Recursion,
         all_equations: Sequence[Equation],
-        xp: Any,
         dtype: np.dtype,
         promise: float,
     ) -> None:
         self._differences = cancellation.differences(recursion)
         self._equations = all_equations
-        self._xp = xp
         self._dtype = dtype
         self._promise = promise
-        self._readers = _readers_of_variances(self._differences, all_equations)
         self._magnified = conditioning.magnified(recursion.equations)
+        self._with_variances = {each for d in self._differences for each in d.equations}
+        for moment in equations.moments_in(all_equations):
+            if isinstance(moment, equations.Variance):
+                self._with_variances.add(moment.equation)
+        self._attentions = {
+            moment: reader.label
+            for reader in reversed(all_equations)
+            for moment in reader.moments
+            if isinstance(moment, AttentionWeights)
+        }
 
-    def prepared(
-        self, x: Array, numbers: Array, shapes: Mapping[Value, Sizes], rows: Array
-    ) -> Prepared:
-        """The batch of the inputs `x`, whose values have those `shapes`."""
-        xp = self._xp
-        with np.errstate(over="ignore"):
-            batch = dense.Batch(xp.asarray(x, np.float64), numbers, shapes, MomentValues())
+    def prepared(self, batch: dense.Batch, rows: Array) -> Prepared:
+        """Fill in the batch's moments."""
         limits = FloatRange(batch.x, _DOUBLE, self._dtype, longest_sum=1)
         ranges: dict[Equation, Range] = {}
+        largest_scores: dict[AttentionWeights, float] = {}
+
+        def range_of(equation: Equation) -> Range:
+            if equation not in ranges:
+                left, right = (Range.of(batch.moments[each]) for each in equation.moments if each)
+                ranges[equation] = left | right
+            return ranges[equation]
 
         def steps_of(equation: Equation) -> Sequence[Step]:
-            return chosen_map(equation, ranges[equation], _DOUBLE).steps
+            return chosen_map(equation, range_of(equation), _DOUBLE).steps
 
         def watching(equation: Equation) -> np.errstate:
             return limits.watching(not any(equation.moments))  # tables underflow harmlessly
 
         for equation, k in dense.run(self._equations, batch, None, steps_of, watching):
             variance, _ = equation.moments
+            if equation.functions:
+                range_of(equation)
             if variance and equation.functions and equation.is_own and equation in self._magnified:
                 before = batch.moments[variance]
-                limits.note_silent_units(before.reshape(len(x), -1), _diagonal(k))
+                limits.note_silent_units(before.reshape(len(batch.x), -1), _diagonal(k))
             limits.check(equation, k)
-            if equation in self._readers:
-                variances = _diagonal(k).reshape(-1, *shapes[equation.values[0]])
-                batch.moments.variances[equation] = variances
-                for reader in self._readers[equation]:
-                    seen = Range.of(variances)
-                    ranges[reader] = ranges.get(reader, seen) | seen
+            if equation in self._with_variances:
+                shape = batch.shapes[equation.values[0]]
+                batch.moments.variances[equation] = _diagonal(k).reshape(-1, *shape)
+            for moment in self._attentions:
+                if moment.equation is equation:
+                    largest_scores[moment] = float(moment.pixel_map.score_var) * float(k.max())
+                    batch.moments.note_scores(moment, k[:, 0])
         limits.check_result(equation, k)
-        self._check_cancellation(batch, ranges)
-        return Prepared(batch, rows, devices.on_host(_diagonal(k)).ravel(), ranges)
+        self._check_rounding(batch, ranges, largest_scores)
+        return Prepared(batch, rows, _diagonal(k).ravel(), ranges)
 
-    def _check_cancellation(self, batch: dense.Batch, ranges: Mapping[Equation, Range]) -> None:
-        if not self._differences:
+    def _check_rounding(
+        self,
+        batch: dense.Batch,
+        ranges: Mapping[Equation, Range],
+        largest_scores: Mapping[AttentionWeights, float],
+    ) -> None:
+        if not self._differences and not largest_scores:
             return
         error = conditioning.error_of_terms(self._equations, chosen_maps(ranges).values())
         for difference in self._differences:
-            invariants.check_cancellation(difference, batch.moments.variances, error, self._promise)
+            invariants.check_cancellation(difference, batch.moments, error, self._promise)
+        for moment, score in largest_scores.items():
+            label = self._attentions[moment]
+            invariants.check_scores(label, batch.moments[moment], error * score, self._promise)
 
 
 def _diagonal(k: Array) -> Any:
     """Each pixel's variance, as (inputs, pixels), from each input's covariance with itself."""
-    return devices.of(k).maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
-
-
-def _readers_of_variances(
-    differences: Sequence[cancellation.Difference], all_equations: Sequence[Equation]
-) -> dict[Equation, list[Equation]]:
-    """The equations whose variances are needed, each with the expectations that read them."""
-    found: dict[Equation, list[Equation]] = {}
-    for difference in differences:
-        found |= {equation: [] for equation in difference.equations}
-    for moment in equations.moments_in(all_equations):
-        if isinstance(moment, equations.Variance):
-            found[moment.equation] = []
-    for reader in all_equations:
-        for variance in reader.moments if reader.functions else ():
-            assert isinstance(variance, equations.Variance)
-            found[variance.equation].append(reader)
-    return found
+    return np.maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
 
 
 def chosen_maps(ranges: Mapping[Equation, Range]) -> dict[Equation, Map]:

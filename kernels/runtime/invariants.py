@@ -1,15 +1,15 @@
 """What every kernel obeys. These checks are cheap, and catch what the estimates of error miss."""
 
 import warnings
-from collections.abc import Mapping
 
 import numpy as np
 import sympy as sp
 
 from widelimit.kernels.model.functions.intervals import largest_size
+from widelimit.kernels.model.primitives import OwnMap
+from widelimit.kernels.recursion import own_maps
 from widelimit.kernels.recursion.cancellation import Difference
-from widelimit.kernels.recursion.equations import Equation
-from widelimit.kernels.recursion.moment_values import without_cancelling
+from widelimit.kernels.recursion.moment_values import MomentValues, without_cancelling
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError
@@ -28,7 +28,7 @@ def check_bound(label: str, function: sp.Expr, variances: Array) -> None:
 
 def check_cancellation(
     difference: Difference,
-    variances: Mapping[Equation, Array],
+    moments: MomentValues,
     error: float,
     promise: float,
     is_read: Array | bool = True,
@@ -37,10 +37,16 @@ def check_cancellation(
 
     `is_read` marks the pixels at which its variance was computed.
     """
-    total, *terms = (variances[each] for each in difference.equations)
+    total, *terms = (moments.variances[each] for each in difference.equations)
     total = total.reshape(len(total), -1)
     if difference.pixel_map:
-        sizes = without_cancelling(terms[0], difference.pixel_map).reshape(total.shape)
+        matrices, _ = difference.total.moments
+        if isinstance(difference.pixel_map, OwnMap):  # neither kind has negative weights
+            assert matrices is not None
+            sds = terms[0].reshape(total.shape) ** 0.5
+            sizes = own_maps.times(moments[matrices], sds) ** 2
+        else:
+            sizes = without_cancelling(terms[0], difference.pixel_map).reshape(total.shape)
         _check_pooling(difference, total, error * sizes * is_read)
     else:
         first, second = terms
@@ -74,6 +80,18 @@ def _check_sum(difference: Difference, total: Array, errors: Array, promise: flo
             f"{difference.total.label}: its branches nearly cancel on some input or pixel, so the "
             f"kernel may be off by more than {promise:.0e} of the diagonal. End a branch with a "
             "dense, conv or local layer",
+            AccuracyWarning,
+            stacklevel=4,
+        )
+
+
+def check_scores(label: str, weights: Array, error: float, promise: float) -> None:
+    """Scores that are off by `error` move a row of attention's `weights`, unless one has it all."""
+    if 4 * error * (1 - weights.max(axis=-1).min()) > promise:
+        warnings.warn(
+            f"{label}: its scores are so large that the softmax magnifies their rounding, and the "
+            f"kernel may be off by more than {promise:.0e} of the diagonal. Put a layer norm "
+            "before it, or use a smaller score_var",
             AccuracyWarning,
             stacklevel=4,
         )

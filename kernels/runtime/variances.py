@@ -128,10 +128,9 @@ class Variances:
         maps = (chosen for pair in plan.maps.values() for chosen in pair)
         error = conditioning.error_of_terms(plan.graph.recursion.equations, maps)
         promise = activation_maps.promise(plan.result_dtype, tangent=plan.tangent)
-        variances = self._moments.variances
         for difference in plan.graph.differences:
             is_read = self._is_read[difference.total]
-            invariants.check_cancellation(difference, variances, error, promise, is_read)
+            invariants.check_cancellation(difference, self._moments, error, promise, is_read)
 
     def _repeat_on_host(self) -> None:
         """A GPU does not report underflow, so the host tells whether a variance is truly 0."""

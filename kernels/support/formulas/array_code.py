@@ -86,6 +86,13 @@ def terms(formula: Formula, dtype: np.dtype, variances: Array, *others: Array | 
     return table
 
 
+def terms_of(step: Step, moment: Array, pixels: Array, inputs: Array) -> Any:
+    """What the step needs of one side, in float64, with a first axis for its terms."""
+    if step.table:
+        return step.table(moment)[step.rows.start : step.rows.stop]
+    return terms(step.formula, np.dtype(np.float64), moment, moment, pixels, inputs)
+
+
 def input_kernel(x1: Array, x2: Array) -> Any:
     """The input rule on vectors, with its sum of products left to BLAS."""
     return function(_AFTER_INNER_PRODUCT, ("k12", "channels"))(
