@@ -12,7 +12,7 @@ import numpy as np
 
 from widelimit.kernels.expectations import means
 from widelimit.kernels.gradients import one_sided
-from widelimit.kernels.gradients.slots import Reading, Shapes
+from widelimit.kernels.gradients.slots import Shapes
 from widelimit.kernels.gradients.values import (
     InParameters,
     constant_at,
@@ -23,6 +23,7 @@ from widelimit.kernels.model.parameters import Values, in_function
 from widelimit.kernels.model.primitives import Sizes
 from widelimit.kernels.recursion import equations
 from widelimit.kernels.recursion.equations import Equation, Moment
+from widelimit.kernels.recursion.readings import Reading
 from widelimit.kernels.support.arrays import Array
 
 

@@ -124,7 +124,7 @@ def _checked_features(given: Any) -> Array:
         )
     if values.shape[0] > MAX_PIXELS:
         raise InputError(f"the graph has {values.shape[0]:,} nodes; the limit is {MAX_PIXELS:,}")
-    features = np.array(values.toarray() if sparse.issparse(values) else values, np.float64)
+    features = np.array(values if isinstance(values, np.ndarray) else values.toarray(), np.float64)
     for node, channel in np.argwhere(~np.isfinite(features))[:1]:
         raise InputError(
             f"a graph's features[{node}, {channel}] is {features[node, channel]}; they must be "

@@ -160,8 +160,9 @@ def copy_of(x: Array, name: str) -> Array:
     parts = list(x) if is_ragged(x) else [x]
     size = sum(array.nbytes for part in parts for array in arrays_in(part))
     hardware.require_memory(size, f"a copy of {name}", "Use fewer or smaller inputs")
-    copies = [copy.deepcopy(part) if isinstance(part, Graph) else part.copy() for part in parts]
-    return as_object_array(copies) if is_ragged(x) else copies[0]
+    if not is_ragged(x):
+        return x.copy()
+    return as_object_array([*map(copy.deepcopy, parts)])
 
 
 def require_room_for_numbers(count: int) -> None:
