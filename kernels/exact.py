@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from widelimit.kernels.inference import forecast
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.store import Folder
 from widelimit.kernels.inference.tiles import Resources, Tiles, require_room_for_kernel
-from widelimit.kernels.model.inputs import real_type
+from widelimit.kernels.model.inputs import InputsLike, real_type
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime import memory
 from widelimit.kernels.runtime.exact_covariance import Exact
@@ -24,8 +24,8 @@ PARAMETERIZATIONS = ("ntk", "standard")
 
 def nngp(
     net: Network,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
+    x1: InputsLike,
+    x2: InputsLike | None = None,
     *,
     backend: str = "auto",
     dtype: DTypeLike = "float64",
@@ -38,8 +38,8 @@ def nngp(
 
     Args:
         net: The network. One whose limit has no formula is refused: use `monte_carlo`.
-        x1: N1 inputs x: an array (N1, *pixels, channels), or a list of inputs whose pixels may
-            differ. They are never rescaled.
+        x1: N1 inputs x: an array (N1, *pixels, channels), a list of inputs whose pixels may
+            differ, a list of `Graph`s, or one `Graph`. They are never rescaled.
         x2: N2 inputs x', whose pixels may differ from those of `x1`. By default, `x1`.
         backend: "numpy", "numba", "cupy", or "auto" for CuPy where a GPU works and Numba elsewhere.
         dtype: "float64" or "float32".
@@ -49,8 +49,8 @@ def nngp(
         progress: Whether to show work that lasts over two seconds, on standard error.
 
     Returns:
-        K, with shape (N1, N2). With `keep_pixels` it has a row for each output pixel of each of
-        `x1` in C order, and a column for each of `x2`'s. CuPy inputs give a CuPy result.
+        K, with shape (N1, N2). With `keep_pixels` it has a row for each output pixel or node of
+        each of `x1` in C order, and a column for each of `x2`'s. CuPy inputs give a CuPy result.
 
     Examples:
         >>> from widelimit import Activation, Dense
@@ -64,8 +64,8 @@ def nngp(
 
 def ntk(
     net: Network,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
+    x1: InputsLike,
+    x2: InputsLike | None = None,
     *,
     parameterization: str = "ntk",
     width: int | Sequence[int] | None = None,
@@ -133,7 +133,7 @@ def standard_width(parameterization: object, width: object) -> int | tuple[int, 
     return whole_number("width", width)
 
 
-def matrix(exact: Exact, x1: ArrayLike, x2: ArrayLike | None, resources: Resources) -> Array:
+def matrix(exact: Exact, x1: InputsLike, x2: InputsLike | None, resources: Resources) -> Array:
     """The whole kernel, in tiles only if a store or a cluster needs them."""
     backend = devices.resolve(exact.backend, x1, x2)
     home = devices.of(x1, x2)

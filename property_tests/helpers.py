@@ -57,3 +57,12 @@ def edited(net, change):
         return change(table | inner)
 
     return wl.Network.from_dict({"layers": [*map(edit, net.to_dict()["layers"])]})
+
+
+def random_graphs(sizes, channels=2):
+    """Directed, so that a transposed adjacency shows."""
+    generator = np.random.default_rng(0)
+    return [
+        wl.Graph(generator.normal(size=(size, channels)), generator.random((size, size)) < 0.4)
+        for size in sizes
+    ]

@@ -30,7 +30,7 @@ class Arrangement(Enum):
 def as_rows(y: ArrayLike, count: int, pixels: KeptPixels, name: str) -> tuple[Array, Arrangement]:
     """The values of `count` inputs as (rows,) or (rows, outputs), and how they were held."""
     if pixels is None:
-        return _of_whole_inputs(_as_array(y, name), count, name), Arrangement.ROWS
+        return _of_whole_inputs(as_array(y, name), count, name), Arrangement.ROWS
     if len(set(pixels)) == 1:
         return _of_equal_pixels(y, count, pixels[0], name)
     return _of_different_pixels(y, pixels, name)
@@ -64,7 +64,8 @@ def _first_rows(pixels: list[tuple[int, ...]]) -> Array:
     return np.cumsum([0, *map(math.prod, pixels)])
 
 
-def _as_array(y: Any, name: str) -> Array:
+def as_array(y: Any, name: str) -> Array:
+    """On the host, with whatever shape and dtype it has."""
     check_convertible(y, name)
     try:
         return np.asarray(devices.on_host(y))
@@ -99,7 +100,7 @@ def _of_equal_pixels(
     """The two arrangements share a shape only at one pixel an input, where they mean the same."""
     if isinstance(y, np.ndarray) and y.dtype == object and y.ndim == 1:
         y = list(y)  # it may hold an array for each input
-    array = _as_array(y, name)
+    array = as_array(y, name)
     rows = count * math.prod(pixels)
     if _has_axes(array, (count, *pixels)):
         outputs = array.shape[1 + len(pixels) :]
@@ -119,13 +120,13 @@ def _of_different_pixels(
 ) -> tuple[Array, Arrangement]:
     """Some input has several pixels, so the length of `y` tells how it is held."""
     if not isinstance(y, list | tuple):
-        y = _as_array(y, name)
+        y = as_array(y, name)
     given = len(y) if isinstance(y, list | tuple) or y.ndim else 0
     if given == len(pixels):
         return _joined(y, pixels, name), Arrangement.LIST
     rows = sum(map(math.prod, pixels))
     if given == rows:
-        array = _as_array(y, name)
+        array = as_array(y, name)
         if _has_axes(array, (rows,)):
             return array, Arrangement.ROWS
     raise InputError(
@@ -139,7 +140,7 @@ def _joined(y: Any, pixels: list[tuple[int, ...]], name: str) -> Array:
     parts: list[Array] = []
     for number, (values, shape) in enumerate(zip(y, pixels, strict=True)):
         label = f"{name}[{number}]"
-        array = _as_array(values, label)
+        array = as_array(values, label)
         if not _has_axes(array, shape):
             raise InputError(
                 f"{label} has shape {array.shape}, but the network keeps {by(shape)} pixels of "
@@ -152,7 +153,11 @@ def _joined(y: Any, pixels: list[tuple[int, ...]], name: str) -> Array:
                 f"{label} has shape {array.shape} and {name}[0] has shape "
                 f"{(*pixels[0], *first.shape[1:])}; after their pixels, they must agree"
             )
-        if (part.dtype.kind in "US") != (first.dtype.kind in "US"):  # NumPy would make all text
-            raise InputError(f"of {name}[0] and {label}, one holds text and the other does not")
         parts.append(part)
+    is_text = {part.dtype.kind in "US": n for n, part in enumerate(parts) if part.dtype != object}
+    if len(is_text) > 1:  # NumPy would make all text
+        one, other = sorted(is_text.values())
+        raise InputError(
+            f"of {name}[{one}] and {name}[{other}], one holds text and the other does not"
+        )
     return np.concatenate(parts)

@@ -1,15 +1,16 @@
 """What `select` and `tune` judge a kernel by: the evidence, leave-one-out or validation."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.inference import cholesky
 from widelimit.kernels.inference.fit import Noise, SolvedSystem, fit
-from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, Tiles, described
-from widelimit.kernels.model.inputs import as_inputs, like_training
+from widelimit.kernels.inference.labelled import labelled_rows
+from widelimit.kernels.inference.targets import Targets, labelled_targets
+from widelimit.kernels.inference.tiles import Resources, Tiles
+from widelimit.kernels.model.inputs import InputsLike, as_inputs, like_training
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
@@ -19,11 +20,13 @@ from widelimit.kernels.support.progress import Report
 CRITERIA = ("evidence", "leave-one-out", "validation")
 RELATIVE_NOISES = (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # to try, where none is given
 
+Validation: TypeAlias = tuple[InputsLike, ArrayLike] | tuple[InputsLike, ArrayLike, ArrayLike]
+
 
 def criterion_of(by: object, validation: object) -> str:
     """The criterion that a user names, which must have held-out data only if it uses them."""
     name = one_of("criterion", by, CRITERIA)
-    paired = isinstance(validation, tuple | list) and len(validation) == 2
+    paired = isinstance(validation, tuple | list) and len(validation) in (2, 3)
     if (name == "validation") != paired or (validation is not None and not paired):
         raise InputError("by='validation' and validation=(x, y) go together")
     return name
@@ -37,7 +40,11 @@ class Matrices(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A criterion with its checked data. Without validation, `held_out` is `targets`."""
+    """A criterion with its checked data. Without validation, `held_out` is `targets`.
+
+    `row_counts` has the size of each group of targets that leave-one-out leaves out together.
+    `shape` is that of K(x, x) and then K(new, x), one below the other, with unlabelled rows too.
+    """
 
     by: str
     x: Array
@@ -45,6 +52,7 @@ class Problem(NamedTuple):
     row_counts: Array
     new: Array | None
     held_out: Targets
+    shape: tuple[int, int]
 
     @classmethod
     def of(
@@ -56,17 +64,26 @@ class Problem(NamedTuple):
         validation: Any,
         *,
         classify: bool,
+        labelled: ArrayLike | None = None,
     ) -> "Problem":
         """For this network, whose depth can change the pixels that have targets."""
         as_inputs(x, "x", covariance.net, ragged=True)
-        targets = targets_of(y, len(x), classify=classify, pixels=covariance.kept_pixels(x))
+        pixels = covariance.kept_pixels(x)
+        targets = labelled_targets(y, len(x), classify=classify, pixels=pixels, labelled=labelled)
+        row_counts = covariance.row_counts(x)
+        height = width = int(row_counts.sum())
         new = None
         held_out = targets
         if by == "validation":
-            new = like_training(validation[0], "validation x", x, ragged=True)
+            new_x, new_y = validation[:2]
+            new_labelled = validation[2] if len(validation) == 3 else None
+            new = like_training(new_x, "validation x", x, ragged=True)
             pixels = covariance.kept_pixels(new)
-            held_out = targets.like(validation[1], len(new), "validation y", pixels)
-        return cls(by, x, targets, covariance.row_counts(x), new, held_out)
+            given = labelled_rows(new_y, len(new), pixels, "validation y", new_labelled)
+            held_out = targets.on_same_outputs(given, "validation y")
+            height += int(covariance.row_counts(new).sum())
+        groups = _left_out_together(row_counts, targets)
+        return cls(by, x, targets, groups, new, held_out, (height, width))
 
     def require_memory(self, copies: int, doing: str, advice: str) -> None:
         """Refuse a problem if its factor and so many copies of its matrices do not fit."""
@@ -76,19 +93,45 @@ class Problem(NamedTuple):
             rows += 3 * int(self.row_counts.max())  # one input's rows of L^-1, and its block twice
         hardware.require_memory(
             cholesky.bytes_needed(count) + 8 * count * rows,
-            f"{doing} on {described(len(self.x), count)}",
+            f"{doing} on {self.targets.described(len(self.x))}",
             advice,
         )
 
     def matrices(self, covariance: Covariance, resources: Resources, report: Report) -> Matrices:
         """In float64. `report` is told each further share of them all."""
-        own = Tiles.of(covariance, self.x, None, resources)
-        parts = [own] if self.new is None else [own, own.against(self.new)]
+        labelled = self.targets.labelled
+        parts = [Tiles.of(covariance, self.x, None, resources).only(labelled, labelled)]
+        if self.new is not None:
+            parts.append(parts[0].against(self.new).only(self.held_out.labelled, labelled))
         whole = (
             part.assemble(np.empty(part.shape), lambda done: report(done / len(parts)))
             for part in parts
         )
         return Matrices(*whole)
+
+    def on_every_row(self, cotangents: Matrices) -> Matrices:
+        """With 0 in the rows and columns that have no target."""
+        if self.targets.labelled is None and self.held_out.labelled is None:
+            return cotangents
+        height, width = self.shape
+        what = f"the gradient in a {height:,} x {width:,} kernel"
+        hardware.require_memory(8 * height * width, what, "Use select, or smaller inputs")
+        kernel, cross = np.split(np.zeros(self.shape), [width])
+        columns = self.targets.of_labelled(np.arange(width))
+        kernel[np.ix_(columns, columns)] = cotangents.kernel
+        if cotangents.cross is None:
+            return Matrices(kernel)
+        cross[np.ix_(self.held_out.of_labelled(np.arange(len(cross))), columns)] = cotangents.cross
+        return Matrices(kernel, cross)
+
+
+def _left_out_together(row_counts: Array, targets: Targets) -> Array:
+    """Whole inputs. But with one input, or one that is labelled in part, the task is its rows."""
+    owners = targets.of_labelled(np.repeat(np.arange(len(row_counts)), row_counts))
+    inputs, counts = np.unique(owners, return_counts=True)
+    if len(inputs) > 1 and (counts == row_counts[inputs]).all():
+        return counts
+    return np.ones(len(owners), int)
 
 
 class Fitted:

@@ -8,7 +8,8 @@ import numpy as np
 
 from widelimit.kernels.inference.posterior import posterior
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.inputs import as_inputs, require_one_shape
+from widelimit.kernels.model.graphs import Graph
+from widelimit.kernels.model.inputs import as_inputs, is_ragged
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import extras
@@ -57,6 +58,7 @@ class _Estimator(BaseEstimator):
                     "NNGPClassifier has one label for each input, and this network keeps its "
                     "pixels. Use widelimit.posterior with classify=True"
                 )
+            _require_equal_pixels(inputs)
             inputs = as_inputs(inputs, "X", covariance.net)
             y = _for_each_pixel(y, covariance.output_pixels(inputs.shape[1:]))
         relative_noise = self.relative_noise
@@ -74,12 +76,21 @@ class _Estimator(BaseEstimator):
         )
 
     def _validated(self, x: Any, *others: Any, **options: Any) -> Any:
-        require_one_shape(x, "X")
-        return validate_data(self, x, *others, **options)
+        """X, or with y the two. Only rows of features are scikit-learn's to check."""
+        if not _has_pixels(x):
+            return validate_data(self, x, *others, **options)
+        inputs = as_inputs(x if isinstance(x, Graph | np.ndarray) else list(x), "X", ragged=True)
+        if not others:
+            return inputs
+        if hasattr(self, "n_features_in_"):  # from an earlier fit
+            del self.n_features_in_
+        return inputs, validate_data(self, "no_validation", *others, **options)
 
     def _shaped(self, x: Array) -> Array:
         if self.input_shape is None:
             return x
+        if x.ndim != 2:
+            raise InputError("input_shape is for flat rows, and X has its pixels; leave it out")
         shape = [whole_number("input_shape", size) for size in np.atleast_1d(self.input_shape)]
         if math.prod(shape) != x.shape[1]:
             raise InputError(
@@ -90,7 +101,27 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, x: Any, **wanted: bool) -> Any:
         check_is_fitted(self)
-        return self.posterior_.predict(self._shaped(self._validated(x, reset=False)), **wanted)
+        inputs = self._shaped(self._validated(x, reset=False))
+        if self._keeps_pixels:
+            _require_equal_pixels(inputs)
+        return self.posterior_.predict(inputs, **wanted)
+
+
+def _has_pixels(x: Any) -> bool:
+    """Whether it is graphs or inputs (*pixels, channels), and not rows of features."""
+    is_series = getattr(x, "ndim", None) == 1 and getattr(x, "dtype", None) == np.dtype(object)
+    if (isinstance(x, list | tuple) or is_series) and len(x):
+        first = next(iter(x))
+        return isinstance(first, Graph) or np.ndim(first) > 1
+    return isinstance(x, Graph) or getattr(x, "ndim", 0) > 2
+
+
+def _require_equal_pixels(x: Array) -> None:
+    if is_ragged(x):
+        raise InputError(
+            "the network keeps its pixels, and y has a row of one length for each input. For "
+            "graphs, or inputs of different sizes, use widelimit.posterior"
+        )
 
 
 def _default_network() -> Network:
@@ -112,7 +143,8 @@ def _for_each_pixel(y: Array, pixels: tuple[int, ...]) -> Array:
 class NNGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """The mean K* (K + noise I)^-1 y of `posterior`, as a scikit-learn regressor.
 
-    The prior mean is 0.
+    The prior mean is 0. X has a row of features for each input. With a `net` that takes pixels it
+    may instead be inputs as for `nngp`, such as a list of `Graph`s or of sequences of any lengths.
 
     Args:
         net: The network whose kernel is K, or its `RandomNetworks`. By default, three dense ReLU
@@ -130,7 +162,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Condition on targets y, (N,) or (N, outputs), at inputs X, (N, features)."""
+        """Condition on targets y, (N,) or (N, outputs), at N inputs X."""
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         self._fit(X, y, classify=False)
         return self
@@ -139,7 +171,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         """The mean, and if asked its spread, shaped as by scikit-learn's own Gaussian process.
 
         Args:
-            X: New inputs, (M, features).
+            X: M new inputs.
             return_std: Whether to give the standard deviation too, without the noise.
             return_cov: Whether to give the covariance too, (M, M) or (M, M, outputs).
 
@@ -179,7 +211,7 @@ class NNGPClassifier(ClassifierMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Condition on labels y, (N,), at inputs X, (N, features)."""
+        """Condition on labels y, (N,), at N inputs X."""
         X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, numbers = np.unique(y, return_inverse=True)
@@ -192,6 +224,6 @@ class NNGPClassifier(ClassifierMixin, _Estimator):
         return mean[:, 1] if len(self.classes_) == 2 else mean
 
     def predict(self, X: Any) -> Any:
-        """For each row of X, the class with the largest posterior mean."""
+        """For each input of X, the class with the largest posterior mean."""
         numbers = self._predict(X, variance=False).labels
         return self.classes_[numbers]

@@ -12,7 +12,6 @@ from rich.filesize import decimal
 
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.tiles import Tiles
-from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.runtime.covariance import InputRange
 from widelimit.kernels.support import hardware
 
@@ -36,10 +35,10 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
         cores = hardware.cores()
         nominal = _nominal(matrices)
         # A trial must be a small part of the job, and its cost must lie in the pairs.
-        worth_a_trial = nominal > _LONG and pairs > 1000 and not first.input_work
-        seconds = pairs * _seconds_a_pair(first) if worth_a_trial else nominal / cores
+        worth_a_trial = nominal > _LONG and pairs > 1000 and not first.costs[1].alone.any()
+        seconds = _seconds_by_trial(matrices) if worth_a_trial else nominal / cores
         if pairs and resources.scheduler is None:
-            memory += first.covariance.working_bytes(_largest_batch(first))
+            memory += first.covariance.working_bytes(first.dearest_side())
 
     where = ""
     if pairs and resources.scheduler is not None:
@@ -64,19 +63,11 @@ def announce(matrices: Sequence[Tiles], memory: int, operations: float = 0, note
 
 
 def _nominal(matrices: Sequence[Tiles]) -> float:
-    work = sum(tiles.work_in(place) for tiles in matrices for place in tiles.missing())
-    return work / _WORK_A_SECOND
+    return _work(matrices) / _WORK_A_SECOND
 
 
-def _largest_batch(tiles: Tiles) -> InputRange:
-    """A tile's side, of inputs as large as any."""
-    x = tiles.right.x
-    if not is_ragged(x):
-        return InputRange(x[: tiles.inputs_in_a_tile])
-    largest = max(x, key=np.size)
-    return InputRange(
-        np.broadcast_to(largest, (min(len(x), tiles.inputs_in_a_tile), *largest.shape))
-    )
+def _work(matrices: Sequence[Tiles]) -> float:
+    return sum(tiles.work_in(place) for tiles in matrices for place in tiles.missing())
 
 
 def _disk(matrices: Sequence[Tiles]) -> str:
@@ -96,24 +87,31 @@ def _disk(matrices: Sequence[Tiles]) -> str:
     )
 
 
-def _seconds_a_pair(tiles: Tiles) -> float:
+def _seconds_by_trial(matrices: Sequence[Tiles]) -> float:
     """Blocks of growing size, less the cost of the smallest, which is all overhead."""
+    tiles = matrices[0]
+    x = tiles.right.x
+    costs = tiles.costs[1].in_pairs
+    by_cost = np.argsort(costs, kind="stable")
 
-    def seconds(side: int) -> float:
+    def trial(side: int) -> tuple[float, float]:
+        """The seconds and the work of a block of middling inputs."""
         # Different inputs on the two sides, as in most tiles; equal ones can cost more.
-        x = tiles.right.x[np.arange(2 * side) % len(tiles.right.x)]
-        return _seconds(
-            lambda: tiles.covariance.block(InputRange(x[:side]), InputRange(x[side:], side), 0)
-        )
+        chosen = by_cost[(len(x) // 2 - side + np.arange(2 * side)) % len(x)]
+        left, right = chosen[0::2], chosen[1::2]
+        sides = InputRange(x[left]), InputRange(x[right], side)
+        seconds = _seconds(lambda: tiles.covariance.block(*sides, 0))
+        return seconds, float(costs[left].sum() * costs[right].sum())
 
-    seconds(1)  # compiles
-    overhead = seconds(1)
-    side = 1
-    taken = 0.0
-    while side < max(tiles.inputs_in_a_tile, 2) and taken < _SECONDS_IN_A_TRIAL + overhead:
+    trial(1)  # compiles
+    overhead, least_work = trial(1)
+    side = 2
+    taken, work = trial(side)
+    while side < len(tiles.dearest_side().x) and taken < _SECONDS_IN_A_TRIAL + overhead:
         side *= 2
-        taken = seconds(side)
-    return max(taken - overhead, 0) / (side**2 - 1) + overhead / tiles.inputs_in_a_tile**2
+        taken, work = trial(side)
+    rate = max(taken - overhead, 0) / (work - least_work)
+    return rate * _work(matrices) + overhead * sum(len(each.missing()) for each in matrices)
 
 
 def _seconds_an_operation() -> float:

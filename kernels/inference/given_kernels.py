@@ -1,5 +1,6 @@
 """A kernel that the user computes, as a function or as matrices, in the place of a network's."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from widelimit.kernels.model.inputs import as_inputs, as_real_array, copy_of, is_ragged
+from widelimit.kernels.model.inputs import InputsLike, as_inputs, as_real_array, copy_of, is_ragged
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime.covariance import Covariance, InputRange, TileSource, is_tangent
 from widelimit.kernels.runtime.exact_covariance import covariance_of
@@ -82,7 +83,7 @@ class KernelFunction(GivenKernel):
             report(1)
         return _by_rows(values)
 
-    def new_inputs(self, x: ArrayLike, name: str, training: Array) -> Array:
+    def new_inputs(self, x: InputsLike, name: str, training: Array) -> Array:
         first = training[:_PROBED_INPUTS]
         change = np.abs(_called(self.function, first, first) - self.probed.astype(float)).max()
         if change > _ROUNDINGS * self.eps * np.abs(self.probed).max():
@@ -114,7 +115,7 @@ class KernelMatrices(GivenKernel):
     ) -> Array:
         return _by_rows(left.x[:, right.first : right.first + len(right.x)])
 
-    def new_inputs(self, x: ArrayLike, name: str, training: Array) -> Array:
+    def new_inputs(self, x: InputsLike, name: str, training: Array) -> Array:
         name = "the precomputed kernel between new and training inputs"
         rows = _numbers(x, name)
         self._require_shape(rows, name, len(np.atleast_2d(rows)), len(training))
@@ -143,7 +144,7 @@ class KernelMatrices(GivenKernel):
 
 
 def kernel_and_inputs(
-    net: NetOrKernel, x: ArrayLike, backend: str, dtype: DTypeLike, kernel: str
+    net: NetOrKernel, x: InputsLike, backend: str, dtype: DTypeLike, kernel: str
 ) -> tuple[TileSource, Array]:
     """What a user passed as `net`, and the checked training inputs, safe from later changes."""
     is_tangent(kernel)
@@ -189,7 +190,7 @@ def _called(function: Callable[[Any, Any], Any], x1: Array, x2: Array) -> Array:
     """On copies, which it may change. Inputs against themselves are one object."""
 
     def own(x: Array) -> Any:
-        return [one.copy() for one in x] if is_ragged(x) else x.copy()
+        return [*map(copy.deepcopy, x)] if is_ragged(x) else x.copy()
 
     left = own(x1)
     right = left if x2 is x1 else own(x2)

@@ -18,8 +18,10 @@ from widelimit.kernels.inference.given_kernels import (
 )
 from widelimit.kernels.inference.prediction import Prediction, as_prediction
 from widelimit.kernels.inference.store import Folder
-from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, Tiles, described, length
+from widelimit.kernels.inference.targets import Targets, labelled_targets
+from widelimit.kernels.inference.tiles import Resources, Tiles, length
+from widelimit.kernels.model.graphs import arrays_in
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.runtime.covariance import Covariance, TileSource
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
@@ -53,7 +55,7 @@ class Posterior:
 
     def predict(
         self,
-        x: ArrayLike,
+        x: InputsLike | None = None,
         *,
         variance: bool = True,
         covariance: bool = False,
@@ -62,9 +64,9 @@ class Posterior:
         """The mean K* A^-1 y and the covariance K** - K* A^-1 K*^T, where A = K + noise I.
 
         Args:
-            x: The new inputs x*: an array (M, *pixels, channels), or a list of inputs. Their pixels
-                may differ from the training inputs' wherever `nngp` allows that. With a
-                precomputed kernel, K* itself, (M, N).
+            x: The new inputs x*, as for `nngp`. Their pixels may differ from the training inputs'
+                wherever that allows it. By default they are the training inputs, with their rows
+                that have no label. With a precomputed kernel, K* itself, (M, N).
             variance: Whether to find it. Beyond the kernel, it costs N^2 operations for each new
                 row, and the mean N.
             covariance: Whether to find the whole matrix, which samples need.
@@ -74,7 +76,10 @@ class Posterior:
             The prediction, whose arrays are held as the targets were.
         """
         kernel = self._tiles.covariance
-        inputs = kernel.new_inputs(x, "x", self._tiles.right.x)
+        training = self._tiles.right.x
+        if x is None and isinstance(kernel, KernelMatrices):
+            raise InputError("with a precomputed kernel, give that between new and training inputs")
+        inputs = kernel.new_inputs(training if x is None else x, "x", training)
         cross = self._tiles.against(inputs)
         given = None
         if prior is not None and not isinstance(kernel, KernelMatrices):
@@ -169,7 +174,7 @@ class Posterior:
             found = f"log evidence {self.log_evidence:.7g}"
         else:
             found = f"conjugate gradients, relative residual {self.residual:.1e}"
-        data = described(len(self._tiles.left.x), self._tiles.shape[0])
+        data = self._targets.described(len(self._tiles.left.x))
         return (
             f"GP posterior of {what} on {data}: noise variance {self.noise_var:.4g}, "
             f"jitter {self.jitter:.4g}, {found}"
@@ -178,13 +183,14 @@ class Posterior:
 
 def posterior(
     net: NetOrKernel,
-    x: ArrayLike,
+    x: InputsLike,
     y: ArrayLike,
     *,
     kernel: str = "nngp",
     noise_var: float | None = None,
     relative_noise: float | None = None,
     classify: bool = False,
+    labelled: ArrayLike | None = None,
     solver: str = "auto",
     backend: str = "auto",
     dtype: DTypeLike = "float64",
@@ -198,17 +204,20 @@ def posterior(
     Args:
         net: The network whose kernel is K, or `RandomNetworks` for a Monte Carlo kernel. For a
             kernel of your own, a function k(x1, x2) that gives (N1, N2), or "precomputed".
-        x: The N training inputs: an array (N, *pixels, channels), or a list of inputs whose pixels
-            may differ. With "precomputed", K itself, (N, N).
+        x: The N training inputs: an array (N, *pixels, channels), a list of inputs whose pixels
+            may differ, a list of `Graph`s, or one `Graph`. With "precomputed", K itself, (N, N).
         y: The targets, (N,) or (N, outputs). With `keep_pixels` each of the P output pixels has
             its own, so in place of N there is (N, *pixels), or N P in C order, or a list with an
-            array (*pixels) for each input.
+            array (*pixels) for each input. A pixel or node that is masked, NaN or None has none.
         kernel: Which of the network's kernels is K: "nngp" or "ntk". With the NTK, the mean is that
             of networks trained to the end, and the variance is not theirs: see `gradient_descent`.
         noise_var: The variance of the noise.
         relative_noise: The same, as a share of K's mean diagonal. Give one of the two.
         classify: Whether `y` holds class labels. Of C classes, the right one gets the target
             (C - 1)/C and the others -1/C (Appendix G).
+        labelled: The rows of K that have targets: their numbers, or a Boolean mask that is held
+            as `y` is. Then `y` has every row, of which the others are ignored, or just these rows
+            in this order.
         solver: "cholesky", "conjugate-gradients" over the tiles in `store`, or "auto" for the
             first where it fits in memory.
         backend: As for `nngp`.
@@ -233,6 +242,14 @@ def posterior(
         >>> fitted.predict([[[4], [6], [8]]]).mean.round(4).tolist()
         [[2.0, 3.0, 4.0]]
 
+        A label for one of a graph's two nodes, which each sum over the other:
+
+        >>> from widelimit import Aggregate, Graph
+        >>> net = Network(Aggregate(self_loops=False), Dense(), KeepPixels())
+        >>> graph = Graph([[1], [2]], [[0, 1], [1, 0]])
+        >>> posterior(net, graph, [6], labelled=[0], noise_var=4).predict().mean.round(4).tolist()
+        [3.0, 1.5]
+
         And from the kernel's values:
 
         >>> fitted = posterior("precomputed", [[1, 2], [2, 4]], [1, 2], noise_var=5)
@@ -247,7 +264,8 @@ def posterior(
             "outputs are independent. Give one number for each pair, such as that matrix's mean "
             "diagonal"
         )
-    targets = targets_of(y, len(inputs), classify=classify, pixels=covariance.kept_pixels(inputs))
+    pixels = covariance.kept_pixels(inputs)
+    targets = labelled_targets(y, len(inputs), classify=classify, pixels=pixels, labelled=labelled)
     resources = Resources(store, scheduler, threads, progress)
     return conditioned(covariance, inputs, targets, noise, solver, resources)
 
@@ -269,8 +287,8 @@ def conditioned(
     is given for short jobs too.
     """
     count = len(targets.values)
-    iterative = _is_iterative(solver, count, len(x), resources)
-    tiles = Tiles.of(covariance, x, None, resources)
+    iterative = _is_iterative(solver, count, targets.described(len(x)), resources)
+    tiles = Tiles.of(covariance, x, None, resources).only(targets.labelled, targets.labelled)
     cross = None
     if test is not None:
         cross = tiles.against(covariance.new_inputs(test, "x", x))
@@ -336,7 +354,8 @@ def _why_singular(covariance: TileSource, x: Array) -> str:
     if draws:
         causes.append(f"its rank is limited by its Monte Carlo draws ({draws:,})")
         remedies.append("more draws")
-    repeats = len(x) - len({hash((one.shape, one.tobytes())) for one in x})
+    distinct = {hash((one.shape, *(array.tobytes() for array in arrays_in(one)))) for one in x}
+    repeats = len(x) - len(distinct)
     if repeats:
         causes.append(f"there are repeated inputs ({repeats:,} of {len(x):,})")
         remedies.append("each input once")
@@ -346,7 +365,7 @@ def _why_singular(covariance: TileSource, x: Array) -> str:
     return f"That is because {cause}. Use {', or '.join(remedies)}"
 
 
-def _is_iterative(solver: str, rows: int, inputs: int, resources: Resources) -> bool:
+def _is_iterative(solver: str, rows: int, data: str, resources: Resources) -> bool:
     solver = one_of("solver", solver, SOLVERS)
     has_store = resources.store is not None
     if solver == "conjugate-gradients" and not has_store:
@@ -358,7 +377,7 @@ def _is_iterative(solver: str, rows: int, inputs: int, resources: Resources) -> 
     if solver != "conjugate-gradients":
         hardware.require_memory(
             needed,
-            f"the Cholesky factor of {described(inputs, rows)}",
+            f"the Cholesky factor of {data}",
             "Use fewer, or give a store and solve by conjugate gradients",
         )
     return solver == "conjugate-gradients"

@@ -10,12 +10,24 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from widelimit.kernels.inference.cluster import Scheduler
-from widelimit.kernels.inference.criteria import RELATIVE_NOISES, Fitted, Problem, criterion_of
+from widelimit.kernels.inference.criteria import (
+    RELATIVE_NOISES,
+    Fitted,
+    Problem,
+    Validation,
+    criterion_of,
+)
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.inputs import InputsLike, as_inputs
 from widelimit.kernels.model.layers.declaration import Layer
-from widelimit.kernels.model.network import Network, with_layers_changed, with_symbols, with_values
+from widelimit.kernels.model.network import (
+    Network,
+    every_layer,
+    with_layers_changed,
+    with_symbols,
+    with_values,
+)
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import devices, hardware
@@ -89,7 +101,7 @@ class Selection:
 
 def select(
     net: Network | Covariance | Sequence[Network | Covariance],
-    x: ArrayLike,
+    x: InputsLike,
     y: ArrayLike,
     *,
     by: str = "leave-one-out",
@@ -99,8 +111,9 @@ def select(
     bias_var: Choices = None,
     noise_var: Choices = None,
     relative_noise: Choices = None,
-    validation: tuple[ArrayLike, ArrayLike] | None = None,
+    validation: Validation | None = None,
     classify: bool = False,
+    labelled: ArrayLike | None = None,
     backend: str = "auto",
     dtype: DTypeLike = "float64",
     scheduler: Scheduler = None,
@@ -115,16 +128,18 @@ def select(
         y: As for `posterior`.
         by: "evidence" takes the largest log p(y). "leave-one-out" and "validation" take the fewest
             wrong labels, and then the least squared error. The first of those predicts each input
-            from the others; with `keep_pixels`, all of its pixels are left out together.
+            from the others; with `keep_pixels`, all of its pixels are left out together. If
+            there is one input, or one is labelled in part, it predicts each row from the others.
         kernel: "nngp" or "ntk", as for `posterior`, which must then be given the same.
         depth: Values for how often the network's one `Repeat` runs.
-        weight_var: Values to set on every layer with weights, inside branches too.
+        weight_var: Values to set on every layer that has a weight_var, inside branches too.
         bias_var: The same, for the biases.
         noise_var: Values for the variance of the noise.
         relative_noise: The same, as shares of the kernel's mean diagonal. With no noise given,
             seven from 1e-8 to 1 are tried.
-        validation: For `by="validation"`, the held-out (x, y).
+        validation: For `by="validation"`, the held-out (x, y), or (x, y, labelled).
         classify: As for `posterior`.
+        labelled: As for `posterior`.
         backend: As for `nngp`.
         dtype: As for `posterior`.
         scheduler: As for `nngp`.
@@ -152,7 +167,15 @@ def select(
     ranked: list[tuple[tuple[float, ...], Trial]] = []
     with Progress("selection", len(candidates), show=progress) as bar:
         for number, candidate in enumerate(candidates, 1):
-            problem = Problem.of(candidate.covariance, inputs, y, by, validation, classify=classify)
+            problem = Problem.of(
+                candidate.covariance,
+                inputs,
+                y,
+                by,
+                validation,
+                classify=classify,
+                labelled=labelled,
+            )
             with bar.stage(f"network {number} of {len(candidates)}"), hardware.algebra(threads):
                 ranked.extend(_trials(candidate, problem, noises, resources, bar))
     ranked.sort(key=lambda pair: pair[0])
@@ -218,7 +241,7 @@ def _candidates(
 
 
 def changed(net: Network, depth: int | None = None, **variances: Any) -> Network:
-    """With its one repeat run `depth` times, and these variances on every layer with weights.
+    """With its one repeat run `depth` times, and these variances on every layer that has them.
 
     A model file's parameters stay parameters, where a layer still uses them.
     """
@@ -226,8 +249,13 @@ def changed(net: Network, depth: int | None = None, **variances: Any) -> Network
         general = changed(with_symbols(net), depth, **variances)
         return with_values(general, {name: net.values[name] for name in general.parameters})
 
-    def with_variances(layer: Layer) -> Layer:
-        return _with_settings(layer, variances) if layer.has_weights else layer
+    for key in variances:
+        if not any(key in layer.symbolic_keys for layer in every_layer(net)):
+            raise InputError(f"no layer has a {key}. Give select a list of networks, or use tune")
+
+    def with_variances(layer: Any) -> Any:
+        own = {key: value for key, value in variances.items() if key in layer.symbolic_keys}
+        return replace(layer, **own) if own else layer
 
     net = with_layers_changed(net, with_variances)
     if depth is None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from widelimit.kernels.inference import drafts
+from widelimit.kernels.model.graphs import Graph
 from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.model.network import without_parameters
 from widelimit.kernels.runtime.covariance import Covariance
@@ -65,11 +66,17 @@ def local_folder(store: Folder) -> Path:
     return Path(text)
 
 
-def fingerprint(x: Array) -> str:
+def fingerprint(x: Array | Graph) -> str:
     """SHA-256 of the shape and the values, whatever their dtype and order in memory.
 
-    Of inputs whose shapes differ, it is SHA-256 of their own fingerprints, one after another.
+    Of graphs, or of inputs whose shapes differ, it is SHA-256 of their own fingerprints, one after
+    another. A graph's covers its features and the three arrays of its adjacency's sparse rows.
     """
+    if isinstance(x, Graph):
+        digest = hashlib.sha256(fingerprint(x.features).encode())
+        for array in (x.adjacency.indptr, x.adjacency.indices, x.adjacency.data):
+            digest.update(np.ascontiguousarray(array, "<f8").data)
+        return digest.hexdigest()
     if is_ragged(x):
         return hashlib.sha256("".join(map(fingerprint, x)).encode()).hexdigest()
     digest = hashlib.sha256(str(x.shape).encode())

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from widelimit.kernels.inference.arrangement import Arrangement, as_rows, index_of
+from widelimit.kernels.inference.arrangement import Arrangement
+from widelimit.kernels.inference.labelled import GivenRows, every_row, labelled_rows
+from widelimit.kernels.inference.tiles import described
 from widelimit.kernels.runtime.covariance import KeptPixels
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
@@ -18,22 +20,37 @@ _LARGEST = 1e100  # so that a sum of squares over the least noise stays finite
 class Targets(NamedTuple):
     """What a Gaussian process is fitted to, and how its predictions are to be given back."""
 
-    values: Array  # (rows, outputs)
+    values: Array  # (labelled rows, outputs)
     classes: Array | None
     flat: bool  # given with no axis of outputs, so predictions have none
     arrangement: Arrangement = Arrangement.ROWS
+    labelled: Array | None = None  # the kernel's rows that have values, rising; None for all
 
     def like(self, y: ArrayLike, count: int, name: str, pixels: KeptPixels = None) -> "Targets":
         """Other inputs' targets, on these outputs. A class that is not among them matches none."""
+        return self.on_same_outputs(every_row(y, count, pixels, name), name)
+
+    def on_same_outputs(self, given: GivenRows, name: str) -> "Targets":
+        """`like`, for rows that have been found."""
         if self.classes is not None:
-            labels, arrangement = _labels(y, count, pixels, name)
-            return self._replace(values=_encoded(labels, self.classes), arrangement=arrangement)
-        other = targets_of(y, count, classify=False, name=name, pixels=pixels)
+            values = _encoded(_labels(given, name), self.classes)
+            return Targets(values, self.classes, False, given.arrangement, given.labelled)
+        other = _of_numbers(given, name)
         if other.values.shape[1] != self.values.shape[1]:
             raise InputError(
                 f"{name} has {other.values.shape[1]} outputs and y has {self.values.shape[1]}"
             )
         return other
+
+    def of_labelled(self, rows: Array) -> Array:
+        """Of an array with a first axis of all the kernel's rows, those that have targets."""
+        return rows if self.labelled is None else rows[self.labelled]
+
+    def described(self, inputs: int) -> str:
+        """What has these targets, for a message."""
+        if self.labelled is None:
+            return described(inputs, len(self.values))
+        return f"{len(self.values):,} labelled rows of {described(inputs, inputs)}"
 
     def distance(self, mean: Array) -> float:
         """The root of the summed squared errors, which does not underflow as their squares do."""
@@ -55,9 +72,25 @@ def targets_of(
     y: ArrayLike, count: int, *, classify: bool, name: str = "y", pixels: KeptPixels = None
 ) -> Targets:
     """The checked targets of `count` inputs, of which the network keeps these `pixels`."""
-    if classify:
-        return _of_classes(y, count, pixels, name)
-    array, arrangement = as_rows(y, count, pixels, name)
+    given = every_row(y, count, pixels, name)
+    return _of_classes(given, name) if classify else _of_numbers(given, name)
+
+
+def labelled_targets(
+    y: ArrayLike, count: int, *, classify: bool, pixels: KeptPixels, labelled: ArrayLike | None
+) -> Targets:
+    """`targets_of`, where some rows may have none: see `labelled_rows`."""
+    given = labelled_rows(y, count, pixels, "y", labelled)
+    return _of_classes(given, "y") if classify else _of_numbers(given, "y")
+
+
+def labels_of(y: ArrayLike, count: int, name: str) -> Array:
+    """One checked label for each of `count` inputs."""
+    return _labels(every_row(y, count, None, name), name)
+
+
+def _of_numbers(given: GivenRows, name: str) -> Targets:
+    array = given.values
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{name} must hold real numbers; its dtype is {array.dtype}. For class labels, pass "
@@ -68,20 +101,14 @@ def targets_of(
     if not in_range.all():
         row = int(in_range.argmin())
         raise InputError(
-            f"{name}{index_of(row, arrangement, pixels)} is {shown(array[row].tolist())}; targets "
-            f"must be finite, and within {_LARGEST:.0e} of 0"
+            f"{name}{given.index_of(row)} is {shown(array[row].tolist())}; targets must be finite, "
+            f"and within {_LARGEST:.0e} of 0"
         )
-    return Targets(values, None, flat=array.ndim == 1, arrangement=arrangement)
+    return Targets(values, None, array.ndim == 1, given.arrangement, given.labelled)
 
 
-def labels_of(y: ArrayLike, count: int, name: str) -> Array:
-    """One checked label for each of `count` inputs."""
-    labels, _ = _labels(y, count, None, name)
-    return labels
-
-
-def _of_classes(y: ArrayLike, count: int, pixels: KeptPixels, name: str) -> Targets:
-    labels, arrangement = _labels(y, count, pixels, name)
+def _of_classes(given: GivenRows, name: str) -> Targets:
+    labels = _labels(given, name)
     classes = np.unique(labels)
     if len(classes) < 2:
         raise InputError(f"{name} has only one class, {shown(classes.tolist()[0])}")
@@ -90,12 +117,12 @@ def _of_classes(y: ArrayLike, count: int, pixels: KeptPixels, name: str) -> Targ
         f"classifying into {len(classes):,} classes",
         "If these are measurements and not labels, use regression",
     )
-    return Targets(_encoded(labels, classes), classes, flat=False, arrangement=arrangement)
+    return Targets(_encoded(labels, classes), classes, False, given.arrangement, given.labelled)
 
 
-def _labels(y: ArrayLike, count: int, pixels: KeptPixels, name: str) -> tuple[Array, Arrangement]:
-    labels, arrangement = as_rows(y, count, pixels, name)
-    each = "input" if pixels is None else "pixel"
+def _labels(given: GivenRows, name: str) -> Array:
+    labels = given.values
+    each = "input" if given.pixels is None else "pixel"
     if labels.size != len(labels):
         raise InputError(
             f"{name} has {labels.shape[1]:,} values for each {each}, but classification takes one "
@@ -105,13 +132,13 @@ def _labels(y: ArrayLike, count: int, pixels: KeptPixels, name: str) -> tuple[Ar
     if labels.dtype.kind == "O":  # as pandas holds text
         for row, label in enumerate(labels):
             if not isinstance(label, str | int | np.integer):
-                index = index_of(row, arrangement, pixels)
+                index = given.index_of(row)
                 raise InputError(f"{name}{index} is {shown(label)}; a label is text or a number")
         labels = np.array(labels.tolist())
     if labels.dtype.kind == "f" and not np.isfinite(labels).all():
-        index = index_of(int(np.isfinite(labels).argmin()), arrangement, pixels)
+        index = given.index_of(int(np.isfinite(labels).argmin()))
         raise InputError(f"{name}{index} is not finite; every {each} needs a label")
-    return labels, arrangement
+    return labels
 
 
 def _encoded(labels: Array, classes: Array) -> Array:

@@ -1,5 +1,6 @@
 """A kernel matrix as tiles, each read from a store, or computed here or on a cluster."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.cluster import Scheduler
+from widelimit.kernels.inference.costs import Costs
 from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
 from widelimit.kernels.model.inputs import shapes_of
 from widelimit.kernels.runtime.covariance import Covariance, InputRange, TileSource
@@ -53,9 +55,8 @@ def length(span: slice) -> int:
 
 def described(inputs: int, rows: int) -> str:
     """What a kernel's rows are, for a message."""
-    if rows == inputs:
-        return f"{inputs:,} inputs"
-    return f"{rows:,} pixels of {inputs:,} inputs"
+    whole = "1 input" if inputs == 1 else f"{inputs:,} inputs"
+    return whole if rows == inputs else f"{rows:,} pixels of {whole}"
 
 
 def strips(row_counts: Array, size: int) -> list[Strip]:
@@ -80,9 +81,9 @@ class Tiles:
     computed.
 
     Attributes:
-        shape: Of the matrix, in rows.
+        shape: Of the matrix, in rows. After `only`, of the part that is left.
         size: The most rows on a tile's side.
-        inputs_in_a_tile: How many of the inputs with the most rows that comes to.
+        costs: Of the inputs on the left, and of those on the right.
     """
 
     def __init__(
@@ -105,12 +106,10 @@ class Tiles:
         counts = [covariance.row_counts(side.x) for side in (left, right)]
         most_rows = max(int(side.max()) for side in counts)
         self.shape = int(counts[0].sum()), int(counts[1].sum())
+        self._kept: tuple[Array | None, Array | None] = None, None
 
-        self.work = covariance.work(shapes[-1])
-        self.input_work = covariance.input_work(shapes[-1])
-        self.size = most_rows * min(self._affordable_inputs(), max(LARGEST_TILE // most_rows, 1))
-        if len(shapes) > 1:  # the largest inputs bound a tile, and a middling one serves forecasts
-            self.work = covariance.work(shapes[len(shapes) // 2])
+        self.costs = Costs.of(covariance, shapes, left.x, right.x)
+        self.size = self._affordable_size(counts, most_rows, are_alike=len(shapes) == 1)
 
         def stored_shape(size: int) -> tuple[int, ...]:
             return tuple(strips(side, size)[-1].stored.stop for side in counts)
@@ -119,15 +118,27 @@ class Tiles:
         if store is not None:
             self.stored = store.matrix(name, stored_shape, self.size, covariance.dtype)
             self.size = self.stored.tile
-        self.inputs_in_a_tile = max(self.size // most_rows, 1)
         self._strips = [strips(side, self.size) for side in counts]
 
-    def _affordable_inputs(self) -> int:
-        """A power of 2, for a tile's side."""
-        count = max(math.isqrt(int(_WORK_IN_A_TILE / self.work)), 1)
-        if self.input_work:  # small tiles would repeat the work on each input
-            count = max(count, LARGEST_TILE)
-        return 1 << (count.bit_length() - 1)
+    def _affordable_size(self, counts: list[Array], most_rows: int, *, are_alike: bool) -> int:
+        """A power of 2 of the largest inputs, and more where smaller ones lie among them."""
+        largest = most_rows * max(LARGEST_TILE // most_rows, 1)
+        if any(costs.alone.any() for costs in self.costs):  # small tiles would repeat that work
+            return largest
+        budget = math.sqrt(_WORK_IN_A_TILE)  # for one side
+
+        def is_affordable(size: int) -> bool:
+            return all(
+                costs.in_pairs[strip.inputs].sum() <= budget
+                for costs, side in zip(self.costs, counts, strict=True)
+                for strip in strips(side, size)
+            )
+
+        dearest = max(float(costs.in_pairs.max()) for costs in self.costs)
+        size = most_rows << (max(int(budget / dearest), 1).bit_length() - 1)
+        while not are_alike and size < largest and is_affordable(2 * size):
+            size *= 2
+        return min(size, largest)
 
     @classmethod
     def of(
@@ -146,13 +157,41 @@ class Tiles:
             )
         return cls(covariance, left, right, resources, Store(resources.store, covariance, x1, x2))
 
+    def only(self, rows: Array | None, columns: Array | None) -> "Tiles":
+        """The part of the whole matrix on these rising indices. None stands for all.
+
+        Tiles are still computed and stored whole, since a row depends on all of its input.
+        """
+        part = copy.copy(self)
+        part._kept = rows, columns
+        height, width = (side[-1].rows.stop for side in self._strips)
+        part.shape = (
+            height if rows is None else len(rows),
+            width if columns is None else len(columns),
+        )
+        return part
+
+    @property
+    def is_triangle(self) -> bool:
+        """Whether `each` leaves out the tiles above the diagonal, which mirror those below."""
+        return self.symmetric and self._kept[0] is self._kept[1]
+
     def against(self, x: Array) -> "Tiles":
-        """K(x, these inputs). The store keeps it beside this matrix."""
+        """K(x, these inputs), on this matrix's columns. The store keeps it beside this matrix."""
         left = InputRange(x, len(self.right.x))
         if self.stored is None:
-            return Tiles(self.covariance, left, self.right, self.resources, None)
-        name = f"{AGAINST}{fingerprint(x)[:32]}"
-        return Tiles(self.covariance, left, self.right, self.resources, self.stored.store, name)
+            whole = Tiles(self.covariance, left, self.right, self.resources, None)
+        else:
+            store = self.stored.store
+            name = f"{AGAINST}{fingerprint(x)[:32]}"
+            whole = Tiles(self.covariance, left, self.right, self.resources, store, name)
+        return whole.only(None, self._kept[1])
+
+    def dearest_side(self) -> InputRange:
+        """The inputs on the right that a tile spends the most on."""
+        costs = self.costs[1].in_pairs
+        sides = (strip.inputs for strip in self._strips[1])
+        return self.right.part(max(sides, key=lambda inputs: costs[inputs].sum()))
 
     def left_diagonal(self) -> Array:
         """The diagonal of K(left, left), in float64."""
@@ -165,10 +204,27 @@ class Tiles:
         return own.assemble(np.empty(own.shape))
 
     def places(self) -> Iterator[Place]:
-        """The two strips that cross at each tile, row by row."""
+        """The two strips that cross at each tile that is needed, row by row."""
         for down, across in itertools.product(*self._strips):
-            if not self.symmetric or across.rows.start <= down.rows.start:
+            if self.symmetric and across.rows.start > down.rows.start:
+                continue
+            if self._is_needed(down, across) or (self.symmetric and self._is_needed(across, down)):
                 yield down, across
+
+    def _is_needed(self, down: Strip, across: Strip) -> bool:
+        rows, columns = self._kept
+        return bool(length(_among(rows, down.rows)) and length(_among(columns, across.rows)))
+
+    def _kept_of(self, down: Strip, across: Strip, values: Array) -> tuple[slice, slice, Array]:
+        """What `only` leaves of a tile, after its rows and columns in the matrix that is left."""
+        kept_rows, kept_columns = self._kept
+        rows = _among(kept_rows, down.rows)
+        columns = _among(kept_columns, across.rows)
+        if kept_rows is not None:
+            values = values[kept_rows[rows] - down.rows.start]
+        if kept_columns is not None:
+            values = values[:, kept_columns[columns] - across.rows.start]
+        return rows, columns, values
 
     def missing(self) -> list[Place]:
         """The places of the tiles that have to be computed."""
@@ -190,8 +246,12 @@ class Tiles:
 
     def work_in(self, place: Place) -> float:
         """A tile's cost, in the units of `TileSource.work`."""
-        inputs = sum(length(strip.inputs) for strip in place)
-        return self.pairs(place) * self.work + inputs * self.input_work
+        left, right = self.costs
+        down, across = (strip.inputs for strip in place)
+        a_pair = left.in_pairs[down].mean() * right.in_pairs[across].mean()
+        return float(
+            self.pairs(place) * a_pair + left.alone[down].sum() + right.alone[across].sum()
+        )
 
     def each(
         self, text: str | None, report: Report | None = None
@@ -199,7 +259,7 @@ class Tiles:
         """Every tile after its rows and columns. `text` names the progress bar, if there is one."""
         missing = self.missing()
         missing_starts = {(down.rows.start, across.rows.start) for down, across in missing}
-        total = max(sum(map(self.pairs, missing)), 1)
+        total = max(sum(map(self.work_in, missing)), 1)
         show = self.resources.progress and text is not None
         with Progress(text or "", total, show=show, report=report) as bar:
             fresh = self._computed(missing, bar)
@@ -211,7 +271,11 @@ class Tiles:
                     values = self.stored.read(down.stored, across.stored)
                 if values is None:  # it was damaged
                     (values,) = self._computed([(down, across)], bar)
-                yield down.rows, across.rows, values
+                if self._is_needed(down, across):
+                    yield self._kept_of(down, across, values)
+                has_mirror = self.symmetric and not self.is_triangle and down != across
+                if has_mirror and self._is_needed(across, down):
+                    yield self._kept_of(across, down, values.T)
             next(fresh, None)  # lets it close its client
 
     def _computed(self, places: list[Place], bar: Progress) -> Iterator[Array]:
@@ -226,16 +290,16 @@ class Tiles:
             covariance.warn_of_errors([self.left] if self.symmetric else [self.left, self.right])
         remote = cluster.in_order(scheduler, covariance.block, tasks)
 
-        def one_part(pairs: float) -> Array:
+        def one_part(work: float) -> Array:
             if scheduler is None:
                 with hardware.using(self.resources.threads):
-                    return covariance.block(*next(tasks), lambda done: bar.advance(done * pairs))
+                    return covariance.block(*next(tasks), lambda done: bar.advance(done * work))
             values = next(remote)
-            bar.advance(pairs)
+            bar.advance(work)
             return values
 
         for down, across in places:
-            share = self.pairs((down, across)) / covariance.parts
+            share = self.work_in((down, across)) / covariance.parts
             values = one_part(share)
             for _ in range(1, covariance.parts):
                 values = values + one_part(share)
@@ -256,9 +320,16 @@ class Tiles:
             out = np.empty(self.shape, self.covariance.dtype)
         for rows, columns, values in self.each("kernel", report):
             out[rows, columns] = values
-            if self.symmetric and rows != columns:
+            if self.is_triangle and rows != columns:
                 out[columns, rows] = values.T
         return out
+
+
+def _among(kept: Array | None, span: slice) -> slice:
+    """The places, among these rising indices, of those that lie in the span."""
+    if kept is None:
+        return span
+    return slice(*np.searchsorted(kept, [span.start, span.stop]).tolist())
 
 
 def require_room_for_kernel(shape: tuple[int, int], covariance: TileSource, advice: str) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.kernels.inference.criteria import Problem, criterion_of
+from widelimit.kernels.inference.criteria import Problem, Validation, criterion_of
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.targets import Targets
 from widelimit.kernels.inference.tuning_objective import Objective
 from widelimit.kernels.inference.tuning_search import LEAST_NOISE, Search
 from widelimit.kernels.inference.tuning_space import Space, space_of
-from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.inputs import InputsLike, as_inputs
 from widelimit.kernels.model.network import Network, with_values
 from widelimit.kernels.runtime.covariance import Covariance, is_tangent
 from widelimit.kernels.runtime.exact_covariance import covariance_of
@@ -77,7 +77,7 @@ class Tuning:
 
 def tune(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     y: ArrayLike,
     *,
     start: Mapping[Any, float] | None = None,
@@ -86,8 +86,9 @@ def tune(
     kernel: str = "nngp",
     noise_var: float | None = None,
     relative_noise: float | None = None,
-    validation: tuple[ArrayLike, ArrayLike] | None = None,
+    validation: Validation | None = None,
     classify: bool = False,
+    labelled: ArrayLike | None = None,
     max_kernels: int = 300,
     backend: str = "auto",
     threads: int | None = None,
@@ -100,8 +101,8 @@ def tune(
 
     Args:
         net: A network whose symbols are the parameters. If it has none, they are the variances of
-            its layers with weights, numbered as they are written: weight_var_1, bias_var_1, and so
-            on. The passes of a repeat share theirs.
+            its layers, numbered as those are written: weight_var_1, bias_var_1, state_var_2 and so
+            on. The passes of a repeat share theirs, and so do layers with one `tie`.
         x: As for `posterior`.
         y: As for `posterior`.
         start: A value for each parameter. By default it is the network's own, or its model file's.
@@ -111,8 +112,9 @@ def tune(
         kernel: "nngp" or "ntk", as for `posterior`, which must then be given the same.
         noise_var: Holds the noise at this variance. By default the noise is tuned too.
         relative_noise: Holds it at this share of the kernel's mean diagonal.
-        validation: For `by="validation"`, the held-out (x, y).
+        validation: For `by="validation"`, the held-out (x, y), or (x, y, labelled).
         classify: As for `posterior`.
+        labelled: As for `posterior`.
         max_kernels: The search stops, and warns, when it has computed so many.
         backend: As for `nngp`.
         threads: As for `nngp`.
@@ -140,7 +142,9 @@ def tune(
     space = space_of(net, start, bounds)
     covariance = covariance_of(with_values(space.net, space.start), backend, "float64", kernel)
     inputs = as_inputs(devices.on_host(x), "x", ragged=True)
-    problem = Problem.of(covariance, inputs, y, by, validation, classify=classify)
+    problem = Problem.of(
+        covariance, inputs, y, by, validation, classify=classify, labelled=labelled
+    )
     _require_in_range(problem.targets)
     problem.require_memory(_MATRICES, "tuning", "Tune on a subset")
 

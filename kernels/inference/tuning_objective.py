@@ -114,6 +114,7 @@ class Objective:
             kernel[np.diag_indices_from(kernel)] += in_noise * moving / solved.scale / len(kernel)
         _require_finite([kernel.min(), kernel.max()], "the gradient")
 
+        kernel, cross = problem.on_every_row(Matrices(kernel, cross))
         found = dict.fromkeys(point.values, 0.0)
         self.gradients += 1
         for x1, x2, cotangent in ((problem.x, None, kernel), (problem.new, problem.x, cross)):

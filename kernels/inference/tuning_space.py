@@ -1,16 +1,15 @@
 """What `tune` varies: the parameters, their ranges, and the coordinates that it steps in."""
 
-import itertools
 import math
 import numbers
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy as sp
 
 from widelimit.kernels.model import parameters
-from widelimit.kernels.model.layers.declaration import Layer
 from widelimit.kernels.model.network import (
     Network,
     every_layer,
@@ -27,7 +26,9 @@ _NEARLY_ZERO = 1e-12  # of its unit: where a parameter ends that may not be 0 it
 # Of a bias's start or its layer's weight_var. It is small because the loss has valleys along which
 # a bias is a power of a weight_var, and they are straight only where both are logarithms.
 _BIAS_UNIT = 1e-3
-_RANGES = {"weight_var": (0, _LARGEST), "bias_var": (0, _LARGEST), "rate": (0, 0.999)}
+_FACTORS = ("weight_var", "input_var", "state_var", "score_var")  # variances that multiply a kernel
+_OFFSETS = ("bias_var", "embedding_var")  # and those that are added to one
+_RANGES = dict.fromkeys(_FACTORS + _OFFSETS, (0, _LARGEST)) | {"rate": (0, 0.999)}
 
 
 class Axis(NamedTuple):
@@ -126,21 +127,22 @@ def space_of(net: Network, start: object, bounds: object) -> Space:
 
 
 def _with_free_variances(net: Network) -> tuple[Network, dict[str, float]]:
-    """Each layer with weights, as it is written, gets weight_var_n and bias_var_n."""
+    """Each layer with variances, as it is written, gets weight_var_n, bias_var_n and so on."""
     values: dict[str, float] = {}
-    counter = itertools.count(1)
+    number_of: dict[object, int] = {}  # tied layers must stay equal, so they have one
 
-    def freed(layer: Layer) -> Layer:
-        if not layer.has_weights:
+    def freed(layer: Any) -> Any:
+        keys = [key for key in layer.symbolic_keys if key in _FACTORS + _OFFSETS]
+        if not keys:
             return layer
-        number = next(counter)
-        settings = layer.settings()
-        for key in ("weight_var", "bias_var"):
-            if key == "weight_var" and settings[key] == 0:  # it switches a branch off
+        number = number_of.setdefault(layer.tied_to or object(), len(number_of) + 1)
+        symbols = {}
+        for key in keys:
+            if key in _FACTORS and getattr(layer, key) == 0:  # it switches a branch off
                 continue
-            values[f"{key}_{number}"] = settings[key]
-            settings[key] = sp.Symbol(f"{key}_{number}", real=True)
-        return layer.from_keys(layer.type_name, settings)
+            values[f"{key}_{number}"] = getattr(layer, key)
+            symbols[key] = sp.Symbol(f"{key}_{number}", real=True)
+        return replace(layer, **symbols)
 
     return with_layers_changed(net, freed), values
 
@@ -191,7 +193,9 @@ def _uses(general: Network, at_start: Network) -> dict[str, list[_Use]]:
     """Each pass of a repeat counts."""
     found = defaultdict(list)
     for layer, bound in zip(every_layer(general), every_layer(at_start), strict=True):
-        weight_var = bound.settings()["weight_var"] if bound.has_weights else 0
+        weight_var = next(
+            (getattr(bound, key) for key in _FACTORS if key in bound.symbolic_keys), 0
+        )
         in_keys = set()
         for key in layer.symbolic_keys:
             value = getattr(layer, key)
@@ -219,8 +223,8 @@ def _axis(name: str, start: float, uses: list[_Use], bounds: tuple[float, float]
         low = max(low, 0 if use.symbol.is_nonnegative else least)
         high = min(high, 0 if use.symbol.is_nonpositive else most)
 
-    biases = [use for use in uses if use.key == "bias_var"]
-    weights = [use for use in uses if use.key == "weight_var"]
+    biases = [use for use in uses if use.key in _OFFSETS]
+    weights = [use for use in uses if use.key in _FACTORS]
     is_nonzero = any(use.symbol.is_nonzero for use in uses)
     unit: float | None
     if low >= 0 and start > 0 and (weights or (is_nonzero and not biases)):
@@ -241,9 +245,9 @@ def _axis(name: str, start: float, uses: list[_Use], bounds: tuple[float, float]
 def _gains(net: Network, unbounded: set[str], held_at_zero: set[str]) -> tuple[str, ...]:
     """K and the NTK are both linear in the last layer's two variances, and so are the readouts."""
     last = next((layer for layer in reversed(net.layers) if not layer.is_readout), None)
-    if last is None or not last.has_weights:
+    if last is None or "weight_var" not in last.symbolic_keys:
         return ()
-    weight_var, bias_var = (last.settings()[key] for key in ("weight_var", "bias_var"))
+    weight_var, bias_var = (last.settings().get(key, 0) for key in ("weight_var", "bias_var"))
     weight, bias = (getattr(value, "name", None) for value in (weight_var, bias_var))
     if weight not in unbounded:
         return ()

@@ -269,7 +269,14 @@ def _check_values(array: Array, name: str, pixels: tuple[int, ...]) -> None:
 
 
 def check_convertible(values: object, name: str) -> None:
-    """Refuse what `asarray` would strip of a mask, or could not hold: lists may share rows."""
+    """Refuse what `asarray` would strip of a mask, or could not hold."""
+    require_room_as_array(values, name)
+    if _has_masked(values, _MOST_AXES):
+        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
+
+
+def require_room_as_array(values: object, name: str) -> None:
+    """Lists may share their rows, and so take far less memory than their array would."""
     count = 1
     first = values
     for _ in range(_MOST_AXES):
@@ -279,8 +286,6 @@ def check_convertible(values: object, name: str) -> None:
     size = count * getattr(first, "nbytes", 8)
     if first is not values and size > hardware.FEW_BYTES:
         hardware.require_memory(size, f"{name}, as an array,", "Give fewer or smaller rows")
-    if _has_masked(values, _MOST_AXES):
-        raise InputError(f"{name} has masked entries; fill them or drop those inputs")
 
 
 def _is_nested(values: object) -> TypeGuard[Sequence[Any]]:

@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from widelimit.kernels.model.inputs import is_ragged, like_training, shapes_of
+from widelimit.kernels.model.inputs import InputsLike, is_ragged, like_training, shapes_of
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.errors import one_of
@@ -75,7 +74,7 @@ class TileSource(ABC):
                 bar.advance(1)
         return np.concatenate(found)
 
-    def new_inputs(self, x: ArrayLike, name: str, training: Array) -> Array:
+    def new_inputs(self, x: InputsLike, name: str, training: Array) -> Array:
         """A user's inputs, checked to have a kernel with the `training` inputs."""
         return like_training(x, name, training, ragged=True)
 

@@ -65,7 +65,7 @@ class CrossEntropy:
         for place in places:
             yield found[place].reshape(len(self._kernel.noiseless), -1)
 
-    def losses(self, clock: Clock, ensemble: None) -> Iterator[float]:
+    def losses(self, clock: Clock, prior: None) -> Iterator[float]:
         """At each time."""
         for weights in self.weights(clock):
             change = self._kernel.noiseless @ weights

@@ -16,8 +16,9 @@ from widelimit.kernels.inference.given_kernels import (
     kernel_and_inputs,
 )
 from widelimit.kernels.inference.store import Folder, local_folder
-from widelimit.kernels.inference.targets import Targets, targets_of
+from widelimit.kernels.inference.targets import Targets, labelled_targets
 from widelimit.kernels.inference.tiles import Resources, Tiles
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.runtime.covariance import Covariance, TileSource, is_tangent
 from widelimit.kernels.runtime.exact_covariance import Exact
 from widelimit.kernels.support.arrays import Array
@@ -35,13 +36,14 @@ _ROUNDED_SUM = 1e-4  # by which a row of probabilities may miss 1
 
 def gradient_descent(
     net: NetOrKernel,
-    x: ArrayLike,
+    x: InputsLike,
     y: ArrayLike,
     learning_rate: float = 1.0,
     relative_noise: float = 0,
     *,
     noise_var: float | None = None,
     classify: bool = False,
+    labelled: ArrayLike | None = None,
     momentum: float = 0,
     loss: str = "squared-error",
     initial: ArrayLike | None = None,
@@ -65,19 +67,20 @@ def gradient_descent(
         net: A network, or its `RandomNetworks`. Or, with `initial`, an NTK of your own, as for
             `posterior`. That may also be (N1, N2, O, O), between each pair of O outputs.
         x: The training inputs, as for `posterior`.
-        y: The targets, as for `posterior`. With `keep_pixels`, N counts the pixels.
+        y: The targets, as for `posterior`. With `keep_pixels`, N counts the labelled pixels.
         learning_rate: That of `torch.optim.SGD`, so that a step takes one unit of time.
         relative_noise: What T adds to the NTK's diagonal, as a share of its mean. In the end it
             acts as weight decay towards the initial parameters.
         noise_var: The same, absolute. Give at most one of the two.
         classify: Whether `y` holds class labels. The squared error then has the targets of
             `posterior`.
+        labelled: As for `posterior`. The loss is over those rows alone.
         momentum: m. Steps are those of `torch.optim.SGD`, and the flow is that of
             f'' + (1 - m) f' in place of f'.
         loss: "squared-error" or, for one network, "cross-entropy": the mean over inputs of
             -y . log softmax(f), for labels or rows of probabilities y.
-        initial: One network's outputs f_0(x) before training, (N, outputs). Or one number for
-            every input, such as 0 for a network less its own initial outputs.
+        initial: One network's outputs f_0(x) before training, on every row, labelled or not. Or
+            one number for all, such as 0 for a network less its own initial outputs.
         kernel: "ntk", or "nngp" to train only the final dense layer.
         parameterization: As for `ntk`.
         width: As for `ntk`.
@@ -117,7 +120,9 @@ def gradient_descent(
             raise InputError("the parameterization 'standard' is only for a network's exact NTK")
         source = replace(source, standard_width=widths)
     pixels = source.kept_pixels(inputs)
-    targets = targets_of(detached(y), len(inputs), classify=classify, pixels=pixels)
+    targets = labelled_targets(
+        detached(y), len(inputs), classify=classify, pixels=pixels, labelled=labelled
+    )
     resources = Resources(store, scheduler, threads, progress)
     return trained(
         source,
@@ -152,14 +157,20 @@ def trained(
     count, outputs = targets.values.shape
     if isinstance(source, GivenKernel) and source.outputs not in (None, outputs):
         raise InputError(f"the kernel is between {source.outputs} outputs, and y has {outputs}")
+    if isinstance(source, GivenKernel) and source.outputs and targets.labelled is not None:
+        raise InputError("with a kernel between outputs, give just the inputs that are labelled")
 
-    training = _kernels(source, x, resources, of_ensemble=initial is None)
+    training = _kernels(source, x, targets.labelled, resources, of_ensemble=initial is None)
     start = None if initial is None else initial_outputs(initial, training, targets)
-    mean_start = np.broadcast_to(0 if start is None else start, (count, outputs))
-    kernel = TrainingKernel(training.tangent, noise, source, progress=resources.progress)
+    if start is not None and start.ndim:
+        mean_start = targets.of_labelled(start)
+    else:
+        mean_start = np.broadcast_to(0 if start is None else start, (count, outputs))
+    tangent = targets.of_labelled(training.tangent)
+    kernel = TrainingKernel(tangent, noise, source, progress=resources.progress)
     dynamics: SquaredError | CrossEntropy
     if probabilities is None:
-        errors = (targets.values - mean_start).reshape(len(training.tangent), -1)
+        errors = (targets.values - mean_start).reshape(len(tangent), -1)
         dynamics = SquaredError(kernel, errors, optimiser, count)
     else:
         dynamics = CrossEntropy(
@@ -180,14 +191,17 @@ def trained(
     )
 
 
-def _kernels(source: TileSource, x: Array, resources: Resources, *, of_ensemble: bool) -> KernelsAt:
-    """Those of the training inputs."""
+def _kernels(
+    source: TileSource, x: Array, labelled: Array | None, resources: Resources, *, of_ensemble: bool
+) -> KernelsAt:
+    """Those between all the training inputs' rows and the labelled ones."""
 
     def tiles(of: TileSource) -> Tiles:
-        if resources.store is None or not isinstance(of, Covariance):
-            return Tiles.of(of, x, None, resources)
-        name = "nngp" if of == of.with_kernel("nngp") else "ntk"
-        return Tiles.of(of, x, None, replace(resources, store=local_folder(resources.store) / name))
+        own = resources
+        if resources.store is not None and isinstance(of, Covariance):
+            name = "nngp" if of == of.with_kernel("nngp") else "ntk"
+            own = replace(resources, store=local_folder(resources.store) / name)
+        return Tiles.of(of, x, None, own).only(None, labelled)
 
     if not of_ensemble:
         return KernelsAt(tiles(source), None)
@@ -206,8 +220,9 @@ def _probabilities(targets: Targets) -> Array:
     sums = targets.values.sum(axis=1, keepdims=True)
     is_wrong = (targets.values < 0).any(axis=1) | (np.abs(sums[:, 0] - 1) > _ROUNDED_SUM)
     if is_wrong.any() or targets.values.shape[1] < 2:
+        row = is_wrong.argmax() if targets.labelled is None else targets.labelled[is_wrong.argmax()]
         raise InputError(
             "cross-entropy takes rows of probabilities of two or more classes, and row "
-            f"{is_wrong.argmax()} of y is not one. For class labels, pass classify=True"
+            f"{row} of y is not one. For class labels, pass classify=True"
         )
     return np.asarray(targets.values / sums)

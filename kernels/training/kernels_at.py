@@ -14,6 +14,8 @@ from widelimit.kernels.support.arrays import Array
 class KernelsAt:
     """T(new, x), and the ensemble's K(new, x) and K(new, new). The new inputs may be x itself.
 
+    The columns are the rows of x that have targets.
+
     Args:
         tangent: The tiles of T(new, x).
         prior: Those of K(new, x), or None for one network.
@@ -51,7 +53,7 @@ class KernelsAt:
     def own_prior(self, *, full: bool) -> Array:
         """K(new, new) if it is to be `full`, and else its diagonal."""
         assert self._prior is not None
-        if self._prior.symmetric:
+        if self._prior.is_triangle:
             return self.prior if full else self.prior.diagonal()
         return self._prior.left_with_itself() if full else self._prior.left_diagonal()
 

@@ -1,6 +1,7 @@
 """`GradientDescent`: predictions, the training loss and the stable learning rates."""
 
 import contextlib
+import functools
 import math
 import numbers
 import warnings
@@ -14,7 +15,8 @@ from numpy.typing import ArrayLike
 from widelimit.kernels.inference.given_kernels import detached
 from widelimit.kernels.inference.prediction import Prediction, as_prediction
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.inference.tiles import Resources, described
+from widelimit.kernels.inference.tiles import Resources
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.runtime.covariance import TileSource
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
@@ -66,7 +68,7 @@ class GradientDescent:
 
     def predict(
         self,
-        x: ArrayLike | None = None,
+        x: InputsLike | None = None,
         time: ArrayLike = math.inf,
         *,
         steps: ArrayLike | None = None,
@@ -80,7 +82,8 @@ class GradientDescent:
         K(new, new) + A K A^T - A K(x, new) - K(new, x) A^T. One network has only `mean`.
 
         Args:
-            x: The new inputs, as for `Posterior.predict`. By default, the training inputs.
+            x: The new inputs, as for `Posterior.predict`. By default, the training inputs, with
+                their rows that have no label.
             time: t, of gradient flow at the learning rate r: a number or a list.
             steps: In its place, how many discrete steps are taken: a number or a list.
             initial: For one network, f_0 at these inputs, held as the mean is.
@@ -109,16 +112,16 @@ class GradientDescent:
             A number or, for a list, an array with one for each time.
         """
         clock = Clock.of(time, steps)
-        ensemble: Any = self._training if self._initial is None else None
+        prior: Any = functools.partial(_labelled_prior, self) if self._initial is None else None
         with _computing(self, clock):
-            losses = np.array(list(self._dynamics.losses(clock, ensemble)))
+            losses = np.array(list(self._dynamics.losses(clock, prior)))
         _require_finite(self, losses)
         return losses if clock.is_list else float(losses[0])
 
     def __repr__(self) -> str:
         who = "the ensemble" if self._initial is None else "one network"
         loss = "cross-entropy" if isinstance(self._dynamics, CrossEntropy) else "the squared error"
-        data = described(len(self._training.x), len(self._targets.values))
+        data = self._targets.described(len(self._training.x))
         momentum = f", momentum {self.momentum:g}" if self.momentum else ""
         return (
             f"Gradient descent of {who} on {loss} of {data}: learning rate {self.learning_rate:g} "
@@ -127,7 +130,7 @@ class GradientDescent:
         )
 
 
-def kernels_at(descent: GradientDescent, x: ArrayLike | None) -> KernelsAt:
+def kernels_at(descent: GradientDescent, x: InputsLike | None) -> KernelsAt:
     """For a user's inputs, or the training inputs."""
     training = descent._training
     if x is None:
@@ -208,6 +211,11 @@ def _start(descent: GradientDescent, kernels: KernelsAt, initial: ArrayLike | No
     return known
 
 
+def _labelled_prior(descent: GradientDescent) -> Array:
+    """K, between the rows that have targets."""
+    return descent._targets.of_labelled(descent._training.prior)
+
+
 def _spreads(
     descent: GradientDescent, kernels: KernelsAt, clock: Clock, *, full: bool
 ) -> Iterator[Array]:
@@ -220,7 +228,7 @@ def _spreads(
     )
     own = kernels.own_prior(full=full)
     between = kernels.prior
-    of_training = descent._training.prior
+    of_training = _labelled_prior(descent)
     with Progress("variances", len(clock.times), show=descent._resources.progress) as bar:
         for influence in descent._dynamics.times_gain(kernels.tangent, clock):  # A
             # The change in the covariance is half A^T, plus its transpose.

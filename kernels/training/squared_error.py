@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning
 from widelimit.kernels.training import gains
 from widelimit.kernels.training.clock import Clock, Optimiser
-from widelimit.kernels.training.kernels_at import KernelsAt
 from widelimit.kernels.training.training_kernel import TrainingKernel
 
 _LOST = 4  # uncertainties, within which an eigenvalue cannot be told from 0
@@ -54,16 +53,16 @@ class SquaredError:
         for gain in self._gains(clock):
             yield (rotated * gain) @ eigenvectors.T
 
-    def losses(self, clock: Clock, ensemble: KernelsAt | None) -> Iterator[float]:
-        """At each time. With the `ensemble`'s kernels, it is the mean over f_0 ~ N(0, K)."""
+    def losses(self, clock: Clock, prior: Callable[[], Array] | None) -> Iterator[float]:
+        """At each time. With a `prior`, which gives K, it is the mean over f_0 ~ N(0, K)."""
         kernel = self._kernel
         if np.isinf(clock.times).all() and not kernel.noise_var and kernel.factor:
             yield from (0.0 for _ in clock.times)  # an invertible NTK fits any targets
             return
         eigenvalues, eigenvectors = kernel.spectrum
         squares = np.square(eigenvectors.T @ self._errors).sum(axis=1)
-        if ensemble is not None:
-            variances = np.einsum("ij,ij->j", eigenvectors, ensemble.prior @ eigenvectors)
+        if prior is not None:
+            variances = np.einsum("ij,ij->j", eigenvectors, prior() @ eigenvectors)
             squares += self._errors.shape[1] * np.maximum(variances, 0)
         for gain in self._gains(clock):
             remaining = 1 - eigenvalues * gain

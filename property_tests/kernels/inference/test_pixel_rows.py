@@ -132,7 +132,7 @@ def test_later_changes_to_a_list_do_not_reach_the_posterior():
     [
         (signals([4, 4]), np.ones(2), r"keeps 2 pixels of each of 2 inputs.*\(2, 2\).*\(4,\)"),
         (signals([4, 4]), np.ones((2, 4)), "keeps 2 pixels"),
-        (signals([4, 4]), [[1, 2], [3, np.nan]], r"y\[1, 1\] is nan"),
+        (signals([4, 4]), [[1, 2], [3, np.inf]], r"y\[1, 1\] is inf"),
         (signals([4, 6]), [[1, 2], [3, 4, np.inf]], r"y\[1\]\[2\] is inf"),
         (signals([4, 6]), [1, 2], r"y\[0\] has shape \(\).*keeps 2 pixels"),
         (signals([4, 6]), [[1, 2], [3, 4]], r"y\[1\] has shape \(2,\).*keeps 3 pixels"),
@@ -314,5 +314,5 @@ def test_the_regressor_has_a_column_for_each_pixel_and_output():
         estimator.fit(rows, rows[:, 0])
     with pytest.raises(wl.InputError, match="one label for each input"):
         NNGPClassifier(ON_IMAGES, input_shape=(2, 3, 2)).fit(rows, [0, 1] * 3)
-    with pytest.raises(wl.InputError, match="needs inputs of one shape"):
-        NNGPRegressor(POOLED).fit(signals([2, 3]), [1, 2])
+    with pytest.raises(wl.InputError, match="or inputs of different sizes, use"):
+        NNGPRegressor(KEEPING).fit(signals([2, 3]), [1, 2])
