@@ -12,7 +12,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.locks import fork_safe_lock
 
 _MODULES = {"numpy": "numpy", "numba": "numba.runner", "cupy": "cuda.runner"}
-_importing = fork_safe_lock()  # a child would wait for good on a module that is half imported
+importing = fork_safe_lock()  # a child would wait for good on a module that is half imported
 
 
 class Runner(abc.ABC):
@@ -68,5 +68,5 @@ def numbered(
 
 def module(backend: str) -> ModuleType:
     """It has its class as `RUNNER(plan)`, and `listing(plan)` for the code that this runs."""
-    with _importing:
+    with importing:
         return importlib.import_module(f"{__package__}.{_MODULES[backend]}")

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, Self
 import sympy as sp
 
 from widelimit.kernels.model.primitives import (
+    Delay,
     Filter,
     FixedMap,
     Neighbours,
     PixelMap,
+    Projection,
     Softmax,
     Value,
     Weights,
@@ -227,6 +229,20 @@ def needed_for(result: Equation, equations: list[Equation]) -> list[Equation]:
         else:
             waiting += item.of
     return [equation for equation in equations if equation in needed]
+
+
+def are_aligned(equations: Sequence[Equation]) -> bool:
+    """Whether only the pairs of steps that are equally far from their sequences' ends count.
+
+    So it is for recurrent layers that are read at their last step.
+    """
+    last = Projection(last=True)
+    ways = None, Contraction.CHANNELS, Mixing(Delay(), Delay()), Mixing(last, last)
+    return (
+        all(equation.reads in ways for equation in equations)
+        and any(equation.reads == ways[-1] for equation in equations)
+        and any(equation.feedback for equation in equations)
+    )
 
 
 def printed(equations: Sequence[Equation]) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from widelimit.kernels.expectations import means
 from widelimit.kernels.model.primitives import FixedMap, Projection, Sizes
@@ -23,6 +24,12 @@ class MomentValues:
         self.variances: dict[Equation, Array] = {}
         self._adjacencies = adjacencies
         self._known: dict[Moment, Any] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """Of the arrays that it holds."""
+        arrays = (*self.variances.values(), *self._known.values())
+        return sum(each.nbytes for each in arrays if not sparse.issparse(each))
 
     def note_scores(self, moment: equations.AttentionWeights, covariances: Array) -> None:
         """The executor gives these too, as (inputs, pixels, pixels), at the moment's equation."""

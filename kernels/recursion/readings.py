@@ -55,6 +55,10 @@ class Reading(NamedTuple):
             whole = cls(sources.reshape(product.shape), product)
         return whole
 
+    def at_position(self, position: int) -> "Reading":
+        """Of one b alone."""
+        return Reading(self.sources[:, position, None], self.weights[:, position, None])
+
     def matrix(self, columns: int) -> Any:
         rows, positions = np.nonzero(self.sources != NOTHING)
         entries = self.weights[rows, positions], (rows, self.sources[rows, positions])

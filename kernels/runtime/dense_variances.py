@@ -27,6 +27,11 @@ class Prepared(NamedTuple):
     diagonal: Array  # at those rows
     ranges: dict[Equation, Range]
 
+    @property
+    def size(self) -> int:
+        """The pixels of all its inputs."""
+        return int(self.batch.x.size // self.batch.x.shape[-1])
+
 
 class DenseVariances:
     """Runs `all_equations`, which are the recursion's and perhaps its NTK's, on the host.
@@ -43,6 +48,7 @@ class DenseVariances:
     ) -> None:
         self._differences = cancellation.differences(recursion)
         self._equations = all_equations
+        self._aligned = equations.are_aligned(all_equations)
         self._dtype = dtype
         self._promise = promise
         self._magnified = conditioning.magnified(recursion.equations)
@@ -75,7 +81,8 @@ class DenseVariances:
         def watching(equation: Equation) -> np.errstate:
             return limits.watching(not any(equation.moments))  # tables underflow harmlessly
 
-        for equation, k in dense.run(self._equations, batch, None, steps_of, watching):
+        results = dense.run(self._equations, batch, None, steps_of, watching, aligned=self._aligned)
+        for equation, k in results:
             variance, _ = equation.moments
             if equation.functions:
                 range_of(equation)
@@ -112,6 +119,8 @@ class DenseVariances:
 
 def _diagonal(k: Array) -> Any:
     """Each pixel's variance, as (inputs, pixels), from each input's covariance with itself."""
+    if k.shape[3] == 1:  # that is all there is
+        return np.maximum(k[:, 0, :, 0], 0)
     return np.maximum(k[:, 0].diagonal(axis1=1, axis2=2), 0)
 
 

@@ -14,6 +14,7 @@ from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.model.inputs import by_shape, is_ragged
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.recursion.covariances import Recursion
+from widelimit.kernels.recursion.equations import are_aligned
 from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes
 from widelimit.kernels.runtime import equal_inputs, invariants, memory, workload
@@ -196,7 +197,8 @@ def work(net: Network, shape: tuple[int, ...]) -> float:
     if graph is None:
         recursion = Recursion(net)
         shapes = pixel_shapes(recursion, shape[:-1])
-        sizes = (math.prod(shapes[each.values[0]]) ** 2 for each in recursion.equations)
+        power = 1 if are_aligned(recursion.equations) else 2
+        sizes = (math.prod(shapes[each.values[0]]) ** power for each in recursion.equations)
         return float(SLOWER_THAN_PLANES * sum(sizes))
     workload.require_end(graph, 1)
     power = 2 if graph.crosses_pixels else 1
@@ -223,7 +225,7 @@ def warn_of_errors(net: Network, sides: list[Inputs], real: np.dtype, tangent: b
     graph = graph_on_planes(net, sides)
     with hardware.using(None):
         if graph is None:
-            DenseJob(net, sides, "numpy", real, tangent=tangent).warn_of_errors()
+            DenseJob(net, sides, "numba", real, tangent=tangent).warn_of_errors()
         else:
             fitted_plan(
                 graph, [*map(_stacked, sides)], real, "numba", tangent=tangent, progress=False

@@ -312,6 +312,7 @@ def compiled(function: Any, arrays: str) -> Any:
     The code r is DTYPE, and rank 0 is a plain number.
     """
     kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
+    kinds["?"] = "boolean"
     arguments = []
     for code, rank in map(tuple, arrays.split()):
         number = getattr(types, kinds[code])

@@ -66,6 +66,11 @@ def backward_loops() -> ModuleType:
     return load(_text("backward_loops.py"), "loops.py")
 
 
+@functools.cache
+def sheet_loops() -> ModuleType:
+    return load(_text("sheet_loops.py"), "loops.py")
+
+
 def _groups(steps: Sequence[Placed], slots: Sequence[int] = ()) -> Iterator[list[Placed]]:
     """Each step alone, but a filter shares its loop with a closed-form activation that follows.
 

@@ -74,6 +74,7 @@ class Operation(NamedTuple):
     other: int | None
     first_term: int
     first_constant: int
+    in_one_row: bool = False  # all its slots have the same left pixel, whose terms are numbers
 
 
 @functools.cache
@@ -146,6 +147,8 @@ def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
         if array == "coefficients":
             return f"coefficient_{index}{suffix}"
         row = f"({operation.first_term} + {index})" if operation.first_term else index
+        if array == "left" and operation.in_one_row:
+            return f"real(left[{row}])"
         return f"load({array}, {row} * count + slot)"
 
     def read_positions(expr: sp.Basic) -> list[str]:

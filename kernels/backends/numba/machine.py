@@ -1,0 +1,114 @@
+"""Sheets on a CPU: generated SIMD steps, which sheet_loops.py calls for a row at a time."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from widelimit.kernels.backends import machine
+from widelimit.kernels.backends.machine import Margin, Sparse
+from widelimit.kernels.backends.numba import runner
+from widelimit.kernels.backends.numba import source as numba_source
+from widelimit.kernels.backends.numba.runner import aligned
+from widelimit.kernels.backends.numba.source import Operation
+from widelimit.kernels.compiler.sheets import Run
+from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.formulas.lowering import Formula
+
+_DOUBLE = np.dtype(np.float64)
+_CHUNK = 256  # columns of a register, a few dozen of which stay in the nearest cache
+_SOURCE, _TARGET, _OTHER = range(3)  # in a step's places
+
+
+def source(run: Run) -> list[str]:
+    """The code of each step."""
+    return [_source_of(each.step.formula) for each in run.steps]
+
+
+def _source_of(formula: Formula) -> str:
+    operation = Operation(formula, None, 1, _SOURCE, _TARGET, _OTHER, 0, 0, in_one_row=True)
+    return numba_source.source((operation,), (_TARGET,), _DOUBLE)
+
+
+@functools.cache
+def _address(formula: Formula) -> int:
+    return int(runner.load(_source_of(formula)).step.address)
+
+
+class _CompiledRun(machine.CompiledRun):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        table = []
+        constants: list[float] = []
+        places: list[int] = []
+        first_term = 0
+        for _, step, _ in run.steps:
+            table.append((_address(step.formula), len(constants), len(places), first_term))
+            constants += step.values
+            places += [step.source, step.target, step.other or 0]
+            first_term += step.terms
+        self._with_pins = np.array(table, np.int64)
+        self._without_pins = self._with_pins[[not each.pin for each in run.steps]]
+        registers = [*run.reads.values(), *run.earlier.values(), *run.writes.values()]
+        self._tables = (
+            np.array(constants, _DOUBLE),
+            np.array(places, np.int64) * _CHUNK,
+            np.array(registers, np.int64),
+        )
+
+    def __call__(
+        self,
+        left: Margin,
+        right: Margin,
+        reads: Sequence[Array],
+        earlier: Sequence[Array],
+        writes: Sequence[Array],
+        *,
+        shift: int,
+        pinned: bool,
+    ) -> None:
+        addresses = np.array([sheet.ctypes.data for sheet in (*reads, *earlier, *writes)], np.int64)
+        runner.sheet_loops().run_entrywise(
+            *(self._with_pins if pinned else self._without_pins, *self._tables),
+            *(addresses, len(reads), len(earlier), shift),
+            *(left.terms, right.terms, left.has_earlier, right.has_earlier),
+            aligned(self._run.registers, _CHUNK, _DOUBLE),
+        )
+
+
+class NumbaMachine(machine.Machine):
+    xp = np
+    side = _CHUNK
+
+    def __init__(self) -> None:
+        self._loops = runner.sheet_loops()
+
+    def compiled(self, run: Run) -> machine.CompiledRun:
+        return _CompiledRun(run)
+
+    def terms(self, on_host: Array, *, left: bool) -> Array:
+        if left:
+            return np.ascontiguousarray(on_host.T)
+        count, pixels = on_host.shape
+        padded = np.zeros((count, pixels + -pixels % self._loops.BLOCK))
+        padded[:, :pixels] = on_host
+        (laid_out,) = aligned(1, padded.size, _DOUBLE, np.empty)
+        for chunk in slices(0, padded.shape[1], _CHUNK):
+            laid_out[chunk.start * count : chunk.stop * count] = padded[:, chunk].ravel()
+        return np.asarray(laid_out)
+
+    def between(self, left: Sparse, sheet: Array, right: Sparse) -> Array:
+        height, width = ((len(side.starts) - 1) // side.count for side in (left, right))
+        result = np.empty((height, width))
+        lanes = self._loops.WIDTH
+        room = sheet.shape[1] + lanes, sheet.shape[1] * lanes, width * lanes
+        self._loops.run_between(
+            *(left.starts, left.columns, left.weights),
+            *(right.starts, right.columns, right.weights),
+            *(left.count, sheet, result),
+            *(aligned(1, size, _DOUBLE)[0] for size in room),
+        )
+        return result
+
+
+MACHINE = NumbaMachine
