@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.kernels.inference.targets import Targets, targets_of
-from widelimit.kernels.model.inputs import as_inputs, like_training
+from widelimit.kernels.model.inputs import (
+    InputsLike,
+    as_inputs,
+    as_object_array,
+    copy_of,
+    is_ragged,
+    like_training,
+    shapes_of,
+)
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
@@ -24,6 +32,7 @@ from widelimit.limits.bayesian.importance import PriorDraws
 from widelimit.limits.bayesian.problem import Problem
 from widelimit.limits.networks.channels import Width, ends_in_dense, hidden_layers
 from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling.drawing import on_every_shape
 
 if TYPE_CHECKING:
     from widelimit.limits.pytorch.nuts import Chains
@@ -96,16 +105,17 @@ class FinitePosterior:
             found.append(f"{self.divergences:,} of its trajectories diverged")
         return found
 
-    def predict(self, x: ArrayLike) -> FinitePrediction:
+    def predict(self, x: InputsLike) -> FinitePrediction:
         """The posterior of f(x). Every network is run, so the time grows as draws times inputs.
 
         Args:
-            x: New inputs, (count, *pixels, channels), shaped like the training inputs.
+            x: New inputs, like the training inputs. Unless the method is "nuts", their pixels may
+                differ wherever `sample` allows that.
 
         Returns:
             The mean and variance at each.
         """
-        inputs = like_training(x, "x", self._problem.x)
+        inputs = like_training(x, "x", self._problem.x, ragged=self.method != "nuts")
         groups = np.split(inputs, range(_INPUTS_AT_ONCE, len(inputs), _INPUTS_AT_ONCE))
         with hardware.using(self._threads):
             parts = [*map(self._moments, groups)]
@@ -125,7 +135,7 @@ class FinitePosterior:
         groups = np.arange(len(weights)) * GROUPS // len(weights)
         sums = np.zeros((GROUPS, len(x), problem.y.shape[1]))
         squares = np.zeros(sums.shape[1:])
-        both = np.concatenate([problem.x, x])
+        both = _joined(problem.x, x)
         done = 0
         for means, variances in self._networks.each(both, problem.conditional, self._progress):
             draws = slice(done, done + len(means))
@@ -152,7 +162,7 @@ class FinitePosterior:
 
 def finite_posterior(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     y: ArrayLike,
     *,
     width: Width,
@@ -172,8 +182,10 @@ def finite_posterior(
     to trust it. `trainable` plays no part: every weight has its prior and its posterior.
 
     Args:
-        net: It has a hidden layer and ends in a dense one, without dropout or `keep_pixels`.
-        x: The training inputs, (N, *pixels, channels).
+        net: It has a hidden layer and ends in a dense one, without dropout, batch norm or
+            `keep_pixels`.
+        x: The training inputs, (N, *pixels, channels). With "importance", also a list of graphs, or
+            of inputs whose pixels differ.
         y: Their targets, (N,) or (N, outputs).
         width: n, as for `sample`.
         noise_var: The noise's variance. It must be above 0.
@@ -198,8 +210,17 @@ def finite_posterior(
     noise_var = variance("noise_var", noise_var)
     if not noise_var:
         raise InputError("noise_var is 0, but a finite network's likelihood needs some noise")
-    inputs = as_inputs(devices.on_host(x), "x", net).astype(float)
-    _require_one_function(FiniteNetwork(net, inputs.shape[1:], width))
+    inputs = as_inputs(devices.on_host(x), "x", net, ragged=True)
+    if not is_ragged(inputs):
+        inputs = inputs.astype(float)
+    elif method == "nuts":
+        raise InputError(
+            "method='nuts' needs one array of inputs, not graphs or inputs whose pixels differ; "
+            "use method='importance'"
+        )
+    else:
+        inputs = copy_of(inputs, "x")
+    _require_one_function(on_every_shape(net, shapes_of(inputs), width)[0])
     targets = targets_of(y, len(inputs), classify=classify)
     problem = Problem(net, np.asarray(width, object).tolist(), inputs, targets.values, noise_var)
     posterior = functools.partial(
@@ -246,9 +267,19 @@ def finite_posterior(
     return result
 
 
+def _joined(first: Array, second: Array) -> Array:
+    """Two sets of checked inputs, as one."""
+    if is_ragged(first) or is_ragged(second) or first.shape[1:] != second.shape[1:]:
+        return as_object_array([*first, *second])
+    return np.concatenate([first, second])
+
+
 def _require_hidden_and_final_layers(net: Network) -> None:
     if not ends_in_dense(net):
-        raise InputError("a finite posterior needs a network that ends in a dense layer; add one")
+        raise InputError(
+            "a finite posterior needs a network that ends in a dense layer, with weights of its "
+            "own; add one"
+        )
     if not hidden_layers(net):
         raise InputError("the network has no hidden layer, so it is its GP; use posterior")
 
@@ -259,6 +290,11 @@ def _require_one_function(network: FiniteNetwork) -> None:
         raise InputError(
             "a finite posterior has one row for each input, so it cannot take keep_pixels. Use "
             "another readout, or posterior"
+        )
+    for label in network.batch_norms:
+        raise InputError(
+            f"{label} makes each output depend on the other inputs, so new ones would change the "
+            "likelihood of the training targets. Use layer_norm"
         )
     if network.mask_keys:
         raise InputError("a finite posterior is over weights, so it cannot take dropout; remove it")

@@ -3,6 +3,7 @@
 A hidden layer makes one width of channels, unless a join needs another number. A branch is *free*
 if its own weights make all the channels that leave it, and is then scaled to fit the others. If
 every branch is free, a sum or a product takes the widest, and a concat with shares keeps its total.
+Layers that share weights have the same widths, and attention has a whole number in each head.
 
 The kernels state this rule too. Here it is worked out again from the layers, so that a mistake in
 either place shows as a disagreement.
@@ -19,7 +20,7 @@ import numpy as np
 
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.layers import Labelled
-from widelimit.kernels.model.network import Network, unrolled
+from widelimit.kernels.model.network import Network, every_layer, unrolled
 from widelimit.kernels.support.errors import InputError, shown, whole_number
 
 MAX_WIDTH = 2**31
@@ -32,8 +33,20 @@ _Terms: TypeAlias = Mapping[int, Any]
 
 
 def ends_in_dense(network: Network) -> bool:
-    """Whether the last layer is dense, so that its width is the number of outputs."""
-    return isinstance(unrolled(network)[-1].layer, nn.Dense)
+    """Whether the last layer is dense, so that its width is the number of outputs.
+
+    One that shares its weights with a hidden layer is as wide as that, and counts as hidden too.
+    """
+    last = unrolled(network)[-1].layer
+    if not isinstance(last, nn.Dense):
+        return False
+    return last.tied_to is None or last.tied_to not in shared_ties(network)
+
+
+def shared_ties(network: Network) -> frozenset[str]:
+    """The ties that more than one layer has."""
+    uses = Counter(layer.tied_to for layer in every_layer(network))
+    return frozenset(name for name, count in uses.items() if name is not None and count > 1)
 
 
 def hidden_layers(network: Network) -> int:
@@ -48,14 +61,15 @@ def hidden_widths(network: Network, width: Width) -> list[int]:
         network: Its branches run in turn, so those of branch 1 come before those of branch 2.
         width: One number n, or every n_l. From one number, n_l is the layer's multiple of n,
             rounded so that the branches of sums and products stay equal. Where no rounding does,
-            as when an odd n must be halved, the next n that allows it is used.
+            as when an odd n must be halved or split into two heads, the next n that allows it is
+            used.
 
     Returns:
         A list that is itself a valid `width`.
 
     Raises:
-        InputError: If a list makes the branches of a sum or a product differ, or gives a concat
-            other proportions than it has in the limit.
+        InputError: If a list makes the branches of a sum or a product differ, or layers that share
+            weights, or gives a concat other proportions than it has in the limit.
 
     Examples:
         >>> from widelimit import Concat, Dense, Network, Sum
@@ -84,7 +98,9 @@ def width_multiples(network: Network) -> list[Fraction]:
 
 def width_step(network: Network) -> int:
     """The least width at which no layer's channels are rounded. Nor are they at its multiples."""
-    return math.lcm(*(multiple.denominator for multiple in _layout(network).relative))
+    layout = _layout(network)
+    in_a_head = [layout.relative[layer] / heads for layer, (_, heads) in layout.heads.items()]
+    return math.lcm(*(multiple.denominator for multiple in [*layout.relative, *in_a_head]))
 
 
 def rounded_concat(network: Network, widths: Sequence[int]) -> str | None:
@@ -119,12 +135,22 @@ class _Meeting(NamedTuple):
         return [Fraction(total, sum(totals)) for total in totals]
 
 
+class _Use(NamedTuple):
+    """A layer with a tie, and the channels that it reads and gives."""
+
+    label: str
+    reads: _Terms
+    gives: _Terms
+
+
 class _Layout:
     """The hidden layers' multiples of the width, and the equations that the joins impose."""
 
     def __init__(self, hidden: Sequence[Labelled]) -> None:
         self.relative: list[Fraction] = []
         self.joins: list[_Meeting] = []
+        self.heads: dict[int, tuple[str, int]] = {}  # by the number of an attention layer
+        self._uses: dict[str, list[_Use]] = {}  # by the name of a tie
         self._through(hidden, _Channels({}, frozenset()))
 
         # Widths that are not rounded, but follow from those that are.
@@ -134,15 +160,25 @@ class _Layout:
             if not join.is_concat:
                 for count in join.counts[1:]:
                     self._equate(count, join.counts[0])
+        for first, *others in self._uses.values():
+            for other in others:
+                self._equate(other.reads, first.reads)
+                self._equate(other.gives, first.gives)
 
     def _through(self, layers: Sequence[Labelled], channels: _Channels) -> _Channels:
         for labelled in layers:
-            if labelled.branches:
+            label, layer, branches = labelled
+            reads = channels.number
+            if branches:
                 channels = self._joined(labelled, channels)
-            elif labelled.layer.has_weights:
+            elif layer.has_weights:
                 number = len(self.relative)
                 self.relative.append(Fraction(1))
                 channels = _Channels({number: 1}, frozenset([number]))
+                if isinstance(layer, nn.Attention):
+                    self.heads[number] = label, layer.heads
+            if layer.tied_to is not None:
+                self._uses.setdefault(layer.tied_to, []).append(_Use(label, reads, channels.number))
         return channels
 
     def _joined(self, labelled: Labelled, fork: _Channels) -> _Channels:
@@ -213,17 +249,29 @@ class _Layout:
         for tried in range(width, width + _WIDTHS_TRIED):
             widths = [max(round(multiple * tried), 1) for multiple in self.relative]
             tied = {layer: _total(terms, widths) for layer, terms in self._tied.items()}
-            if all(value >= 1 and value.denominator == 1 for value in tied.values()):
-                widths = [int(tied.get(layer, own)) for layer, own in enumerate(widths)]
+            if not all(value >= 1 and value.denominator == 1 for value in tied.values()):
+                continue
+            widths = [int(tied.get(layer, own)) for layer, own in enumerate(widths)]
+            if not any(widths[layer] % heads for layer, (_, heads) in self.heads.items()):
                 what = f"at width {width:,}, the width of the widest branch"
                 whole_number(what, max(widths, default=1), most=MAX_WIDTH)
                 return widths
+        if any(heads > 1 for _, heads in self.heads.values()):
+            raise InputError(
+                f"no width near {width:,} gives every head of attention a whole number of "
+                "channels. Use a multiple of all the numbers of heads"
+            )
         raise InputError(
             f"no whole numbers of channels near width {width:,} keep the branches of every sum and "
             "product equal. Use a larger width, or give the concats more even shares"
         )
 
     def check(self, widths: list[int]) -> None:
+        for layer, (label, heads) in self.heads.items():
+            if widths[layer] % heads:
+                raise InputError(
+                    f"{label}: its width, {widths[layer]:,}, is not a multiple of its {heads} heads"
+                )
         for join in self.joins:
             if join.is_concat:
                 self._check_proportions(join, widths)

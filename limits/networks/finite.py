@@ -5,21 +5,27 @@ check. What each layer does is in the file of its family: see `steps.py`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
+from widelimit.kernels.model.graphs import features_of
+from widelimit.kernels.model.inputs import are_graphs, is_ragged
 from widelimit.kernels.model.network import Network, require_numbers, unrolled
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by, whole_number
 
 # Importing a family enters its layers in the table of meanings.
-from widelimit.limits.networks import joins, pointwise, pooling, readouts  # noqa: F401
+from widelimit.limits.networks import graphs, joins, pooling, readouts, sequences  # noqa: F401
+from widelimit.limits.networks.batch_norm import WholeBatch
 from widelimit.limits.networks.channels import (
     MAX_WIDTH,
     ends_in_dense,
     hidden_widths,
+    shared_ties,
     width_multiples,
 )
 from widelimit.limits.networks.channels import Width as Width
@@ -52,7 +58,10 @@ def checked_outputs(outputs: object, network: Network) -> int:
     """The width of the final dense layer. A network without one can only be asked for 1."""
     count = whole_number("outputs", outputs, most=MAX_WIDTH)
     if count != 1 and not ends_in_dense(network):
-        raise InputError(f"outputs is {count}, but the network has no final dense layer; add one")
+        raise InputError(
+            f"outputs is {count}, but the network has no final dense layer with weights of its "
+            "own; add one"
+        )
     return count
 
 
@@ -67,13 +76,20 @@ class FiniteNetwork:
         span: If given, the network is only ever run on that many inputs at once, and a hidden
             weight matrix is drawn just within the span of what it multiplies. Gaussian weights
             look the same in every orthonormal basis, so the law is exact, and the cost is linear
-            in the width. In a tangent pass each input counts twice.
+            in the width. In a tangent pass each input counts twice. A matrix that is used more
+            than once is always drawn whole.
+        positions: The least number of positions for which each position embedding has vectors,
+            so that the normals can serve longer inputs too. It is another network's `positions`.
         rescale: Gives each layer with weights other standard deviations.
 
     Attributes:
         widths: The channels of each hidden layer.
         normals: How many standard normals make one network.
-        weighted: Each layer with weights, and where its normals lie.
+        weighted: Each matrix or table of weights, at its first use, and where its normals lie.
+        positions: How many vectors each position embedding has, by its tie or else its label.
+        tables: Where their normals lie, each as (positions, channels).
+        batch_norms: How many values of one input each acts on, by its label.
+        stays_random: The label of a layer that keeps K_n random at any width, if there is one.
         mask_keys: Where each dropout's key lies among the normals.
         masked_units: How many units of one input each dropout acts on.
         readout: The final dense layer, if there is one.
@@ -93,6 +109,7 @@ class FiniteNetwork:
         outputs: int = 1,
         span: int | None = None,
         *,
+        positions: Mapping[str, int] | None = None,
         rescale: Callable[[Weighted], Weighted] | None = None,
     ) -> None:
         require_numbers(network)
@@ -102,14 +119,21 @@ class FiniteNetwork:
 
         layers = unrolled(network)
         made = [*zip(self.widths, width_multiples(network), strict=True), (outputs, Fraction(0))]
-        assembly = Assembly(iter(made), span, layers[-1], rescale)
-        self._step, shape = assembly.chain(layers, Shape(input_shape[:-1], input_shape[-1]))
+        final = layers[-1] if ends_in_dense(network) else None
+        ties = shared_ties(network)
+        self.positions = dict(positions or {})
+        while True:  # twice, unless every table is as long as it was thought to be
+            assembly = Assembly(iter(made), span, final, rescale, ties, self.positions)
+            self._step, shape = assembly.chain(layers, Shape(input_shape[:-1], input_shape[-1]))
+            if assembly.positions == self.positions:
+                break
+            self.positions = assembly.positions
 
         self.normals = assembly.normals
         self.weighted = assembly.weighted
         self.mask_keys = assembly.mask_keys
         self.masked_units = assembly.masked_units
-        self.readout = self.weighted[-1][0] if ends_in_dense(network) else None
+        self.readout = self.weighted[-1][0] if final else None
         self.outputs = shape.channels
         self.output_pixels = shape.pixels
         self.features = self.readout.fan_in if self.readout else shape.channels
@@ -119,15 +143,19 @@ class FiniteNetwork:
         self.most_held = assembly.most_held
         self.has_scale_free_layer = assembly.has_scale_free_layer
         self.activations = assembly.activations
+        self.tables = list(assembly.tables.values())
+        self.batch_norms = assembly.batch_norms
+        self.stays_random = assembly.stays_random
         self._bound_to_pixels = assembly.bound_to_pixels
+        self._embedded = list(assembly.embedded.values())
 
         # Whether every weight is drawn, so that the network does not depend on the inputs.
         self.explicit = all(layer.rows == layer.fan_in for layer, _ in self.weighted)
         self.normals_by_layer = [layer.normals for layer, _ in self.weighted]
         self.first_normals = self.normals_by_layer[0] if self.weighted else 0
         self.readout_normals = self.readout.normals if self.readout else 0
-        self.values = sum(layer.values for layer, _ in self.weighted)
-        self.products = sum(layer.products for layer, _ in self.weighted)
+        self.values = assembly.values
+        self.products = assembly.products
 
     @property
     def rows_per_input(self) -> int:
@@ -136,7 +164,7 @@ class FiniteNetwork:
 
     def rescaled(self, rescale: Callable[[Weighted], Weighted]) -> "FiniteNetwork":
         """The same network, with other standard deviations in its layers with weights."""
-        return FiniteNetwork(*self._arguments, rescale=rescale)
+        return FiniteNetwork(*self._arguments, positions=self.positions, rescale=rescale)
 
     def require_same_weights(self, other: "FiniteNetwork") -> None:
         """Refuse `other`, the same layers on other pixels, unless one set of weights suits both."""
@@ -148,6 +176,14 @@ class FiniteNetwork:
                     f"one and {by(other_pixels)} from another. Put resize before it, or use conv "
                     "layers and a global pooling"
                 )
+        pairs = zip(self._embedded, other._embedded, strict=True)
+        for (label, pixels), (_, other_pixels) in pairs:
+            if pixels[1:] != other_pixels[1:]:
+                raise InputError(
+                    f"{label} needs inputs that differ only in their first pixel axis, but gets "
+                    f"{by(pixels)} pixels from one and {by(other_pixels)} from another. Put "
+                    "resize before it"
+                )
 
     def forward(
         self,
@@ -157,11 +193,12 @@ class FiniteNetwork:
         first: int | Array = 0,
         watch: Watcher | None = None,
         probe: Probe | None = None,
+        batch: WholeBatch | None = None,
     ) -> Pass:
         """Run one network for each row of `normals`. The work is done where they are.
 
         Args:
-            x: The inputs, (count, *input_shape).
+            x: The inputs, (count, *input_shape), or an object array of graphs of that shape.
             normals: (draws, self.normals). Their dtype is that of the work.
             observe: Is shown each hidden layer with weights.
             first: The number of the first input, from which the rest count on. Each number has
@@ -169,8 +206,10 @@ class FiniteNetwork:
                 array (count,) of all their numbers.
             watch: Is shown each activation.
             probe: Disturbs each layer, and is shown the scale-free ones.
+            batch: If batch norms take their statistics over other inputs as well as `x`.
         """
-        run = RunState(normals, first, observe, watch, probe)
+        run = RunState(normals, first, observe, watch, probe, batch=batch)
+        run.adjacencies = _adjacencies(x)
         return self._run(_as_values(x, normals), run)
 
     def tangent_pass(
@@ -180,6 +219,7 @@ class FiniteNetwork:
         direction: Array,
         observe: SlopeObserver | None = None,
         first: int | Array = 0,
+        batch: WholeBatch | None = None,
     ) -> tuple[Pass, Pass]:
         """`forward`, and its exact derivative as the trained layers' normals move in `direction`.
 
@@ -189,8 +229,10 @@ class FiniteNetwork:
             direction: Of the shape and dtype of `normals`.
             observe: Is shown each hidden layer with weights.
             first: As for `forward`.
+            batch: As for `forward`.
         """
-        run = RunState(normals, first, direction=direction, observe_slopes=observe)
+        run = RunState(normals, first, direction=direction, observe_slopes=observe, batch=batch)
+        run.adjacencies = _adjacencies(x)
         values = _as_values(x, normals)
         both = self._run(with_slopes(values, devices.of(values).zeros_like(values)), run)
         features, feature_slopes = values_and_slopes(both.features)
@@ -214,8 +256,14 @@ class FiniteNetwork:
 
 def _as_values(x: Array, normals: Array) -> Array:
     """The inputs as a step takes them, where the normals are and in their dtype."""
+    if is_ragged(x):
+        x = np.stack([features_of(one) for one in x])
     values: Array = devices.of(normals).asarray(x, normals.dtype)
     return values.reshape(1, len(x), -1, x.shape[-1])
+
+
+def _adjacencies(x: Array) -> list[object] | None:
+    return [graph.adjacency for graph in x] if are_graphs(x) else None
 
 
 def conditional_kernels(bias_var: float, features: Array) -> Array:

@@ -2,9 +2,11 @@
 
 Networks are drawn in blocks, each from its own stream, and a block's size depends on the number
 of weights alone. So network m of a seed is the same whatever the inputs, the number of draws, the
-number of threads and the back end.
+number of threads and the back end. A position embedding has streams of its own, so that a longer
+input only adds to its vectors.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from widelimit.kernels.support.arrays import Array
 
 _NORMALS_IN_A_BLOCK = 2**19
 _LARGEST_BLOCK = 128
-_DIRECTIONS = 1  # names the second stream of a block
+_DIRECTIONS, _TABLES, _TABLES_DIRECTIONS = 1, 2, 3  # name the other streams of a block
 
 
 class Block(NamedTuple):
@@ -52,6 +54,40 @@ class Block(NamedTuple):
         bits = np.unpackbits(words.astype("<u8").view(np.uint8), count=total)
         signs: Array = (2 * bits.view(np.int8) - 1).astype(dtype)
         return signs.reshape(self.draws, count)
+
+    def networks(
+        self, count: int, tables: Sequence[slice], dtype: np.dtype, *, directions: bool = False
+    ) -> Array:
+        """`normals` or `directions`, of which no other depends on the length of any table.
+
+        Args:
+            count: How many for each draw, with those of the tables.
+            tables: Where those of each position embedding lie, in order.
+            dtype: That of the result.
+            directions: Whether to give signs in place of normals.
+        """
+        draw = self.directions if directions else self.normals
+        others = draw(count - in_tables(tables), dtype)
+        if not tables:
+            return others
+        result = np.empty((self.draws, count), dtype)
+        is_other = np.ones(count, bool)
+        purpose = _TABLES_DIRECTIONS if directions else _TABLES
+        for number, table in enumerate(tables):
+            is_other[table] = False
+            key = self.number, purpose, number
+            stream = np.random.SFC64(np.random.SeedSequence(self.seed, spawn_key=key))
+            # Every draw of a full block takes its turn, so that fewer draws are a part of more.
+            shape = table.stop - table.start, block_size(others.shape[1])
+            normals = np.random.Generator(stream).standard_normal(shape).T[: self.draws]
+            result[:, table] = np.sign(normals) if directions else normals
+        result[:, is_other] = others
+        return result
+
+
+def in_tables(tables: Sequence[slice]) -> int:
+    """How many normals the position embeddings have in all."""
+    return sum(table.stop - table.start for table in tables)
 
 
 def uniforms(keys: Array, places: Array) -> Any:

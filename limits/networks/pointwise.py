@@ -27,26 +27,43 @@ _RAGGED_STRETCH = np.uint64(2**36)
 @meaning(nn.Activation)
 def activation(layer: nn.Activation, place: Place) -> tuple[Step, Shape]:
     """z -> phi(z)."""
-    function = ActivationFunction(layer.function)
-    jumps = not is_continuous(layer.function)
-    place.assembly.has_scale_free_layer |= jumps
-    place.assembly.activations.append(
-        PlacedActivation(place.labelled.label, function, place.shape.moves)
-    )
+    unit = Unit(layer, place)
 
     def step(y: Array, run: RunState) -> Array:
-        if run.direction is not None:
-            values, slopes = values_and_slopes(y)
-            if place.shape.moves:
-                slopes = function.slope(values) * slopes
-            return with_slopes(function(values), slopes)
-        if run.watch:
-            run.watch(function, y)
-        if run.probe and jumps:
-            run.probe.note(place.labelled.label, y, 3)
-        return function(y)
+        unit.show(y, run)
+        return unit(y, run)
 
     return step, place.shape
+
+
+class Unit:
+    """An activation at some place in a network."""
+
+    def __init__(self, layer: nn.Activation, place: Place) -> None:
+        self._label = place.labelled.label
+        self._function = ActivationFunction(layer.function)
+        self._jumps = not is_continuous(layer.function)
+        self._moves = place.shape.moves
+        place.assembly.has_scale_free_layer |= self._jumps
+        place.assembly.activations.append(
+            PlacedActivation(self._label, self._function, self._moves)
+        )
+
+    def __call__(self, y: Array, run: RunState) -> Array:
+        """phi(y), with its slopes in a tangent pass."""
+        if run.direction is None:
+            return self._function(y)
+        values, slopes = values_and_slopes(y)
+        if self._moves:
+            slopes = self._function.slope(values) * slopes
+        return with_slopes(self._function(values), slopes)
+
+    def show(self, y: Array, run: RunState) -> None:
+        """Let those who watch the run see all that it acts on."""
+        if run.watch:
+            run.watch(self._function, y)
+        if run.probe and self._jumps:
+            run.probe.note(self._label, y, 3)
 
 
 @meaning(nn.Scale)
@@ -95,19 +112,29 @@ def layer_norm(layer: nn.LayerNorm, place: Place) -> tuple[Step, Shape]:
     place.assembly.has_scale_free_layer = True
 
     def step(y: Array, run: RunState) -> Array:
-        centred = y - y.mean(axis=axes, keepdims=True)
         if run.probe:
-            run.probe.note(place.labelled.label, centred, axes)
-        if run.direction is None:
-            return _over_spread(centred, centred, axes)
-
-        values, slopes = values_and_slopes(centred)
-        normalised = _over_spread(values, values, axes)
-        slopes = _over_spread(slopes, values, axes)
-        along = (normalised * slopes).mean(axis=axes, keepdims=True)
-        return with_slopes(normalised, slopes - along * normalised)
+            run.probe.note(place.labelled.label, _centred(y, axes), axes)
+        return standardised(y, axes, run)
 
     return step, place.shape
+
+
+def standardised(y: Array, axes: int | tuple[int, ...], run: RunState) -> Array:
+    """(y - mean y) / sd y over those axes, with its slopes in a tangent pass."""
+    if run.direction is None:
+        centred = _centred(y, axes)
+        return _over_spread(centred, centred, axes)
+
+    values, slopes = (_centred(half, axes) for half in values_and_slopes(y))
+    normalised = _over_spread(values, values, axes)
+    slopes = _over_spread(slopes, values, axes)
+    along = (normalised * slopes).mean(axis=axes, keepdims=True)
+    return with_slopes(normalised, slopes - along * normalised)
+
+
+def _centred(y: Array, axes: int | tuple[int, ...]) -> Array:
+    centred: Array = y - y.mean(axis=axes, keepdims=True)
+    return centred
 
 
 def _over_spread(y: Array, centred: Array, axes: int | tuple[int, ...]) -> Array:

@@ -38,6 +38,12 @@ def global_sum_pool(layer: nn.GlobalSumPool, place: Place) -> tuple[Step, Shape]
     return lambda y, _: y.sum(axis=2, keepdims=True), place.shape.with_pixels(())
 
 
+@meaning(nn.LastStep)
+def last_step(layer: nn.LastStep, place: Place) -> tuple[Step, Shape]:
+    """z -> z at the last pixel."""
+    return lambda y, _: y[:, :, -1:], place.shape.with_pixels(())
+
+
 @meaning(nn.KeepPixels)
 def keep_pixels(layer: nn.KeepPixels, place: Place) -> tuple[Step, Shape]:
     """The values as they are. From here on each pixel is a row."""

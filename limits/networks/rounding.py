@@ -6,7 +6,9 @@ and with errors larger than rounding put into every layer. Only such a pixel gro
 """
 
 import contextlib
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +16,11 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.limits.networks.batch_norm import WholeBatch, together
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.networks.steps import Probe
 
-_WIDTH = 16
+NARROW = 16  # a width that shows rounding
 _GROWTH = 10  # of a pixel's size, when the errors are as many times the resolution
 _NETWORKS = 3  # that must agree, since in one a lone unit may be pushed past a threshold
 _VALUES_AT_ONCE = 2**18
@@ -38,7 +41,7 @@ def lost_pixel(
     Args:
         network: The layers.
         finite: The same at any width, on inputs of the shape of `x`.
-        x: The inputs, (count, *pixels, channels).
+        x: The inputs, as `FiniteNetwork.forward` takes them.
         resolution: A pixel is lost if it is less than this share of the values that make it.
         smallest: It is also lost if it is below this size, and is not 0.
     """
@@ -46,14 +49,43 @@ def lost_pixel(
         return None
     narrow = finite
     with contextlib.suppress(InputError):  # no narrow network has the shares of some concats
-        narrow = FiniteNetwork(network, x.shape[1:], _WIDTH)
+        narrow = FiniteNetwork(network, x[0].shape, NARROW)
 
     size = max(_VALUES_AT_ONCE // narrow.largest_array, 1)
+    if narrow.batch_norms:  # a part of the inputs would have other statistics
+        size = len(x)
     for start in range(0, len(x), size):
         found = _in_every_network(narrow, x[start : start + size], resolution, smallest)
         if found:
             return found._replace(input_index=start + found.input_index)
     return None
+
+
+def lost_batch(
+    groups: Sequence[tuple[FiniteNetwork, Array]], resolution: float, xp: Any
+) -> str | None:
+    """The label of the first batch norm whose values differ by nothing but rounding.
+
+    Args:
+        groups: The network on each shape of input, and the inputs of that shape.
+        resolution: As for `lost_pixel`.
+        xp: The array library that they run on.
+    """
+    generator = np.random.default_rng(0)
+    normals = xp.asarray(generator.standard_normal((1, groups[0][0].normals)))
+
+    def spreads(error: float) -> dict[str, float]:
+        probe = Probe(error, generator, by_input=True)
+
+        def one_pass(network: FiniteNetwork, x: Array, batch: WholeBatch) -> None:
+            network.forward(x, normals, probe=probe, batch=batch)
+
+        with np.errstate(all="ignore"):
+            together([functools.partial(one_pass, *group) for group in groups])
+        return probe.spreads
+
+    plain, disturbed = spreads(0), spreads(_GROWTH * resolution)
+    return next((label for label in plain if disturbed[label] / _GROWTH > plain[label]), None)
 
 
 def _in_every_network(

@@ -10,7 +10,7 @@ two apart with `values_and_slopes`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
@@ -24,6 +24,7 @@ from widelimit.kernels.support.errors import InputError
 from widelimit.limits.networks.slopes import ActivationFunction
 
 if TYPE_CHECKING:
+    from widelimit.limits.networks.batch_norm import WholeBatch
     from widelimit.limits.networks.weighted import Weighted
 
 # Sees a hidden layer's scaled inputs, its bias's standard deviation, and its pre-activations.
@@ -58,19 +59,22 @@ class Shape:
 class Probe:
     """Puts a relative `error` into what each layer reads, and notes what reaches scale-free ones.
 
-    Those are layer norms and activations that jump. See `rounding.py`.
+    Those are layer norms, batch norms and activations that jump. See `rounding.py`.
     """
 
     error: float
     generator: np.random.Generator
     labels: list[str] = field(default_factory=list)
     sizes: list[Array] = field(default_factory=list)  # each (inputs, pixels or 1)
+    by_input: bool = False  # whether each input has errors of its own, as a batch norm needs
+    spreads: dict[str, float] = field(default_factory=dict)  # that reach each batch norm
 
     def disturbed(self, y: Array) -> Array:
-        """All inputs get the same errors, which are then cheap to draw."""
+        """Errors that all inputs share are cheap to draw."""
         if not self.error:
             return y
-        factors = 1 + self.error * self.generator.standard_normal(y.shape[2:])
+        shape = y.shape[1:] if self.by_input else y.shape[2:]
+        factors = 1 + self.error * self.generator.standard_normal(shape)
         changed: Array = y * devices.of(y).asarray(factors)
         return changed
 
@@ -91,7 +95,10 @@ class RunState:
     probe: Probe | None = None
     direction: Array | None = None  # in which the normals move, if this is a tangent pass
     observe_slopes: SlopeObserver | None = None
+    adjacencies: list[Any] | None = None  # of the inputs, if they are graphs
+    batch: "WholeBatch | None" = None  # if batch norms must see more inputs than these
     features: Array | None = None  # what the final dense layer's normals multiplied
+    aggregators: dict[Layer, Any] = field(default_factory=dict)  # sparse matrices, once made
 
 
 def values_and_slopes(y: Array) -> tuple[Array, Array]:
@@ -154,19 +161,30 @@ class Assembly:
 
     widths: Iterator[tuple[int, Fraction]]  # for each layer with weights: channels and multiple
     span: int | None  # see `FiniteNetwork`
-    last: Labelled
+    final: Labelled | None  # the dense layer that makes the outputs
     rescale: "Callable[[Weighted], Weighted] | None"
+    shared_ties: frozenset[str] = frozenset()  # those that several layers have
+    least_positions: Mapping[str, int] = field(default_factory=dict)  # see `FiniteNetwork`
 
     normals: int = 0
     weighted: "list[tuple[Weighted, slice]]" = field(default_factory=list)  # with their normals
+    # Of each tie's matrices: the label of their first use, what they were there, and their normals.
+    tied: "dict[tuple[str, str], tuple[str, Weighted, slice]]" = field(default_factory=dict)
+    positions: dict[str, int] = field(default_factory=dict)  # that each embedding needs
+    tables: dict[str, slice] = field(default_factory=dict)  # each embedding's normals
     mask_keys: list[int] = field(default_factory=list)
     masked_units: list[int] = field(default_factory=list)
     has_scale_free_layer: bool = False
     activations: list[PlacedActivation] = field(default_factory=list)
     # Layers whose weights or channels depend on the pixels that reach them, with those pixels.
     bound_to_pixels: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    embedded: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # likewise
+    batch_norms: dict[str, int] = field(default_factory=dict)  # each one's values, by its label
+    stays_random: str | None = None  # the label of a layer whose randomness no width averages out
 
     # Numbers of values, for one draw and one input.
+    values: int = 0  # that the layers with weights write
+    products: int = 0
     largest_array: int = 0
     largest_output: int = 0
     held: int = 0  # by the joins around the present layer

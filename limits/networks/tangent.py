@@ -15,6 +15,7 @@ from widelimit.kernels.model.functions.conditions import has_tangent_kernel
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, whole_number
+from widelimit.limits.networks.batch_norm import WholeBatch
 from widelimit.limits.networks.finite import FiniteNetwork, conditional_kernels
 from widelimit.limits.networks.weighted import Weighted
 
@@ -63,7 +64,14 @@ class FiniteTangent:
             ratio = given.readout.weight_std[0] / self._network.readout.weight_std[0]
             self._readout_sd = float(ratio)
 
-    def factors(self, x: Array, normals: Array, direction: Array, first: int | Array = 0) -> Array:
+    def factors(
+        self,
+        x: Array,
+        normals: Array,
+        direction: Array,
+        first: int | Array = 0,
+        batch: WholeBatch | None = None,
+    ) -> Array:
         """F, as (draws, rows, features).
 
         Args:
@@ -71,10 +79,11 @@ class FiniteTangent:
             normals: The networks, (draws, normals).
             direction: Of the same shape: uncorrelated numbers of mean 0 and variance 1.
             first: The inputs' numbers: see `FiniteNetwork.forward`.
+            batch: As for that too.
         """
         if self._parameter_sds is not None:
             normals = normals * devices.of(normals).asarray(self._parameter_sds)
-        values, slopes = self._network.tangent_pass(x, normals, direction, first=first)
+        values, slopes = self._network.tangent_pass(x, normals, direction, first=first, batch=batch)
         return self.factors_from(values.features, slopes.features)
 
     def factors_from(self, features: Array, slopes: Array) -> Array:
@@ -103,7 +112,7 @@ def require_tangent_kernel(network: FiniteNetwork) -> None:
 def _in_standard_form(nominal_width: int, layer: Weighted) -> Weighted:
     """The layer as a function of its parameters. One whose bias_var is 0 has no bias."""
     nominal_channels = layer.input_multiple * nominal_width or layer.channels
-    scale = math.sqrt(nominal_channels / layer.channels)
+    scale = math.sqrt(nominal_channels / layer.channels) if layer.channels else 1.0
     return replace(
         layer,
         weight_std=np.full(len(layer.weight_std), scale),

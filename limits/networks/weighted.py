@@ -11,6 +11,7 @@ import numpy as np
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.support import cache, devices
 from widelimit.kernels.support.arrays import Array
+from widelimit.kernels.support.errors import InputError
 from widelimit.limits.networks import operations
 from widelimit.limits.networks.steps import Place, RunState, Shape, Step, meaning
 
@@ -127,39 +128,94 @@ class Weighted:
         return z.reshape(len(z), -1, self.positions, self.width)
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """One use of some weights in a network."""
+
+    finite: Weighted
+    own: slice  # its normals, among the network's
+    is_observed: bool  # observers rely on weights that are independent of what they multiply
+    is_final: bool
+
+    def __call__(self, y: Array, run: RunState) -> Array:
+        """The pre-activations, with their slopes in a tangent pass."""
+        finite = self.finite
+        direction = None if run.direction is None else run.direction[:, self.own]
+        if direction is None and not run.observe and finite.needs_no_patches(y):
+            return finite.convolve(y, run.normals[:, self.own])
+        features = finite.scaled_patches(y)
+        z = finite.apply(features, run.normals[:, self.own], direction)
+        if self.is_final:
+            run.features = features
+        elif self.is_observed and run.observe:
+            run.observe(features, finite.bias_std, z)
+        elif self.is_observed and run.observe_slopes:
+            run.observe_slopes(finite, features, z)
+        return z
+
+
 @meaning(nn.Dense, nn.Filtered)
 def with_weights(layer: nn.Dense | nn.Filtered, place: Place) -> tuple[Step, Shape]:
     """z -> weights . (the patch of z at each position) + bias."""
+    before = place.shape
+    width, multiple = next(place.assembly.widths)
+    step, pixels = matrix(layer, place, width)
+    if isinstance(layer, nn.Local):
+        place.assembly.bound_to_pixels.append((place.labelled.label, before.pixels))
+    return step, Shape(pixels, width, multiple, before.kept, before.moves or layer.trainable)
+
+
+def matrix(
+    layer: nn.Dense | nn.Filtered, place: Place, width: int, role: str = "", *, reused: bool = False
+) -> tuple[Matrix, tuple[int, ...]]:
+    """Weights for the layer at `place`, and the pixels of what they give.
+
+    Args:
+        layer: What they are like. It may be one part of the layer at that place.
+        place: It has the shape of what they multiply.
+        width: The channels that they make.
+        role: Tells apart the matrices of one layer. Only that without a role is observed.
+        reused: Whether the layer itself applies them more than once.
+    """
     assembly, before = place.assembly, place.shape
-    is_final = place.labelled is assembly.last
-    width, multiple = next(assembly.widths)
-    span = None if is_final else assembly.span
+    is_final = place.labelled is assembly.final
+    is_shared = reused or place.labelled.layer.tied_to in assembly.shared_ties
+    span = None if is_final or is_shared else assembly.span  # one basis cannot serve two uses
     finite, pixels = weighted(layer, before.pixels, before.channels, width, span)
     finite = replace(finite, input_multiple=before.multiple)
     if assembly.rescale:
         finite = assembly.rescale(finite)
 
+    own, is_first_use = normals_for(finite, place, role)
+    assembly.needs_array(finite.positions * finite.fan_in)
+    assembly.values += finite.values
+    assembly.products += finite.products
+    return Matrix(finite, own, is_first_use and not role, is_final), pixels
+
+
+def normals_for(finite: Weighted, place: Place, role: str = "") -> tuple[slice, bool]:
+    """Where the weights' normals lie, and whether this is their first use."""
+    assembly = place.assembly
+    label, layer, _ = place.labelled
+    if layer.tied_to is not None and (layer.tied_to, role) in assembly.tied:
+        first_label, first, own = assembly.tied[layer.tied_to, role]
+        if (first.copies, first.rows, first.width) != (finite.copies, finite.rows, finite.width):
+            raise InputError(
+                f"{label} has the weights of {first_label}, but needs {_described(finite)} where "
+                f"that layer has {_described(first)}. Give the two the same pixels and widths"
+            )
+        return own, False
+
     own = assembly.take_normals(finite.normals)
     assembly.weighted.append((finite, own))
-    assembly.needs_array(finite.positions * finite.fan_in)
-    if isinstance(layer, nn.Local):
-        assembly.bound_to_pixels.append((place.labelled.label, before.pixels))
+    if layer.tied_to is not None:
+        assembly.tied[layer.tied_to, role] = label, finite, own
+    return own, True
 
-    def step(y: Array, run: RunState) -> Array:
-        direction = None if run.direction is None else run.direction[:, own]
-        if direction is None and not run.observe and finite.needs_no_patches(y):
-            return finite.convolve(y, run.normals[:, own])
-        features = finite.scaled_patches(y)
-        z = finite.apply(features, run.normals[:, own], direction)
-        if is_final:
-            run.features = features
-        elif run.observe:
-            run.observe(features, finite.bias_std, z)
-        elif run.observe_slopes:
-            run.observe_slopes(finite, features, z)
-        return z
 
-    return step, Shape(pixels, width, multiple, before.kept, before.moves or layer.trainable)
+def _described(finite: Weighted) -> str:
+    copies = f" at each of {finite.copies:,} pixels" if finite.copies > 1 else ""
+    return f"{finite.rows:,} x {finite.width:,} of them{copies}"
 
 
 def weighted(

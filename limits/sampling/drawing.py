@@ -1,13 +1,22 @@
 """Draw finite networks in blocks and run them in batches, within the memory that is free."""
 
+import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from widelimit.kernels.model.inputs import as_inputs, by_shape, is_ragged, real_type
+from widelimit.kernels.model.inputs import (
+    InputsLike,
+    are_graphs,
+    as_inputs,
+    by_shape,
+    is_ragged,
+    real_type,
+)
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
@@ -19,9 +28,10 @@ from widelimit.kernels.support.errors import (
     whole_number,
 )
 from widelimit.kernels.support.progress import Progress
+from widelimit.limits.networks.batch_norm import WholeBatch, together
 from widelimit.limits.networks.finite import FiniteNetwork, Width
-from widelimit.limits.networks.normals import Block, block_size
-from widelimit.limits.networks.rounding import lost_pixel
+from widelimit.limits.networks.normals import Block, block_size, in_tables
+from widelimit.limits.networks.rounding import NARROW, lost_batch, lost_pixel
 from widelimit.limits.networks.tangent import FiniteTangent
 from widelimit.limits.networks.weighted import distance_added_by_span
 
@@ -72,7 +82,7 @@ class _SameShape(NamedTuple):
     """The inputs of one shape, and the network on that shape."""
 
     indices: Array  # among all the inputs
-    x: Array
+    x: Array  # graphs stay in their object array
     network: FiniteNetwork
     tangent: FiniteTangent | None  # if the NTK is wanted
 
@@ -81,19 +91,31 @@ class _SameShape(NamedTuple):
         """For one draw and one input. A tangent pass carries a slope beside each value."""
         return self.network.largest_array * (2 if self.tangent else 1)
 
-    def run(self, x: Array, normals: Array, field: str, numbers: int | Array) -> Any:
+    @property
+    def is_divisible(self) -> bool:
+        """Whether the network may run on a few of the inputs at a time."""
+        return self.network.explicit and not self.network.batch_norms
+
+    def run(
+        self,
+        x: Array,
+        normals: Array,
+        field: str,
+        numbers: int | Array,
+        batch: WholeBatch | None = None,
+    ) -> Any:
         """One batch of `Drawing.forward`."""
         if self.tangent:
             count = self.network.normals
-            return self.tangent.factors(x, normals[:, :count], normals[:, count:], numbers)
-        return getattr(self.network.forward(x, normals, first=numbers), field)
+            return self.tangent.factors(x, normals[:, :count], normals[:, count:], numbers, batch)
+        return getattr(self.network.forward(x, normals, first=numbers, batch=batch), field)
 
     def bytes_in_a_batch(self, draws: int, itemsize: int) -> int:
         """The arrays of the forward pass that are alive at once."""
         network = self.network
         count = len(self.x)
         largest = self.largest_array
-        inputs = min(max(network.normals // largest, 1), count) if network.explicit else count
+        inputs = min(max(network.normals // largest, 1), count) if self.is_divisible else count
         batch = max(inputs * largest, min(VALUES_IN_A_BATCH, draws * count * largest))
         # An activation or a mask has more arrays alive than a product, but no patches.
         pointwise = (
@@ -102,6 +124,24 @@ class _SameShape(NamedTuple):
         held = batch * network.most_held // network.largest_array
         masks = 4 * pointwise if network.mask_keys else 0  # they are made of 64-bit integers
         return itemsize * (held + max(_ARRAYS_IN_A_PRODUCT * batch, pointwise)) + masks
+
+
+def on_every_shape(
+    net: Network,
+    shapes: list[tuple[int, ...]],
+    width: Width,
+    outputs: int = 1,
+    span: int | None = None,
+) -> list[FiniteNetwork]:
+    """The network on inputs of each shape. One row of normals serves them all, or it is refused."""
+    networks = [FiniteNetwork(net, shape, width, outputs, span) for shape in shapes]
+    first = networks[0]
+    for network in networks:
+        first.require_same_weights(network)
+    if all(network.positions == first.positions for network in networks):
+        return networks
+    most = {name: max(each.positions[name] for each in networks) for name in first.positions}
+    return [FiniteNetwork(net, shape, width, outputs, span, positions=most) for shape in shapes]
 
 
 class Drawing:
@@ -113,6 +153,7 @@ class Drawing:
 
     Attributes:
         network: The network on the first input's shape. Those on the others have the same weights.
+        block_size: How many networks are drawn together.
         rows: The number of inputs or, after `keep_pixels`, of all their pixels.
         features: The columns of F, where one network's kernel is bias_var + F F^T.
         bias_var: What the final dense layer's bias adds to that.
@@ -124,7 +165,7 @@ class Drawing:
     def __init__(
         self,
         net: Network,
-        x: ArrayLike,
+        x: InputsLike,
         width: Width,
         outputs: int,
         draws: int,
@@ -144,7 +185,8 @@ class Drawing:
         self.ragged = from_ragged or is_ragged(inputs)
         self.draws = whole_number("draws", draws)
         self.seed = whole_number("seed", seed, least=0)
-        if weight_free and self.ragged:
+        by_group = by_shape(self.x)
+        if weight_free and len(by_group) > 1:
             raise InputError(
                 "weight_free needs inputs of one shape, and those of x differ; leave it out"
             )
@@ -155,15 +197,17 @@ class Drawing:
             )
 
         span = len(self.x) if weight_free else None
+        shapes = [group.shape[1:] for _, group in by_group]
+        networks = on_every_shape(net, shapes, width, outputs, span)
         self._groups: list[_SameShape] = []
-        for indices, group in by_shape(self.x):
-            network = FiniteNetwork(net, group.shape[1:], width, outputs, span)
+        for (indices, group), network in zip(by_group, networks, strict=True):
+            own = self.x[indices] if are_graphs(self.x) else self.xp.asarray(group)
             finite_tangent = FiniteTangent(network) if tangent else None
-            self._groups.append(
-                _SameShape(indices, self.xp.asarray(group), network, finite_tangent)
-            )
-            self._groups[0].network.require_same_weights(network)
-        self.network = self._groups[0].network
+            self._groups.append(_SameShape(indices, own, network, finite_tangent))
+        self.network = networks[0]
+        self.block_size = block_size(self.network.normals - in_tables(self.network.tables))
+        # Batch norms must see every group before any can go on.
+        self._in_step = len(networks) > 1 and bool(self.network.batch_norms)
         self.rows = sum(len(group.x) * group.network.rows_per_input for group in self._groups)
         self._tangent = tangent
         kernel = self._groups[0].tangent or self.network
@@ -179,6 +223,8 @@ class Drawing:
             each += len(x) * (network.largest_array + network.products // 16)
         if self._tangent:
             each *= TANGENT_PASSES
+        if self._in_step:
+            each *= 1 + len(self.network.batch_norms) // 2
         if self.draws * each > hardware.MAX_WORK:
             raise InputError(
                 f"running {shown(self.draws)} networks of {self.network.normals:,} weights on "
@@ -196,6 +242,14 @@ class Drawing:
             advice += ", or leave weight_free out"
             error = distance_added_by_span(self.dtype)
 
+        if label := self._lost_batch(net, _CLEAR * error):
+            warnings.warn(
+                f"{label} magnifies rounding: what reaches it hardly differs between inputs or "
+                "pixels, so the finite networks may be far off. Give inputs that differ more",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+            return
         for _, x, network, _ in self._groups:
             if lost := lost_pixel(net, network, x, _CLEAR * error, smallest=float(limits.tiny)):
                 warnings.warn(
@@ -206,10 +260,34 @@ class Drawing:
                 )
                 return
 
+    def _lost_batch(self, net: Network, resolution: float) -> str | None:
+        if not self.network.batch_norms:
+            return None
+        networks = [group.network for group in self._groups]
+        inputs = [group.x for group in self._groups]
+        with contextlib.suppress(InputError):  # no narrow network has the shares of some concats
+            networks = on_every_shape(net, [x[0].shape for x in inputs], NARROW)
+        values = sum(len(x) * each.largest_array for each, x in zip(networks, inputs, strict=True))
+        devices.require_memory(
+            self.xp,
+            8 * _ARRAYS_IN_AN_ACTIVATION * values,
+            "running all these inputs at once, as batch norm must,",
+            "Use fewer or smaller inputs",
+        )
+        return lost_batch(list(zip(networks, inputs, strict=True)), resolution, self.xp)
+
     @property
     def arguments(self) -> tuple[Any, ...]:
         """What another machine needs to make the same job."""
         return self._settings[0], devices.on_host(self.x), *self._settings[1:], self._tangent
+
+    @property
+    def first_rows(self) -> Array:
+        """The first row of each input."""
+        row_counts = np.empty(len(self.x), int)
+        for group in self._groups:
+            row_counts[group.indices] = group.network.rows_per_input
+        return np.asarray(np.cumsum(row_counts) - row_counts)
 
     def forward(self, normals: Array, field: str, first: int = 0) -> Any:
         """One field of the forward pass, in batches.
@@ -224,15 +302,36 @@ class Drawing:
         """
         if len(self._groups) == 1:
             return self._forward(self._groups[0], normals, field, first)
-        row_counts = np.empty(len(self.x), int)
-        for group in self._groups:
-            row_counts[group.indices] = group.network.rows_per_input
-        first_rows = np.cumsum(row_counts) - row_counts
+        first_rows = self.first_rows
         result = self.xp.empty((len(normals), self.rows, self._columns(field)), self.dtype)
-        for group in self._groups:
+        found: Iterable[Array] = (
+            self._forward(group, normals, field, first) for group in self._groups
+        )
+        if self._in_step:
+            found = self._forward_in_step(normals, field, first)
+        for group, values in zip(self._groups, found, strict=True):
             rows = first_rows[group.indices, None] + np.arange(group.network.rows_per_input)
-            result[:, self.xp.asarray(rows.ravel())] = self._forward(group, normals, field, first)
+            result[:, self.xp.asarray(rows.ravel())] = values
         return result
+
+    def _forward_in_step(self, normals: Array, field: str, first: int) -> list[Array]:
+        """Each group's field, where batch norms take their statistics over all the groups."""
+        found = []
+        for some in batches(normals, self._values_in_step()):
+            runs = [
+                functools.partial(group.run, group.x, some, field, first + group.indices)
+                for group in self._groups
+            ]
+            found.append(together(runs))
+        return [self.xp.concatenate(of_group) for of_group in zip(*found, strict=True)]
+
+    def _values_in_step(self) -> int:
+        """Those that are held for one draw: what each batch norm gives, and the work on one."""
+        total = 0
+        for _, x, network, _ in self._groups:
+            sizes = network.batch_norms.values()
+            total += len(x) * (sum(sizes) + _ARRAYS_IN_AN_ACTIVATION * max(sizes))
+        return 2 * total if self._tangent else total
 
     def _columns(self, field: str) -> int:
         return self.features if field == "features" else self.network.outputs
@@ -243,7 +342,7 @@ class Drawing:
         shape = len(normals), len(x) * per_input, self._columns(field)
         result = self.xp.empty(shape, self.dtype)
         parts = [x]
-        if network.explicit:  # a batch as large as the weights repays reading them
+        if group.is_divisible:  # a batch as large as the weights repays reading them
             parts = list(batches(x, group.largest_array, network.normals))
 
         first_draw = 0
@@ -268,12 +367,11 @@ class Drawing:
     ) -> Iterator[Summary]:
         """`run` on each block of networks, in order. Refuses at once what cannot fit."""
         threads = self.threads(values_per_thread, values_kept)
-        size = block_size(self.network.normals)
 
         def results() -> Iterator[Summary]:
             with Progress("finite networks", self.draws, show=progress) as bar:
                 for summary in drawn_and_run(self.draw, run, self.every_block(), self.xp, threads):
-                    bar.advance(size)
+                    bar.advance(self.block_size)
                     yield summary
 
         return results()
@@ -297,29 +395,35 @@ class Drawing:
 
     def bytes_in_a_block(self) -> int:
         """Its normals, and the arrays of one batch of the forward pass."""
-        draws = min(block_size(self.network.normals), self.draws)
+        draws = min(self.block_size, self.draws)
         itemsize = self.dtype.itemsize
         batch = max(group.bytes_in_a_batch(draws, itemsize) for group in self._groups)
+        if self._in_step:
+            batch += itemsize * max(self._values_in_step(), VALUES_IN_A_BATCH)
         copies = 4 if self._tangent else 1  # the normals and directions, apart and side by side
+        if self.network.tables:  # each is drawn for a full block, and then copied into place
+            copies += 1
+            batch += 8 * self.block_size * in_tables(self.network.tables)
         return copies * itemsize * draws * self.network.normals + batch
 
     @property
     def block_count(self) -> int:
         """How many blocks the draws come in."""
-        return -(-self.draws // block_size(self.network.normals))
+        return -(-self.draws // self.block_size)
 
     def every_block(self, first: int = 0, step: int = 1) -> Iterator[Block]:
         """The blocks whose numbers are first, first + step and so on."""
-        size = block_size(self.network.normals)
+        size = self.block_size
         for number in range(first, self.block_count, step):
             yield Block(self.seed, number, min(size, self.draws - number * size))
 
     def draw(self, block: Block) -> Array:
         """The block's networks, as (draws, normals) on the host. Any directions follow them."""
-        normals = block.normals(self.network.normals, self.dtype)
+        layout = self.network.normals, self.network.tables, self.dtype
+        normals = block.networks(*layout)
         if not self._tangent:
             return normals
-        return np.hstack([normals, block.directions(self.network.normals, self.dtype)])
+        return np.hstack([normals, block.networks(*layout, directions=True)])
 
     def at_home(self, values: Array) -> Any:
         """The values, where the inputs were given. Refuses them if they have overflowed."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from widelimit.kernels.corrections.finite_width import finite_width
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.cluster import Scheduler
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime.covariance import is_tangent
 from widelimit.kernels.support import devices, hardware
@@ -20,7 +21,7 @@ from widelimit.kernels.support.errors import InputError, one_of
 from widelimit.kernels.support.progress import Progress
 from widelimit.limits.networks.channels import rounded_concat, width_step
 from widelimit.limits.networks.finite import Width, checked_outputs, conditional_kernels
-from widelimit.limits.networks.normals import Block, block_size
+from widelimit.limits.networks.normals import Block
 from widelimit.limits.sampling.drawing import Drawing, batches, drawn_and_run
 
 _TASKS = 256  # on a cluster
@@ -53,7 +54,7 @@ class MonteCarloKernel:
 
 def sample(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     *,
     width: Width,
     draws: int,
@@ -71,13 +72,15 @@ def sample(
 
     Args:
         net: The network. Its limit need not have a formula.
-        x: The inputs, (N, *pixels, channels), or a list of N inputs whose pixels differ. The same
-            weights act on all of them.
+        x: The inputs, (N, *pixels, channels), or a list of N graphs, or of N inputs whose pixels
+            differ. The same weights act on all of them, and a batch norm sees them all at once.
         width: n, the channels of a hidden layer; a branch that a join needs wider or narrower is
-            made so. Or a list, with a number for each layer with weights but a final dense one.
+            made so, and n is raised until heads divide it. Or a list, with a number for each layer
+            with weights but a final dense one. A position embedding takes none.
         draws: M.
         seed: It fixes the networks.
-        outputs: The width of the final dense layer. A network without one gives its last values.
+        outputs: The width of the final dense layer. A network without one gives its last values,
+            as does one whose last layer shares its weights with another.
         weight_free: Draw wide layers from their covariance on these inputs. The law is the same,
             and it is far faster on few pixels, but the networks then depend on the inputs. Those
             must have one shape.
@@ -106,7 +109,7 @@ def sample(
     with hardware.using(threads):
         # A thread has one block's outputs under way, and up to two that wait their turn.
         each = job.rows * network.outputs
-        waiting = min(3 * block_size(network.normals), job.draws) * each
+        waiting = min(3 * job.block_size, job.draws) * each
         blocks = job.blocks(run, waiting, job.draws * each, progress)
         result: Array = job.home.empty((job.draws, job.rows, network.outputs), job.dtype)
         done = 0
@@ -131,7 +134,7 @@ class _Moments(NamedTuple):
 
 def monte_carlo(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     *,
     width: Width,
     draws: int,
@@ -157,7 +160,7 @@ def monte_carlo(
 
     Args:
         net: The network. Its limit need not have a formula.
-        x: The inputs, (N, *pixels, channels), or a list of N inputs whose pixels differ.
+        x: The inputs, as for `sample`.
         width: n, as for `sample`.
         draws: M.
         seed: It fixes the networks, which are those of `sample`.
@@ -196,7 +199,7 @@ def monte_carlo(
     widths = job.network.widths
     with hardware.using(threads):
         if method == "theory":
-            bias = finite_width(net, x, relative_widths=widths, progress=progress).bias
+            bias = finite_width(net, job.x, relative_widths=widths, progress=progress).bias
             found = _estimate(job, scheduler, progress)
             return replace(found, mean=found.mean - job.home.asarray(bias))
         if method == "extrapolation":
@@ -249,7 +252,7 @@ def _moments_on_a_worker(arguments: tuple[Any, ...], blocks: list[Block]) -> lis
 
 def _moments_on_a_cluster(job: Drawing, scheduler: Scheduler, progress: bool) -> Iterator[_Moments]:
     blocks = job.every_block()
-    size = job.draws // block_size(job.network.normals) // _TASKS
+    size = job.draws // job.block_size // _TASKS
     size = max(min(size, _VALUES_FROM_A_TASK // job.rows**2), 1)
     groups = iter(lambda: list(itertools.islice(blocks, size)), [])
     tasks = ((job.arguments, group) for group in groups)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from widelimit.kernels.model.inputs import is_ragged, real_type
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.layers import walk
+from widelimit.kernels.model.network import Network, unrolled
 from widelimit.kernels.runtime.covariance import Covariance, InputRange, is_tangent
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
@@ -28,7 +29,8 @@ class RandomNetworks(Covariance):
     """K(x, x') = the mean of K_n(x, x') over fixed random networks: those of `monte_carlo`.
 
     `posterior` takes it in place of `net`. The same networks run on the training inputs and on new
-    ones, so the kernel is a true one. It serves networks whose limit has no formula.
+    ones, so the kernel is a true one. It serves networks whose limit has no formula, but not
+    those with batch norm, where the value for two inputs depends on all the others.
 
     For the NTK each network also has one fixed direction in its weights, as in `monte_carlo`. So
     that is a true kernel too.
@@ -64,6 +66,14 @@ class RandomNetworks(Covariance):
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0))
         object.__setattr__(self, "dtype", real_type(self.dtype))
         object.__setattr__(self, "kernel", "ntk" if is_tangent(self.kernel) else "nngp")
+        for label, layer, _ in walk(unrolled(self.net)):
+            if layer.couples_inputs:
+                raise InputError(
+                    f"{label} makes the kernel of two inputs depend on all the others, so it "
+                    "cannot be computed in tiles or extended to new inputs. Run monte_carlo on the "
+                    "training and the new inputs together, and give the blocks of its mean to "
+                    'posterior("precomputed", ...)'
+                )
 
     @property
     def tangent(self) -> bool:
@@ -199,10 +209,16 @@ def _in_parallel(
 
 def _features(jobs: list[Drawing], sides: list[InputRange], block: Block) -> Iterator[list[Array]]:
     """For a few networks at a time, each side's (rows, networks x features)."""
-    normals = jobs[0].xp.asarray(jobs[0].draw(block))
+    first, last = jobs[0], jobs[-1]
+    normals = [first.xp.asarray(first.draw(block))] * len(jobs)
+    if last.network.positions != first.network.positions:  # the same networks, with longer tables
+        normals[-1] = last.xp.asarray(last.draw(block))
     features_of_a_draw = sum(job.rows for job in jobs) * jobs[0].features
-    for some in batches(normals, features_of_a_draw, _FEATURES_AT_ONCE):
+    start = 0
+    for batch in batches(normals[0], features_of_a_draw, _FEATURES_AT_ONCE):
+        parts = [each[start : start + len(batch)] for each in normals]
+        start += len(batch)
         yield [
             job.forward(some, "features", side.first).swapaxes(0, 1).reshape(job.rows, -1)
-            for job, side in zip(jobs, sides, strict=True)
+            for job, side, some in zip(jobs, sides, parts, strict=True)
         ]

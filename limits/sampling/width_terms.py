@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from widelimit.kernels.model.graphs import features_of
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning, InputError, shown, whole_number
@@ -96,6 +97,11 @@ def measure_terms(
         """For a network of this width, and one of twice that."""
         return sum(_seconds(job(each, 1, 0)) for each in (width, 2 * width))
 
+    if label := job(_FIRST_WIDTH, 1, 0).network.stays_random:
+        raise InputError(
+            f"{label} keeps the kernel random at any width, so its variance has no term in 1/n. "
+            "Use linear scaling, or monte_carlo and its standard error"
+        )
     step = width_step(net)  # rounded channels would add a bias of their own
     width = step * math.ceil(_FIRST_WIDTH / step)
     least = _FEWEST_DRAWS * seconds(width)
@@ -118,15 +124,15 @@ def measure_terms(
     (narrow_mean, narrow_variance), (wide_mean, wide_variance) = (
         _relative(each, wide) for each in (narrow, wide)
     )
-    _warn_if_unsure(x, 2 * width, wide.mean, wide_variance.mean)
+    _warn_if_unsure(job(width, 1, 0), 2 * width, wide.mean, wide_variance.mean)
     bias = _difference(2 * width, narrow_mean, 2 * width, wide_mean)
     variance = _difference(4 * width, wide_variance, width, narrow_variance)
     return MeasuredTerms(width, draws, bias, variance)
 
 
-def _warn_if_unsure(x: Array, width: int, kernel: Array, relative_variance: Array) -> None:
-    is_silent = ~np.diag(kernel).reshape(len(x), -1).any(axis=1)
-    is_silent &= x.reshape(len(x), -1).any(axis=1)
+def _warn_if_unsure(job: Drawing, width: int, kernel: Array, relative_variance: Array) -> None:
+    is_silent = ~np.logical_or.reduceat(np.diag(kernel) != 0, job.first_rows)
+    is_silent &= np.array([features_of(one).any() for one in job.x])
     if is_silent.any():
         doubt = (
             f"every network gave 0 for input {is_silent.argmax()}, so units that seldom fire may "

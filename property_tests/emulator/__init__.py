@@ -37,6 +37,8 @@ def _module(name, source, computing):
 
 
 special = _module("cupyx.scipy.special", scipy.special, _SPECIAL)
+sparse = ModuleType("cupyx.scipy.sparse")
+sparse.csr_matrix = arrays.csr_matrix
 cupy = _module("cupy", np, _COMPUTING)
 vars(cupy).update({name: arrays.copying(getattr(np, name)) for name in _COPYING.split()})
 vars(cupy).update(
@@ -67,6 +69,7 @@ def install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "cupy.cuda.memory", cupy.cuda.memory)
     monkeypatch.setitem(sys.modules, special.__name__, special)
+    monkeypatch.setitem(sys.modules, sparse.__name__, sparse)
     monkeypatch.setattr(devices, "what_is_missing", lambda: None)
     arrays.copied_to_host.clear()
     device.places.clear()

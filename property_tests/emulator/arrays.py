@@ -140,6 +140,17 @@ for _type in (bool, int, float):
     setattr(ndarray, f"__{_type.__name__}__", copying(_type))
 
 
+class csr_matrix:
+    """A copy of one of SciPy's, which can only multiply a dense array."""
+
+    def __init__(self, matrix):
+        self.shape = matrix.shape
+        self._times = copying(matrix.copy().dot)
+
+    def __matmul__(self, dense):
+        return self._times(dense)
+
+
 def asarray(array, dtype=None, order=None):
     if isinstance(array, ndarray):
         return array.astype(dtype, order or "K", copy=False)

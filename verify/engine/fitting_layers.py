@@ -20,7 +20,7 @@ def pixels_after(layers: Sequence[Layer], pixels: Pixels) -> Pixels | None:
     """
     labelled = list(written_out(layers))
     one_channel_each = itertools.repeat((1, Fraction(1)))
-    assembly = Assembly(one_channel_each, span=None, last=labelled[-1], rescale=None)
+    assembly = Assembly(one_channel_each, span=None, final=None, rescale=None)
     try:
         _, shape = assembly.chain(labelled, Shape(pixels, channels=1))
     except InputError:
