@@ -10,6 +10,8 @@ import numpy as np
 from widelimit.kernels import exact
 from widelimit.kernels.gradients.pullback import pullback
 from widelimit.kernels.model import parameters
+from widelimit.kernels.model.graphs import Graph
+from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.model.network import Network, with_symbols, with_values
 from widelimit.kernels.support import extras
 from widelimit.kernels.support.errors import InputError, shown
@@ -37,7 +39,8 @@ def nngp(
     Args:
         net: The network, whose variances, factors and activations may have symbols.
         x1: A tensor (N1, *pixels, channels), or a list of N1 tensors whose pixels may differ. An
-            array serves for inputs that need no gradient.
+            array serves for inputs that need no gradient. Or a list of graphs, each
+            `widelimit.Graph(features, adjacency)`, whose features may be a tensor that needs one.
         x2: N2 inputs, likewise. By default, `x1`.
         values: For each of `net.parameters`, a number or a tensor of one element. Those that are
             left out come from `net.values`.
@@ -110,7 +113,10 @@ class _Call:
         def as_array(given: Any) -> Any:
             if isinstance(given, list):
                 return [*map(as_array, given)]
-            return _on_host(tensors[given.number]) if isinstance(given, _Place) else given
+            if not isinstance(given, _Place):
+                return given
+            array = _on_host(tensors[given.number])
+            return array if given.adjacency is None else Graph(array, given.adjacency)
 
         first, second = map(as_array, self.sides)
         return first, second
@@ -119,6 +125,7 @@ class _Call:
 @dataclass(frozen=True)
 class _Place:
     number: int  # among the tensors
+    adjacency: Any = None  # if the tensor is a graph's features
 
 
 def _kernel(
@@ -146,6 +153,9 @@ def _kernel(
         if isinstance(x, torch.Tensor):
             tensors.append(x)
             return _Place(len(tensors) - 1)
+        if isinstance(x, Graph) and x.tensor is not None:
+            tensors.append(x.tensor)
+            return _Place(len(tensors) - 1, x.adjacency.copy())
         return copy.deepcopy(x)  # autograd would not notice an array that changed before `backward`
 
     sides = [_side(x, placed) for x in (x1, None if x2 is x1 else x2)]
@@ -153,7 +163,9 @@ def _kernel(
 
 
 def _side(x: Any, placed: Any) -> Any:
-    if not isinstance(x, list | tuple):
+    if isinstance(x, Graph):
+        return [placed(x)]
+    if not isinstance(x, list | tuple) and not is_ragged(x):
         return placed(x)
     for one in x:
         if isinstance(one, list | tuple) and _requires_grad(one):

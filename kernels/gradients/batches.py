@@ -1,6 +1,6 @@
 """Inputs of one shape, with their moments and the gradients that flow back into both.
 
-A moment is an array (pixels, inputs).
+A moment is an array (pixels, inputs), but for the matrices that `times` applies.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 
 from widelimit.kernels.expectations import means
 from widelimit.kernels.gradients import one_sided
+from widelimit.kernels.gradients.own_moments import OwnMoment
 from widelimit.kernels.gradients.slots import Shapes
 from widelimit.kernels.gradients.values import (
     InParameters,
@@ -21,8 +22,8 @@ from widelimit.kernels.gradients.values import (
 )
 from widelimit.kernels.model.parameters import Values, in_function
 from widelimit.kernels.model.primitives import Sizes
-from widelimit.kernels.recursion import equations
-from widelimit.kernels.recursion.equations import Equation, Moment
+from widelimit.kernels.recursion import equations, own_maps
+from widelimit.kernels.recursion.equations import Moment
 from widelimit.kernels.recursion.readings import Reading
 from widelimit.kernels.support.arrays import Array
 
@@ -37,9 +38,10 @@ class Group:
         numbers: Equal for two inputs that are one.
         shapes: The pixels of each value of the network.
         rows: The rows of the kernel that each has, as (count, output pixels).
-        variances: Of the equations whose variances are moments.
-        in_variances: The gradient in those.
         in_x: The gradient in x, unless that is not wanted.
+        adjacencies: The sparse matrix of each, with a block for each input.
+        moments: Those that are found once, as own_moments.py has them.
+        in_moments: The gradient in those.
     """
 
     indices: Array
@@ -48,8 +50,9 @@ class Group:
     shapes: Shapes
     rows: Array
     in_x: Array | None
-    variances: dict[Equation, Array] = field(default_factory=dict)
-    in_variances: dict[Equation, Array] = field(default_factory=dict)
+    adjacencies: dict[Moment, Any]
+    moments: dict[Moment, Array] = field(default_factory=dict)
+    in_moments: dict[Moment, Array] = field(default_factory=dict)
 
 
 class Batch:
@@ -63,42 +66,53 @@ class Batch:
         x = np.asarray(group.x[part], float)
         self.x = x.reshape(len(x), -1, x.shape[-1])  # (inputs, pixels, channels)
         self.in_x = None if group.in_x is None else np.zeros_like(self.x)
-        self.in_variances: dict[Equation, Array] = {}
+        self.in_moments: dict[Moment, Array] = {}
         self.in_parameters = InParameters()
         self._values = values
         self._known: dict[Moment, Array] = {}  # each after those that it is made of
-        self._waiting: dict[Moment, Array] = {}  # gradients that have not yet reached a variance
+        self._waiting: dict[Moment, Array] = {}  # gradients that have not yet reached an own moment
+        self._matrices: dict[Moment, Any] = {}  # as own_maps.py has them
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def moment(self, moment: Moment) -> Array:
-        if isinstance(moment, equations.Variance):
-            return self.group.variances[moment.equation][:, self.part]
+        if isinstance(moment, OwnMoment):
+            return self.group.moments[moment][..., self.part]
         if isinstance(moment, equations.Fixed):
             return np.tile(moment.values().reshape(-1, 1), len(self))
         if moment not in self._known:
-            self._known[moment] = self._computed(moment, *map(self.moment, moment.of))
+            self._known[moment] = self._computed(moment, *map(self.moment, _parts(moment)))
         return self._known[moment]
 
     def receive(self, moment: Moment, gradient: Array) -> None:
         """Add to the gradient in a moment."""
-        if isinstance(moment, equations.Variance):
-            before = self.in_variances.get(moment.equation, 0)
-            self.in_variances[moment.equation] = before + gradient
-        else:
-            self._waiting[moment] = self._waiting.get(moment, 0) + gradient
+        gradients = self.in_moments if isinstance(moment, OwnMoment) else self._waiting
+        gradients[moment] = gradients.get(moment, 0) + gradient
+
+    def times(self, matrix: Moment, array: Array) -> Array:
+        """Each input's own matrix times its part of the array, which is (inputs, pixels, ...)."""
+        return own_maps.times(self._own_matrices(matrix), array)
+
+    def undo_times(self, matrix: Moment, array: Array, gradient: Array) -> Array:
+        """The gradient in the array, from that in the product. Attention's weights get theirs."""
+        matrices = self._own_matrices(matrix)
+        if isinstance(matrix, equations.Adjacency):
+            return own_maps.times(matrices.T, gradient)
+        before, after = (each.reshape(*each.shape[:2], -1) for each in (array, gradient))
+        self.receive(matrix, np.moveaxis(after @ before.swapaxes(1, 2), 0, -1))
+        return own_maps.times(matrices.swapaxes(1, 2), gradient)
 
     def settle(self) -> None:
-        """Carry the gradients in all other moments back to the variances and the parameters."""
+        """Carry the gradients in all other moments back to the own ones and the parameters."""
         for moment in reversed(self._known):
             if not self._waiting:
                 return
             if moment in self._waiting:
                 gradient = self._waiting.pop(moment)
-                parts = [*map(self.moment, moment.of)]
+                parts = [*map(self.moment, _parts(moment))]
                 for part, found in zip(
-                    moment.of, self._in_parts(moment, gradient, parts), strict=True
+                    _parts(moment), self._in_parts(moment, gradient, parts), strict=True
                 ):
                     self.receive(part, found)
                 self._to_parameters(moment, gradient, parts)
@@ -107,10 +121,20 @@ class Batch:
         """Add what it has gathered to its group's gradients, and to the parameters'."""
         self.settle()
         in_parameters.add(self.in_parameters)
-        for equation, gradient in self.in_variances.items():
-            self.group.in_variances[equation][:, self.part] += gradient
+        for moment, gradient in self.in_moments.items():
+            self.group.in_moments[moment][..., self.part] += gradient
         if self.group.in_x is not None and self.in_x is not None:
             self.group.in_x[self.part] += self.in_x.reshape(-1, *self.group.x.shape[1:])
+
+    def _own_matrices(self, matrix: Moment) -> Any:
+        if matrix in self._matrices:
+            return self._matrices[matrix]
+        if isinstance(matrix, equations.Adjacency):
+            nodes = slice(self.part.start * self.x.shape[1], self.part.stop * self.x.shape[1])
+            self._matrices[matrix] = self.group.adjacencies[matrix][nodes, nodes]
+        else:
+            self._matrices[matrix] = np.ascontiguousarray(np.moveaxis(self.moment(matrix), -1, 0))
+        return self._matrices[matrix]
 
     def _computed(self, moment: Moment, first: Array, *others: Array) -> Any:
         match moment:
@@ -122,6 +146,8 @@ class Batch:
                 return one_sided.gain(in_function(moment.function, self._values), first)
             case equations.Mixed():
                 return self._matrix(moment) @ first
+            case equations.MatrixTimes():
+                return self.times(moment.of[0], first.T).T
             case equations.Added():
                 terms = zip(moment.factors, (first, *others), strict=True)
                 return sum(constant_at(factor, self._values) * part for factor, part in terms)
@@ -140,6 +166,8 @@ class Batch:
                 yield gradient * one_sided.gain_slope(function, parts[0])
             case equations.Mixed():
                 yield self._matrix(moment).T @ gradient
+            case equations.MatrixTimes():
+                yield self.undo_times(moment.of[0], parts[0].T, gradient.T).T
             case equations.Added():
                 yield from (constant_at(each, self._values) * gradient for each in moment.factors)
             case equations.Times():
@@ -166,8 +194,13 @@ class Batch:
         while not isinstance(moment, equations.Variance):
             if isinstance(moment, equations.Mixed):
                 maps.append(moment.pixel_map)
-            moment = moment.of[0]
+            moment = _parts(moment)[0]
         shape = self.group.shapes[moment.equation.values[0]]
         for pixel_map in reversed(maps):
             shape = Reading.shape_after(pixel_map, shape)
         return shape
+
+
+def _parts(moment: Moment) -> tuple[Moment, ...]:
+    """Those that it is made of, but for a matrix."""
+    return moment.of[1:] if isinstance(moment, equations.MatrixTimes) else moment.of

@@ -1,7 +1,6 @@
 """Tiles of pairs on Numba, for the networks that planes can run."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 import sympy as sp
@@ -33,7 +32,7 @@ class CompiledPairs(Pairs):
     def __init__(self, program: Program, graph: Graph, first: Group, second: Group) -> None:
         self._program = program
         self._graph = graph
-        nodes = _needed(program.of_kernel(graph.nodes, first))
+        nodes = program.of_kernel(graph.nodes, first)
         self._body_nodes = [node for node in nodes if node.shape]
         self._head_nodes = [node for node in nodes if not node.shape and node.source]
         self._result = nodes[-1]
@@ -86,15 +85,6 @@ class CompiledPairs(Pairs):
         return Body(
             Instructions(self._body_nodes, operations_of, [], self._readouts), self._graph
         ), head
-
-
-def _needed(nodes: Sequence[Node]) -> list[Node]:
-    """Those that the last reads. The variances' pass has dealt with moments."""
-    needed = {nodes[-1]}
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.operands)  # type: ignore[arg-type]
-    return [node for node in nodes if node in needed]
 
 
 def _is_affine(node: Node) -> bool:

@@ -17,7 +17,7 @@ from widelimit.kernels.gradients.values import function_slopes
 from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.model.parameters import Values, in_function
-from widelimit.kernels.model.primitives import Pointwise
+from widelimit.kernels.model.primitives import Pointwise, Recurrence
 from widelimit.kernels.recursion.equations import Equation, Moment
 from widelimit.kernels.recursion.expectation_steps import chosen_map
 from widelimit.kernels.support.arrays import Array
@@ -94,7 +94,7 @@ class _Builder:
         self._moments = first, second
         # With their symbols, and before any derivative for the NTK.
         self._activations = [
-            each.function for each in equation.values if isinstance(each, Pointwise)
+            each.function for each in equation.values if isinstance(each, Pointwise | Recurrence)
         ]
 
     def add_own(self, covariance: int) -> int:

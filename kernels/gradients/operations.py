@@ -44,7 +44,12 @@ class Operation:
 
 
 class Operations(list[Operation]):
-    """Those of one equation, in order. The last gives its covariance."""
+    """Those of one equation, in order. The last gives its covariance.
+
+    If the equation has feedback, SOURCE is what `feeding` makes of its source and its earlier step.
+    """
+
+    feeding: "Operations | None" = None
 
     def add(
         self,
@@ -90,8 +95,8 @@ def own_tables(formula: Formula, moments: tuple[Moment | None, ...]) -> tuple[Ta
     return tuple(OfFormula(moment, formula.terms) for moment in moments)
 
 
-def of_rule(equation: Equation, rule: sp.Expr, values: Values) -> Operations:
-    """For an equation that is no expectation. Its `rule` has k12 in place of any sum."""
+def of_rule(equation: Equation, rule: sp.Expr, operands: int, values: Values) -> Operations:
+    """A rule on so many values, with the equation's constants and moments, and k12 for any sum."""
     operations = Operations()
     if rule == k12:
         return operations
@@ -99,7 +104,7 @@ def of_rule(equation: Equation, rule: sp.Expr, values: Values) -> Operations:
     slopes = {name: constant_slopes(each, values) for name, each in equation.constants.items()}
     operations.add(
         formula,
-        *range(len(equation.operands)),
+        *range(operands),
         constants={name: constant_at(each, values) for name, each in equation.constants.items()},
         slopes={name: found for name, found in slopes.items() if found},
         tables=own_tables(formula, equation.moments),

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from widelimit.kernels.gradients.batches import Batch, Group
+from widelimit.kernels.gradients.layouts import Grid
 from widelimit.kernels.gradients.program import Program
 from widelimit.kernels.gradients.slots import Slots
 from widelimit.kernels.gradients.sweep import Sweep, rule_after_reading
@@ -13,6 +14,7 @@ from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 
 _ENTRIES_IN_A_TILE = 2**15  # of one covariance, which should stay in the cache
+_MORE_WITH_FEEDBACK = 8  # a step takes a small part of a covariance, and many calls
 _VALUES_IN_A_TILE = 2**23  # all that are kept for the way back
 
 
@@ -34,35 +36,54 @@ def have_one_in_common(left: Batch | Group, right: Batch | Group) -> bool:
     return bool(np.isin(left.numbers, right.numbers).any())
 
 
+class SweptKernel:
+    """The kernel's equations and their operations, which serve inputs of all shapes.
+
+    SymPy's work is done here, since it is not safe on the threads.
+    """
+
+    def __init__(self, program: Program, group: Group) -> None:
+        self.equations = program.of_kernel(program.recursion.equations, group)
+        ranges = program.ranges
+        self.operations = {
+            pinned: {
+                each: program.operations(each, rule_after_reading(each), ranges, pinned=pinned)
+                for each in self.equations
+            }
+            for pinned in (False, True)
+        }
+
+
 class SweptPairs(Pairs):
     """On NumPy, with all the pairs of pixels that the kernel needs at once."""
 
-    def __init__(self, program: Program, first: Group, second: Group) -> None:
-        equations = program.of_kernel(program.recursion.equations, first)
-        self._result = equations[-1]
-        wanted = {self._result: np.arange(first.rows.shape[1] * second.rows.shape[1])}
-        self._slots = slots = Slots(equations, wanted, (first.shapes, second.shapes))
-        pinned = have_one_in_common(first, second)
-        self._operations = {
-            each: program.operations(each, rule_after_reading(each), program.ranges, pinned=pinned)
-            for each in slots.equations
-        }
+    def __init__(self, kernel: SweptKernel, first: Group, second: Group) -> None:
+        self._result = kernel.equations[-1]
+        self._operations = kernel.operations
+        shapes = first.shapes, second.shapes
+        self._slots = slots = Slots(kernel.equations, {self._result: None}, shapes)
 
         values = terms = 0  # for one pair, and for one input
-        for equation, operations in self._operations.items():
+        for equation, operations in self._operations[have_one_in_common(first, second)].items():
             tables = {table for operation in operations for table in operation.tables}
-            values += len(slots.pairs[equation]) * (1 + len(operations))
-            terms += len(slots.pairs[equation]) * sum(table.count for table in tables)
+            layout, count = slots.layouts[equation], len(slots.pairs[equation])
+            values += count * (1 + len(operations))
+            length = max(layout.sizes) if isinstance(layout, Grid) else count
+            terms += length * sum(table.count for table in tables)
         size = 8 * (values + 2 * terms) * hardware.cores()
         if size > hardware.FEW_BYTES:
             hardware.require_memory(size, "the gradient of one pair", "Use smaller inputs")
+        entries = _ENTRIES_IN_A_TILE
+        if any(equation.feedback for equation in slots.equations):
+            entries *= _MORE_WITH_FEEDBACK
         widest = max(len(pairs) for pairs in slots.pairs.values())
-        pairs = min(_ENTRIES_IN_A_TILE // widest, _VALUES_IN_A_TILE // values)
+        pairs = min(entries // widest, _VALUES_IN_A_TILE // values)
         self.tile = max(min(math.isqrt(pairs), _VALUES_IN_A_TILE // (terms + 1)), 1)
 
     def pull_back(self, left: Batch, right: Batch, cotangent: Array) -> None:
-        sweep = Sweep(self._slots, self._operations.__getitem__, left, right)
+        operations = self._operations[have_one_in_common(left, right)]
+        sweep = Sweep(self._slots, operations.__getitem__, left, right)
         for _ in sweep.forward():
             pass
-        seed = cotangent.reshape(len(left), len(right), -1).transpose(2, 0, 1)
-        sweep.backward({self._result: seed}.get)
+        seeds = {self._result: cotangent.transpose(2, 0, 3, 1)}  # all pairs lie in a grid
+        sweep.backward(lambda equation, _: seeds.get(equation))

@@ -18,6 +18,7 @@ from widelimit.kernels.recursion.tangent import with_tangents
 from widelimit.kernels.runtime.gram import graph_on_planes
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support.errors import InputError, blamed_on
+from widelimit.kernels.support.formulas import rules
 
 
 class Program:
@@ -44,7 +45,18 @@ class Program:
         self._standard_width = standard_width
 
     def of_kernel(self, equations: Sequence[Kind], group: Group) -> list[Kind]:
-        """From the recursion's equations, or their nodes, all that give the kernel. It is last."""
+        """From the recursion's equations, or their nodes, all that give the kernel. It is last.
+
+        Those that only moments need are left to the variances' pass.
+        """
+        found = self._with_tangents(equations, group)
+        needed: set[Equation] = {found[-1]}
+        for equation in reversed(found):
+            if equation in needed:
+                needed.update(equation.operands)
+        return [equation for equation in found if equation in needed]
+
+    def _with_tangents(self, equations: Sequence[Kind], group: Group) -> list[Kind]:
         bound = list(with_functions_at(equations, self.values).values())
         if not self._tangent:
             return bound
@@ -66,7 +78,12 @@ class Program:
     ) -> Operations:
         """`rule` is what is left of the equation's, once its sum over pixels has been taken."""
         with blamed_on(equation.label):
-            if not equation.functions:
-                return operations.of_rule(equation, rule, self.values)
-            first, second = (ranges[moment] for moment in equation.moments if moment)
-            return expectations.of_expectation(equation, first | second, self.values, pinned=pinned)
+            if equation.functions:
+                first, second = (ranges[moment] for moment in equation.moments if moment)
+                met = first | second
+                found = expectations.of_expectation(equation, met, self.values, pinned=pinned)
+            else:
+                found = operations.of_rule(equation, rule, len(equation.operands), self.values)
+            if equation.feedback:
+                found.feeding = operations.of_rule(equation, rules.FED_BACK, 2, self.values)
+        return found

@@ -5,9 +5,10 @@ forward, then each tile of pairs forward and backward, and last the variances ba
 is kept between tiles has an entry for each pair.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,22 @@ from numpy.typing import ArrayLike
 
 from widelimit.kernels.gradients.batches import Batch, Group
 from widelimit.kernels.gradients.compiled import CompiledPairs, can_compile
-from widelimit.kernels.gradients.pairs import Pairs, SweptPairs
+from widelimit.kernels.gradients.pairs import Pairs, SweptKernel, SweptPairs
 from widelimit.kernels.gradients.program import Program
 from widelimit.kernels.gradients.values import InParameters
 from widelimit.kernels.gradients.variances import OwnPass
-from widelimit.kernels.model.inputs import as_inputs, as_object_array, by_shape, is_ragged
+from widelimit.kernels.model.inputs import (
+    InputsLike,
+    adjacencies,
+    as_inputs,
+    as_object_array,
+    by_shape,
+    is_ragged,
+)
 from widelimit.kernels.model.network import Network, with_symbols, with_values
 from widelimit.kernels.model.parameters import Values
+from widelimit.kernels.recursion import own_maps
+from widelimit.kernels.recursion.equations import Adjacency, moments_in
 from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.runtime import equal_inputs
@@ -33,7 +43,11 @@ from widelimit.kernels.support.progress import Progress
 
 
 class Gradients(NamedTuple):
-    """Each has the shape of what it is the gradient in. Those not asked for are None."""
+    """Each has the shape of what it is the gradient in. Those not asked for are None.
+
+    For a list of inputs whose sizes differ, or of graphs, it is an object array. A graph's gradient
+    is in its features.
+    """
 
     parameters: dict[str, float]
     x1: Array | None
@@ -43,8 +57,8 @@ class Gradients(NamedTuple):
 def pullback(
     net: Network,
     values: Mapping[str, float],
-    x1: ArrayLike,
-    x2: ArrayLike | None,
+    x1: InputsLike,
+    x2: InputsLike | None,
     cotangent: ArrayLike,
     *,
     tangent: bool,
@@ -93,7 +107,7 @@ def pullback(
     return result
 
 
-def _sides(net: Network, x1: ArrayLike, x2: ArrayLike | None) -> list[Inputs]:
+def _sides(net: Network, x1: InputsLike, x2: InputsLike | None) -> list[Inputs]:
     """As the kernel numbers them, but two that are equal stay two: each has its own gradient."""
     sides = numbered([devices.on_host(x) for x in arrays_of(net, x1, x2)])
     if x2 is not None and len(sides) == 1:
@@ -110,6 +124,8 @@ def _groups(program: Program, side: Inputs, *, inputs: bool) -> list[Group]:
     for indices, _, shapes in grouped:
         counts[indices] = math.prod(shapes[program.recursion.program.output])
     starts = np.cumsum(counts) - counts
+    moments = moments_in(program.recursion.equations)
+    aggregated = [moment for moment in moments if isinstance(moment, Adjacency)]
     return [
         Group(
             indices,
@@ -118,6 +134,10 @@ def _groups(program: Program, side: Inputs, *, inputs: bool) -> list[Group]:
             shapes,
             rows=starts[indices, None] + np.arange(counts[indices[0]]),
             in_x=np.zeros(x.shape) if inputs else None,
+            adjacencies={
+                each: own_maps.of_graphs(adjacencies(side.x, indices) or (), each.pixel_map)
+                for each in aggregated
+            },
         )
         for indices, x, shapes in grouped
     ]
@@ -147,10 +167,6 @@ def _through_pairs(
 ) -> None:
     symmetric = len(groups) == 1
     threads = hardware.cores()
-    if symmetric:
-        meetings: Any = itertools.combinations_with_replacement(groups[0], 2)
-    else:
-        meetings = itertools.product(*groups)
 
     def one_tile(tile: _Tile) -> tuple[Batch, Batch]:
         left, right = (Batch(*side, program.values) for side in (tile.left, tile.right))
@@ -167,25 +183,32 @@ def _through_pairs(
                 tile.pairs.pull_back(left, right, cotangent)
         return left, right
 
-    for first, second in meetings:
-        pairs = _pairs(program, first, second, backend)
-        size = _even_tile(pairs.tile, first, second, threads)
-        count = len(first.x) * len(second.x)
-        if first is second:
-            count = (count + len(first.x) * size) // 2
-        with Progress("gradient", count, show=progress) as bar:
-            # Results arrive in the order of the tiles, so the sums do not depend on the timing.
-            tiles = _tiles(pairs, first, second, size)
-            for left, right in hardware.in_parallel(one_tile, tiles, threads):
-                left.hand_in(found)
-                right.hand_in(found)
-                bar.advance(len(left) * len(right))
+    rows, columns = (sum(len(group.x) for group in side) for side in (groups[0], groups[-1]))
+    with Progress("gradient", rows * columns, show=progress) as bar:
+        # Results arrive in the order of the tiles, so the sums do not depend on the timing.
+        tiles = _all_tiles(program, groups, backend, threads)
+        for left, right in hardware.in_parallel(one_tile, tiles, threads):
+            left.hand_in(found)
+            right.hand_in(found)
+            is_mirrored = symmetric and (left.group, left.part) != (right.group, right.part)
+            bar.advance(len(left) * len(right) * (2 if is_mirrored else 1))
 
 
-def _pairs(program: Program, first: Group, second: Group, backend: str) -> Pairs:
+def _all_tiles(
+    program: Program, groups: list[list[Group]], backend: str, threads: int
+) -> Iterator[_Tile]:
+    if len(groups) == 1:
+        meetings: list[Any] = [*itertools.combinations_with_replacement(groups[0], 2)]
+    else:
+        meetings = [*itertools.product(*groups)]
     if backend != "numpy" and program.graph and can_compile(program.graph):
-        return CompiledPairs(program, program.graph, first, second)
-    return SweptPairs(program, first, second)
+        pairs_of: Callable[..., Pairs] = functools.partial(CompiledPairs, program, program.graph)
+    else:
+        pairs_of = functools.partial(SweptPairs, SweptKernel(program, groups[0][0]))
+    sharing = -(-threads // len(meetings))  # the threads that one meeting must keep busy
+    for first, second in meetings:
+        pairs = pairs_of(first, second)
+        yield from _tiles(pairs, first, second, _even_tile(pairs.tile, first, second, sharing))
 
 
 def _even_tile(most: int, first: Group, second: Group, threads: int) -> int:

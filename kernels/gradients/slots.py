@@ -1,7 +1,8 @@
 """The pairs of pixels that each equation needs, and the sparse matrices that read them.
 
 A *slot* holds one pair of pixels. An equation's sum over a filter, a pooling window or a readout is
-a matrix from its source's slots to its own, so the sum's adjoint is that matrix transposed.
+a matrix from its source's slots to its own, so the sum's adjoint is that matrix transposed. A map
+that each input has of its own is left to the sweep, which needs all the pairs for it.
 """
 
 import math
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.model.primitives import Filter, Sizes, Value
+from widelimit.kernels.gradients.layouts import Grid, Layout, Listed
+from widelimit.kernels.model.primitives import Filter, OwnMap, Sizes, Value
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
 from widelimit.kernels.recursion.geometry import NOTHING
 from widelimit.kernels.recursion.readings import Reading
@@ -21,29 +23,43 @@ Shapes = Mapping[Value, Sizes]
 _BYTES_IN_AN_ENTRY = 64  # of a matrix, while it is being made
 
 
+def has_own_maps(equation: Equation) -> bool:
+    """Whether it mixes pixels by matrices that differ from input to input."""
+    maps = equation.reads if isinstance(equation.reads, Mixing) else ()
+    return any(isinstance(pixel_map, OwnMap) for pixel_map in maps)
+
+
 class Slots:
     """For the `wanted` pairs of some equations, between inputs with the two `shapes`.
 
-    A pair of pixels (a, b) has the number a times the right's pixels, plus b.
+    A pair of pixels (a, b) has the number a times the right's pixels, plus b. None wants them all.
 
     Attributes:
         pairs: The rising numbers of the pairs in each needed equation's slots.
+        layouts: How each one's slots lie in an array.
         matrices: For each, one for each operand. None stands for the identity.
     """
 
     def __init__(
         self,
         equations: Sequence[Equation],
-        wanted: Mapping[Equation, Array],
+        wanted: Mapping[Equation, Array | None],
         shapes: tuple[Shapes, Shapes],
     ) -> None:
         self._shapes = shapes
-        self.pairs = dict(wanted)
+        self._counted: dict[int, Array] = {}  # equations that have all their pairs share these
+        self.pairs = {
+            equation: self._all_pairs(equation) if pairs is None else pairs
+            for equation, pairs in wanted.items()
+        }
         for equation in filter(self.pairs.__contains__, reversed(equations)):
-            for operand, (read, _) in zip(equation.operands, self._reads(equation), strict=False):
-                before = self.pairs.get(operand, np.empty(0, int))
-                self.pairs[operand] = np.union1d(before, read[read != NOTHING])
+            if has_own_maps(equation):
+                self.pairs[equation] = self._all_pairs(equation)
+            elif equation.feedback and not self._has_all(equation):
+                self.pairs[equation] = self._with_earlier_steps(equation)
+            self._add_to_operands(equation)
         self.equations = [equation for equation in equations if equation in self.pairs]
+        self.layouts = {equation: self._layout(equation) for equation in self.equations}
         self.matrices = {equation: self._matrices(equation) for equation in self.equations}
 
     def sizes(self, equation: Equation) -> tuple[int, int]:
@@ -51,19 +67,69 @@ class Slots:
         left, right = self._pixel_shapes(equation)
         return math.prod(left), math.prod(right)
 
-    def pixels(self, equation: Equation) -> tuple[Array, Array]:
+    def diagonal(self, equation: Equation) -> Array:
+        """The slot of each pixel with itself. It must have them all."""
+        pixels = self.sizes(equation)[1]
+        return np.searchsorted(self.pairs[equation], np.arange(pixels) * (pixels + 1))
+
+    def has_only_variances(self, equation: Equation) -> bool:
+        """Whether each of its slots pairs a pixel with itself."""
+        return bool(np.equal(*self._pixels(equation)).all())
+
+    def _pixels(self, equation: Equation) -> tuple[Array, Array]:
         """The left and the right pixel of each of its slots."""
         return np.divmod(self.pairs[equation], self.sizes(equation)[1])
 
     def _pixel_shapes(self, equation: Equation) -> list[Sizes]:
         return [shapes[value] for shapes, value in zip(self._shapes, equation.values, strict=True)]
 
+    def _all_pairs(self, equation: Equation) -> Array:
+        count = math.prod(self.sizes(equation))
+        if count not in self._counted:
+            _require_room(count, equation)
+            self._counted[count] = np.arange(count)
+        return self._counted[count]
+
+    def _has_all(self, equation: Equation) -> bool:
+        return len(self.pairs.get(equation, ())) == math.prod(self.sizes(equation))
+
+    def _reads_all_in_place(self, equation: Equation) -> bool:
+        return self._has_all(equation) and (equation.reads is None or has_own_maps(equation))
+
+    def _with_earlier_steps(self, equation: Equation) -> Array:
+        """Its pairs, and with each (a, b) also (a - 1, b - 1), down to a first step."""
+        rows, columns = self.sizes(equation)
+        a, b = self._pixels(equation)
+        lengths = np.zeros(rows + columns - 1, int)  # of the diagonals, by b - a from 1 - rows
+        np.maximum.at(lengths, b - a + rows - 1, np.minimum(a, b) + 1)
+        _require_room(int(lengths.sum()), equation)
+        shifts = np.arange(1 - rows, columns)
+        firsts = np.where(shifts < 0, -shifts * columns, shifts)
+        steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        return np.sort(np.repeat(firsts, lengths) + steps * (columns + 1))
+
+    def _add_to_operands(self, equation: Equation) -> None:
+        if self._reads_all_in_place(equation):
+            self.pairs |= dict.fromkeys(equation.operands, self.pairs[equation])
+        elif not all(map(self._has_all, equation.operands)):
+            for operand, (read, _) in zip(equation.operands, self._reads(equation), strict=False):
+                before = self.pairs.get(operand, np.empty(0, int))
+                self.pairs[operand] = np.union1d(before, read[read != NOTHING])
+
+    def _layout(self, equation: Equation) -> Layout:
+        if self._has_all(equation):
+            return Grid(self.sizes(equation))
+        return Listed(self.pairs[equation], self.sizes(equation))
+
     def _matrices(self, equation: Equation) -> list[Any]:
+        if self._reads_all_in_place(equation):
+            return [None] * len(equation.operands)
         found: list[Any] = []
         for operand, reading in zip(equation.operands, self._reads(equation), strict=False):
             held = self.pairs[operand]
             is_plain = reading.sources.shape == (len(held), 1) and (reading.weights == 1).all()
-            if is_plain and np.array_equal(reading.sources[:, 0], held):
+            lie_alike = self.layouts[operand].rows == self.layouts[equation].rows
+            if is_plain and lie_alike and np.array_equal(reading.sources[:, 0], held):
                 found.append(None)
                 continue
             slots = np.searchsorted(held, reading.sources)
@@ -83,9 +149,12 @@ class Slots:
             diagonal = np.tile(np.arange(columns) * (columns + 1), (len(own), 1))
             return Reading(diagonal, np.full(diagonal.shape, 1 / columns)), in_place
 
-        a, b = self.pixels(equation)
+        a, b = self._pixels(equation)
         if isinstance(equation.reads, Mixing):  # the two pixels move on their own
-            first, second = map(Reading.of_map, equation.reads, shapes)
+            maps = equation.reads
+            assert not isinstance(maps.left, OwnMap)
+            assert not isinstance(maps.right, OwnMap)
+            first, second = map(Reading.of_map, (maps.left, maps.right), shapes)
             _require_room(len(a) * first.sources.shape[1] * second.sources.shape[1], equation)
             left, right = first.sources[a, :, None], second.sources[b, None, :]
             weights = first.weights[a, :, None] * second.weights[b, None, :]

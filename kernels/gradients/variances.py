@@ -1,28 +1,36 @@
-"""Each input against itself: its variances, and the way from their gradients to its own."""
+"""Each input against itself: its own moments, and the way from their gradients to its own."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from widelimit.kernels.expectations.activation_maps import Range
-from widelimit.kernels.gradients import expectations
+from widelimit.kernels.gradients import expectations, own_moments
 from widelimit.kernels.gradients.batches import Batch, Group
 from widelimit.kernels.gradients.operations import Operations
+from widelimit.kernels.gradients.own_moments import OwnMoment
 from widelimit.kernels.gradients.program import Program
 from widelimit.kernels.gradients.slots import Slots
 from widelimit.kernels.gradients.sweep import Sweep, rule_after_reading
 from widelimit.kernels.gradients.values import InParameters, with_functions_at
-from widelimit.kernels.recursion.equations import Equation, Moment, Variance, moments_in
+from widelimit.kernels.recursion.equations import (
+    AttentionWeights,
+    Equation,
+    Moment,
+    RecurrentVariance,
+    moments_in,
+)
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
-from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.progress import Progress
 
 _ENTRIES_IN_A_BATCH = 2**15  # of one covariance, which should stay in the cache
-_LEAST_VARIANCE = 1e-100
 _ENTRIES_OF_ALL = 2**20  # a series has hundreds of terms for each
+_BYTES_IN_A_SLOT = 32  # a few values for each equation
 
 
 class OwnPass:
@@ -34,27 +42,34 @@ class OwnPass:
         equations = program.recursion.equations
         bound = with_functions_at(equations, program.values)
         self._equations = list(bound.values())
-        # Moments name the recursion's own equations.
-        wanted = (each.equation for each in moments_in(equations) if isinstance(each, Variance))
-        self._originals = {bound[equation]: equation for equation in wanted}
+        self._made_at: dict[Equation, list[OwnMoment]] = {}
+        for moment in moments_in(equations):
+            if isinstance(moment, OwnMoment):  # it names one of the recursion's own equations
+                self._made_at.setdefault(bound[own_moments.equation_of(moment)], []).append(moment)
         self._read = {
             moment
             for equation in equations
             for moment in equation.moments
-            if equation.functions and isinstance(moment, Variance)
+            if equation.functions and moment
         }
         self._slots = {group: self._slots_of(group) for group in groups}
 
     def forward(self, *, progress: bool) -> None:
-        """Fill in the groups' variances."""
+        """Fill in the groups' moments."""
         for group, slots in self._slots.items():
-            sizes = {own: slots.sizes(each)[0] for each, own in self._originals.items()}
-            size = 16 * sum(sizes.values()) * len(group.x)
+            shapes = {
+                moment: slots.sizes(equation)[: 2 if isinstance(moment, AttentionWeights) else 1]
+                for equation, moments in self._made_at.items()
+                for moment in moments
+            }
+            size = 16 * sum(map(math.prod, shapes.values())) * len(group.x)
+            size += _BYTES_IN_A_SLOT * sum(map(len, slots.pairs.values()))
             if size > hardware.FEW_BYTES:
-                hardware.require_memory(size, "the gradient's variances", "Use fewer inputs")
-            for equation, pixels in sizes.items():
-                group.variances[equation] = np.empty((pixels, len(group.x)))
-                group.in_variances[equation] = np.zeros((pixels, len(group.x)))
+                advice = "Use fewer or smaller inputs"
+                hardware.require_memory(size, "the gradient's variances", advice)
+            for moment, shape in shapes.items():
+                group.moments[moment] = np.empty((*shape, len(group.x)))
+                group.in_moments[moment] = np.zeros((*shape, len(group.x)))
 
         parts = self._parts()
         with Progress("variances", len(parts), show=progress) as bar, np.errstate(all="ignore"):
@@ -66,13 +81,13 @@ class OwnPass:
         """The variances that reach each activation."""
         return {
             moment: functools.reduce(
-                operator.or_, (Range.of(group.variances[moment.equation]) for group in self._groups)
+                operator.or_, (Range.of(group.moments[moment]) for group in self._groups)
             )
             for moment in self._read
         }
 
     def backward(self, in_parameters: InParameters, *, progress: bool) -> None:
-        """Carry the gradients in the variances to the inputs and the parameters."""
+        """Carry the gradients in the moments to the inputs and the parameters."""
         operations = {
             group: {
                 each: self._operations(each, slots, self._program.ranges)
@@ -104,40 +119,53 @@ class OwnPass:
             read = self._read.intersection(equation.moments)
             return self._operations(equation, slots, {m: Range.of(batch.moment(m)) for m in read})
 
-        for equation, k in Sweep(slots, operations_of, batch, None).forward():
-            if equation in self._originals:
-                variances = np.maximum(k[_is_diagonal(slots, equation), :, 0], 0)
-                _require_in_range(variances, equation)
-                batch.group.variances[self._originals[equation]][:, batch.part] = variances
+        for equation, covariance in Sweep(slots, operations_of, batch, None).forward():
+            for moment in self._made_at.get(equation, ()):
+                k = slots.layouts[equation].by_slot(covariance)[..., 0]
+                diagonal = slots.diagonal(equation)
+                with blamed_on(equation.label):
+                    found = own_moments.value(moment, k, diagonal, self._program.values)
+                batch.group.moments[moment][..., batch.part] = found
 
-    def _seed(self, batch: Batch, equation: Equation) -> Array | None:
-        """All that read the equation's variance come after it, so their gradients have arrived."""
-        if equation not in self._originals:
+    def _seed(self, batch: Batch, equation: Equation, covariance: Array) -> Array | None:
+        """All that read the equation's moments come after it, so their gradients have arrived."""
+        if equation not in self._made_at:
             return None
         batch.settle()
-        original = self._originals[equation]
-        from_pairs = batch.group.in_variances[original][:, batch.part]
-        is_diagonal = _is_diagonal(self._slots[batch.group], equation)
-        seed = np.zeros((len(is_diagonal), len(batch), 1))
-        seed[is_diagonal, :, 0] = from_pairs + batch.in_variances.pop(original, 0)
-        return seed
+        slots = self._slots[batch.group]
+        k = slots.layouts[equation].by_slot(covariance)[..., 0]
+        parameters = self._program.values, batch.in_parameters
+        seed = np.zeros(k.shape)
+        for moment in self._made_at[equation]:
+            found = batch.moment(moment)
+            from_pairs = batch.group.in_moments[moment][..., batch.part]
+            gradient = from_pairs + batch.in_moments.pop(moment, 0)
+            if isinstance(moment, AttentionWeights):
+                seed += own_moments.through_softmax(moment, found, gradient, k, *parameters)
+                continue
+            if isinstance(moment, RecurrentVariance):
+                gradient = own_moments.through_time(moment, found, gradient, *parameters)
+            seed[slots.diagonal(equation)] += gradient
+        return slots.layouts[equation].laid_out(seed[..., None])
 
     def _operations(
         self, equation: Equation, slots: Slots, ranges: Mapping[Moment, Range]
     ) -> Operations:
-        if equation.functions and _is_diagonal(slots, equation).all():
+        # Its states must keep to the variances that were found a step at a time.
+        pinned = equation.feedback is not None
+        if equation.functions and not pinned and slots.has_only_variances(equation):
             short = expectations.of_second_moment(equation)
             if short is not None:
                 return short
-        return self._program.operations(
-            equation, rule_after_reading(equation), ranges, pinned=False
-        )
+        rule = rule_after_reading(equation)
+        return self._program.operations(equation, rule, ranges, pinned=pinned)
 
     def _slots_of(self, group: Group) -> Slots:
-        wanted = {}
-        for equation in self._originals:
-            pixels = int(np.prod(group.shapes[equation.values[0]]))
-            wanted[equation] = np.arange(pixels) * (pixels + 1)
+        wanted: dict[Equation, Array | None] = {}
+        for equation, moments in self._made_at.items():
+            pixels = math.prod(group.shapes[equation.values[0]])
+            is_scored = any(isinstance(moment, AttentionWeights) for moment in moments)
+            wanted[equation] = None if is_scored else np.arange(pixels) * (pixels + 1)
         return Slots(self._equations, wanted, (group.shapes, group.shapes))
 
     def _parts(self) -> list[tuple[Group, slice]]:
@@ -150,18 +178,3 @@ class OwnPass:
             size = min(_ENTRIES_IN_A_BATCH // widest, _ENTRIES_OF_ALL // sum(counts))
             parts += [(group, part) for part in slices(0, len(group.x), max(size, 1))]
         return parts
-
-
-def _require_in_range(variances: Array, equation: Equation) -> None:
-    """An adjoint multiplies a few variances before it divides, and must not underflow."""
-    least = variances[variances > 0].min(initial=1)
-    if least < _LEAST_VARIANCE:
-        raise InputError(
-            f"{equation.label} has a variance of {least:.0e}, and a gradient needs those that are "
-            f"not 0 to be over {_LEAST_VARIANCE:.0e}. Use larger inputs or weight variances"
-        )
-
-
-def _is_diagonal(slots: Slots, equation: Equation) -> Array:
-    """Whether each of its slots pairs a pixel with itself."""
-    return np.asarray(np.equal(*slots.pixels(equation)))

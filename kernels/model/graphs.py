@@ -17,14 +17,16 @@ class Graph:
 
     Args:
         features: An array (nodes, channels). If `adjacency` is a NetworkX graph, it may instead be
-            the name of the attribute that holds each node's number or vector.
+            the name of the attribute that holds each node's number or vector. A PyTorch tensor that
+            needs a gradient gets one from `widelimit.torch.nngp` and `ntk`.
         adjacency: A matrix (nodes, nodes), dense or SciPy sparse, or a NetworkX graph, whose nodes
             are taken in its own order and whose edges may have a "weight". Entry [a, b] is the
             weight, 0 or more, with which node a reads node b. An undirected graph has each edge
             both ways. In a directed NetworkX graph, a node reads those that point to it.
 
     Attributes:
-        features: A copy of those, in float64.
+        tensor: The features, if they are a tensor that needs a gradient, or else None. It is not
+            copied, so the graph follows an optimiser's steps. A copy of the graph has no tensor.
         adjacency: A copy of that, as a `scipy.sparse.csr_array` in float64.
 
     Examples:
@@ -32,19 +34,39 @@ class Graph:
         Graph(3 nodes, 1 channel, 4 entries in the adjacency)
     """
 
-    features: Array
+    tensor: Any
     adjacency: Any
 
     def __init__(self, features: Any, adjacency: Any) -> None:
         if is_networkx(adjacency):
             features, adjacency = _from_networkx(features, adjacency)
-        self.features = _checked_features(features)
-        self.adjacency = _checked_adjacency(adjacency, len(self.features))
+        if _needs_gradient(adjacency):
+            raise InputError(
+                "the adjacency needs a gradient, but the kernels have none in it. Give "
+                "adjacency.detach()"
+            )
+        self.tensor = None
+        if _needs_gradient(features):  # inside torch.func.grad its values cannot yet be read
+            self.tensor, features = features, np.zeros(features.shape)
+        self._features = _checked_features(features)
+        self.adjacency = _checked_adjacency(adjacency, len(self._features))
+
+    @property
+    def features(self) -> Array:
+        """A copy of those that were given, in float64. Of a `tensor`, its present values."""
+        if self.tensor is None:
+            return self._features
+        if self.tensor.is_complex():
+            raise InputError("a graph's features must hold real numbers; got a complex tensor")
+        return _checked_features(self.tensor.detach().cpu().double())
 
     @property
     def shape(self) -> tuple[int, ...]:
         """(nodes, channels)."""
-        return self.features.shape
+        return self._features.shape
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"tensor": None, "_features": self.features, "adjacency": self.adjacency}
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph):
@@ -77,6 +99,11 @@ def arrays_in(one: Array | Graph) -> list[Array]:
 def is_networkx(value: object) -> bool:
     networkx = sys.modules.get("networkx")  # whoever has such a graph has imported it
     return networkx is not None and isinstance(value, networkx.Graph)
+
+
+def _needs_gradient(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.requires_grad
 
 
 def _counted(count: int, noun: str) -> str:
