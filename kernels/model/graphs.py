@@ -11,6 +11,8 @@ from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, shown
 
+_HEAVIEST_EDGE = 1e300  # so that no node's degree overflows
+
 
 class Graph:
     """One input for a network with `Aggregate` layers. Give a list of them in place of x.
@@ -38,6 +40,10 @@ class Graph:
     adjacency: Any
 
     def __init__(self, features: Any, adjacency: Any) -> None:
+        if is_networkx(features):
+            raise InputError(
+                "a NetworkX graph is the adjacency, and comes second: Graph(features, graph)"
+            )
         if is_networkx(adjacency):
             features, adjacency = _from_networkx(features, adjacency)
         if _needs_gradient(adjacency):
@@ -125,7 +131,8 @@ def _from_networkx(features: Any, graph: Any) -> tuple[Any, Any]:
     return features, leaving.T
 
 
-def _as_numbers(values: Any, name: str) -> Any:
+def _as_numbers(given: Any, name: str) -> Any:
+    values = given
     if np.ma.is_masked(values):
         raise InputError(f"a graph's {name} has masked entries; fill them")
     if not sparse.issparse(values):
@@ -136,11 +143,13 @@ def _as_numbers(values: Any, name: str) -> Any:
                 f"a graph's {name} must be a rectangular array of numbers: {error}"
             ) from None
     if values.dtype.kind not in "biuf":
-        raise InputError(f"a graph's {name} must hold real numbers; got {shown(values)}")
+        raise InputError(f"a graph's {name} must hold real numbers; got {shown(given)}")
     return values
 
 
 def _checked_features(given: Any) -> Array:
+    if given is None:
+        raise InputError("a graph needs features. If its nodes have none, give np.ones((nodes, 1))")
     values = _as_numbers(given, "features")
     if values.shape[:1] == (0,):
         raise InputError("the graph is empty; it needs one node or more")
@@ -177,10 +186,11 @@ def _checked_adjacency(given: Any, nodes: int) -> Any:
     matrix = sparse.csr_array(values.astype(np.float64))
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    for place in np.flatnonzero(~np.isfinite(matrix.data) | (matrix.data < 0))[:1]:
+    is_weight = (matrix.data >= 0) & (matrix.data <= _HEAVIEST_EDGE)
+    for place in np.flatnonzero(~is_weight)[:1]:
         row = np.searchsorted(matrix.indptr, place, "right") - 1
         raise InputError(
             f"adjacency[{row}, {matrix.indices[place]}] is {matrix.data[place]}; the weight of an "
-            "edge must be finite, and 0 or more"
+            f"edge must be a number from 0 to {_HEAVIEST_EDGE:g}"
         )
     return matrix

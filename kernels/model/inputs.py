@@ -49,13 +49,27 @@ def as_inputs(
         if not ragged:
             raise InputError(f"{name} holds graphs, but this function takes only arrays")
         return _as_graphs(given, name, network)
-    if network is not None:
+    if network is not None and _shape_of(given) != (0,):  # an empty list is refused as such
         refuse_if_for_graphs(network, name)
     if not ragged:
         require_one_shape(given, name)
     if _is_nested(given) and _first_of_other_pixels(given) is not None:
         return _as_ragged(given, name, network)
+    if ragged:
+        _refuse_sequences_without_channels(given, name)
     return _as_one_array(given, name, network)
+
+
+def _refuse_sequences_without_channels(x: Any, name: str) -> None:
+    if not isinstance(x, list | tuple) or len(_shape_of(x)) != 2:
+        return
+    for index, one in enumerate(x):
+        if len(shape := _shape_of(one)) == 1 and shape != _shape_of(x[0]):
+            raise InputError(
+                f"{name} is not a rectangular array: {name}[0] has {len(x[0])} numbers and "
+                f"{name}[{index}] has {len(one)}. If they are sequences, each must be (steps, "
+                "channels): for one number at each step, give sequence[:, None]"
+            )
 
 
 def _has_graphs(x: Any, name: str) -> bool:

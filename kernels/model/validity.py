@@ -61,7 +61,7 @@ def _after(value: Value, before: list[_Units]) -> _Units:
             return replace(units, readout=value.label, flattened=value.label)
         case primitives.Mix(pixel_map=primitives.Projection()):
             return replace(units, readout=value.label)
-        case primitives.Mix(pixel_map=primitives.Neighbours()) if units.moved:
+        case primitives.Mix(pixel_map=primitives.Neighbours()) if units.moved and not units.readout:
             raise InputError(
                 f"{value.label} needs the nodes of the graph, but {units.moved} has moved them"
             )

@@ -106,6 +106,7 @@ class Attention(Trained):
 
 
 @register("position_embedding")
+@without_width("PositionEmbedding(embedding_var=1)", positional=0)
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PositionEmbedding(Trained):
     """K[a, a'] -> K[a, a'] + embedding_var where a = a': each position adds a Gaussian vector.
