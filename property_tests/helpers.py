@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 from scipy import special
 
@@ -66,3 +68,9 @@ def random_graphs(sizes, channels=2):
         wl.Graph(generator.normal(size=(size, channels)), generator.random((size, size)) < 0.4)
         for size in sizes
     ]
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)

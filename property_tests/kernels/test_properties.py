@@ -19,7 +19,7 @@ from widelimit.verify.checks.strategies import (
     networks_with_ragged_inputs,
 )
 
-from helpers import assert_close, cnn, edited, normal
+from helpers import assert_close, cnn, edited, normal, toml
 
 KERNELS = st.sampled_from([wl.nngp, wl.ntk])
 # Dropout tells an input from its copy, so a kernel is not a function of the two values alone.
@@ -239,12 +239,6 @@ def test_pooled_kernels_ignore_shifts(backend, problem, generator):
     axes = tuple(range(1, x.ndim - 1))
     moved = np.roll(x, generator.integers(1, 5, len(axes)), axes)
     assert_close(wl.nngp(net, x, moved, backend=backend), wl.nngp(net, x, backend=backend), 1e-12)
-
-
-def toml(value):
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
 @given(networks_with_inputs(extras=EXTRAS, activations=[*ACTIVATIONS, "x*tanh(x)"]))
