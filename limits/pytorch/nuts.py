@@ -48,7 +48,10 @@ class Chains:
         self._problem = problem
         shape = problem.x.shape[1:]
         # With ones for normals, the parameters are their own standard deviations.
-        steps = built(problem.net, shape, problem.width, 1, np.ones, torch.float64).layers
+        module = built(
+            problem.net, shape, problem.width, 1, lambda net: np.ones(net.normals), torch.float64
+        )
+        steps = module.layers
         steps.requires_grad_(False)
         self._hidden = steps[:-1]
         self._readout = steps[-1]

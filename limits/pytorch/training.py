@@ -10,6 +10,7 @@ import torch
 
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.limits.pytorch.layers.normalisation import BatchNormModule
 
 _LEAST_PROGRESS = 1e-4  # of the training loss
 _BATCH = 256
@@ -110,6 +111,7 @@ def descend(
 
 
 def applied(module: Any, x: Array) -> Array:
-    """The module's outputs, without gradients and a batch at a time."""
+    """The module's outputs, without gradients and, unless it has batch norm, a few at a time."""
+    size = len(x) if any(isinstance(part, BatchNormModule) for part in module.modules()) else _BATCH
     with torch.no_grad():
-        return np.asarray(torch.cat([module(some) for some in torch.as_tensor(x).split(_BATCH)]))
+        return np.asarray(torch.cat([module(some) for some in torch.as_tensor(x).split(size)]))

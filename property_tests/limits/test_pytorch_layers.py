@@ -64,6 +64,14 @@ CASES = {
     "transpose on 4 axes": ([transposed([2, 1, 3, 2], stride=(2, 2, 1, 1)), *KEPT], (2, 1, 3, 2)),
     "tied to pixels": ([wl.Local([2]), wl.MaxPool([2]), wl.Project([1, -2]), DENSE], (4,)),
     "pixel": ([CONV, wl.Pixel([3]), DENSE], (4,)),
+    "attention": ([DENSE, wl.PositionEmbedding(), wl.Attention(causal=True), *KEPT], (2, 3)),
+    "usual attention": ([wl.Attention(scaling="sqrt", heads=3), wl.BatchNorm(), *KEPT], (4,)),
+    "recurrent": ([wl.Recurrent("x*erf(x)", bias_var=0.2), wl.LastStep(), DENSE], (3,)),
+    "shared": (
+        [CONV, wl.Repeat(2, wl.PositionEmbedding(), wl.Resize([5]), CONV, tied=True), *KEPT],
+        (3,),
+    ),
+    "shared readout": ([DENSE, wl.Repeat(2, RELU, DENSE, tied=True)], ()),
 }
 
 
@@ -83,7 +91,8 @@ def assert_is_sampled(module, x):
 
 def test_the_cases_have_every_layer():
     tried = {type(e) for layers, _ in CASES.values() for e in every_layer(wl.Network(*layers))}
-    assert set(LAYER_TYPES.values()) - tried == {wl.Repeat, wl.Dropout}  # tested in test_pytorch
+    # These are tested in test_pytorch and test_pytorch_sequences_and_graphs.
+    assert set(LAYER_TYPES.values()) - tried == {wl.Repeat, wl.Dropout, wl.Aggregate}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -5,11 +5,22 @@ Importing a family registers its forms.
 
 from widelimit.limits.pytorch.layers import (
     branching,
+    graphs,
     normalisation,
     pointwise,
     pooling,
     readouts,
+    sequences,
     weighted,
 )
 
-__all__ = ["branching", "normalisation", "pointwise", "pooling", "readouts", "weighted"]
+__all__ = [
+    "branching",
+    "graphs",
+    "normalisation",
+    "pointwise",
+    "pooling",
+    "readouts",
+    "sequences",
+    "weighted",
+]

@@ -4,7 +4,7 @@ A form is a function or a class that takes a `Slot` and gives a module. It need 
 shape of its output, which is found by running it on an empty batch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -21,6 +21,8 @@ class Supply(NamedTuple):
     draw: Callable[[tuple[int, ...]], Array]  # standard normals of a shape
     dtype: Any
     parameterization: str | None
+    positions: Mapping[str, int]  # of each position embedding, by its tie or else its label
+    tied: dict[str, torch.nn.Module]  # the modules so far that later layers may use again
 
 
 class Slot(NamedTuple):
@@ -51,7 +53,18 @@ def form_of(*kinds: type[Layer]) -> Callable[[_Registered], _Registered]:
 
 
 def module_at(slot: Slot) -> torch.nn.Module:
-    """The module of the layer at `slot`, with its parameters drawn."""
+    """The module of the layer at `slot`, with its parameters drawn. Tied layers have one module."""
+    name, tied = slot.layer.tied_to, slot.supply.tied
+    if name is None:
+        return _new_module(slot)
+    if name not in tied:
+        tied[name] = _new_module(slot)
+    elif slot.layer.has_weights:
+        next(slot.supply.widths)  # each use has its place among the widths
+    return tied[name]
+
+
+def _new_module(slot: Slot) -> torch.nn.Module:
     for kind in type(slot.layer).__mro__:
         if kind in _FORMS:
             return _FORMS[kind](slot)

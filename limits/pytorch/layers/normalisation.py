@@ -22,3 +22,14 @@ def _layer_norm(slot: Slot) -> torch.nn.Module:
     if slot.layer.over == "all" and slot.pixels:
         return WholeNormModule(slot)
     return torch.nn.LayerNorm(slot.channels, TINY, elementwise_affine=False)
+
+
+@form_of(nn.BatchNorm)
+class BatchNormModule(LayerModule):
+    """y -> (y - mean) / standard deviation, both over the batch and its pixels, in any mode."""
+
+    def forward(self, y: Any) -> Any:
+        rows = y.flatten(0, -2)
+        rows = rows - rows[:1]  # so that a constant channel is exactly 0
+        centred = rows - rows.mean(0)
+        return (centred * (centred.square().mean(0) + TINY).rsqrt()).reshape(y.shape)

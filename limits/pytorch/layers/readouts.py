@@ -42,6 +42,14 @@ class PixelModule(LayerModule):
         return y[:, *self.layer.index]
 
 
+@form_of(nn.LastStep)
+class LastStepModule(LayerModule):
+    """The channels of the last pixel."""
+
+    def forward(self, y: Any) -> Any:
+        return y.flatten(1, -2)[:, -1]
+
+
 @form_of(nn.Project)
 class ProjectModule(LayerModule):
     """The sum over pixels a of h[a] y[a], for fixed weights h."""

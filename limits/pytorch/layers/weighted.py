@@ -82,7 +82,11 @@ class NtkLinear(torch.nn.Linear):
 
 @form_of(nn.Dense)
 def _dense(slot: Slot) -> torch.nn.Module:
-    width = next(slot.supply.widths)
+    return linear(slot, next(slot.supply.widths))
+
+
+def linear(slot: Slot, width: int) -> torch.nn.Module:
+    """The module of the dense layer at `slot`, which makes `width` channels."""
     kind = NtkLinear if slot.supply.parameterization == "ntk" else torch.nn.Linear
     module = kind(slot.channels, width, device="meta")  # there, it draws nothing itself
     _give_parameters(module, slot, lambda weights: weights[0].T, (width,))
