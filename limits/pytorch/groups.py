@@ -66,7 +66,7 @@ def with_adjacency(x: Any, adjacency: Any) -> Group:
     if x.ndim != 3:
         raise InputError(f"graphs have one pixel axis, but x has shape {tuple(x.shape)}")
     count, nodes, _ = x.shape
-    allowed = [(nodes, nodes)]
+    allowed: list[tuple[int, ...]] = [(nodes, nodes)]
     if adjacency.layout == torch.strided:
         allowed.append((count, nodes, nodes))
     if adjacency.shape not in allowed:

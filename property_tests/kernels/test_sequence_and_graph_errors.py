@@ -5,7 +5,7 @@ import re
 import networkx as nx
 import numpy as np
 import pytest
-from hypothesis import find
+from hypothesis import Phase, find, settings
 from scipy import sparse
 
 import widelimit as wl
@@ -155,5 +155,6 @@ def test_layers_that_do_not_go_together(layers, message):
 
 
 def test_a_strategy_for_arrays_refuses_to_aggregate():
+    problems = strategies.networks_with_inputs(axes=[1], kinds=["dense"], extras=["aggregate"])
     with refused("networks_with_graphs"):
-        find(strategies.networks_with_inputs(axes=[1], extras=["aggregate"]), lambda _: False)
+        find(problems, lambda _: False, settings=settings(phases=[Phase.generate], database=None))

@@ -310,6 +310,7 @@ def test_every_law_has_a_bug():
     assert {law for _, law in PLANTED.values()} == set(LAWS)
 
 
+@pytest.mark.filterwarnings("ignore::widelimit.AccuracyWarning")
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_law_catches_the_bug(bug, monkeypatch):
     plant, law = PLANTED[bug]
