@@ -16,7 +16,8 @@ from widelimit.kernels.analysis import symbolic_entries as entries
 from widelimit.kernels.analysis import symbolic_listing as listing
 from widelimit.kernels.analysis.symbolic_expansion import MAX_ORDER
 from widelimit.kernels.analysis.symbolic_quantities import KERNEL, TANGENT
-from widelimit.kernels.model.network import Network, every_layer, with_symbols
+from widelimit.kernels.model.layers.declaration import walk
+from widelimit.kernels.model.network import Network, unrolled, with_symbols
 from widelimit.kernels.model.parameters import exactly
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.shapes import pixel_shapes
@@ -179,12 +180,11 @@ def kernel_map(
         c + 20*sqrt(2)*(1 - c)**(3/2)/pi
     """
     kernel = one_of("kernel", kernel, ("nngp", "ntk"))
-    for layer in every_layer(net):
+    for label, layer, _ in walk(unrolled(net)):
         if layer.pixel_axes or layer.needs_pixels:
             raise InputError(
-                f"the network has a {layer.type_name} layer, which needs pixels, so the inputs' "
-                "correlation does not fix its kernel. Only networks on vectors have a map or a "
-                "spectrum"
+                f"{label} needs pixels, so the inputs' correlation does not fix the kernel. Only "
+                "networks on vectors have a map or a spectrum"
             )
     variance = _input_variance(variance)
     parameters = {symbol.name: symbol for symbol in variance.free_symbols}

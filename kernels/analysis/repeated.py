@@ -43,14 +43,32 @@ def block_of(layers: Sequence[Layer]) -> block.Block:
     for label, layer, _ in walk(tuple(written_out(layers))):
         if layer.needs_pixels or layer.pixel_axes or layer.is_readout:
             raise InputError(
-                f"{label} acts on pixels, and a block is of layers on vectors. Put dense in place "
-                "of conv: with circular padding, the two have the same fixed point"
+                f"{label} acts on pixels, and a block is of layers on vectors. For a conv, put "
+                "dense in its place: with circular padding, the two have the same fixed point"
             )
     try:
+        _require_ties_unseen(layers)
         return _read(Network(nn.Dense(), *layers, nn.Dense()))
-    except InputError as error:  # it counts that dense layer
-        message = re.sub(r"(?<=layer )\d+", lambda number: str(int(number[0]) - 1), str(error))
-        raise InputError(message) from None
+    except InputError as error:
+
+        def in_the_block(number: re.Match[str]) -> str:
+            """The error counts that dense layer, and perhaps a whole repeat."""
+            return str((int(number[0]) - 2) % len(layers) + 1)
+
+        raise InputError(re.sub(r"(?<=layer )\d+", in_the_block, str(error))) from None
+
+
+def _require_ties_unseen(layers: Sequence[Layer]) -> None:
+    """A tie changes no kernel, unless two uses of it meet, in one repeat or in two in a row."""
+    if all(layer.tied_to is None for _, layer, _ in walk(tuple(written_out(layers)))):
+        return
+    for equation in Recursion(Network(nn.Dense(), *layers, *layers, nn.Dense())).equations:
+        if equation.weights and not equation.is_own:
+            raise InputError(
+                f"{equation.weights.label} shares its weights with a use that it is joined to, so "
+                "a repeat needs the covariances between them, and no map takes one repeat to the "
+                f"next. {_BY_NNGP}"
+            )
 
 
 def _read(network: Network) -> block.Block:

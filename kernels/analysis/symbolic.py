@@ -1,6 +1,7 @@
 """The equations on symbolic inputs, with a name for every step so that depth adds no size."""
 
 import functools
+import string
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,7 +25,15 @@ from widelimit.kernels.analysis.symbolic_quantities import (
 )
 from widelimit.kernels.model.network import Network, every_layer, with_symbols
 from widelimit.kernels.model.parameters import finite
-from widelimit.kernels.model.primitives import Sizes, Value, Weights
+from widelimit.kernels.model.primitives import (
+    Embedding,
+    Mix,
+    Recurrence,
+    Sizes,
+    Softmax,
+    Value,
+    Weights,
+)
 from widelimit.kernels.model.program import Program
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import Equation
@@ -108,10 +117,14 @@ class NamedSteps:
         goals = [Entry(result, (InputPixel(0, a), InputPixel(second, b))) for a, b in pairs]
         recipes = _recipes_for(goals, quantities)
         values: dict[Entry, sp.Expr] = {}
-        for quantity in quantities:
-            for place, recipe in recipes[quantity].items():
+        waiting = [Entry(each, place) for each in quantities for place in recipes[each]][::-1]
+        while waiting:
+            entry = waiting.pop()
+            recipe = recipes[entry.quantity][entry.place]
+            if missing := [read for read in recipe.reads if read not in values]:  # earlier steps
+                waiting += [entry, *missing]
+            elif entry not in values:
                 expr = self._applied(recipe, [values[read] for read in recipe.reads])
-                entry = Entry(quantity, place)
                 values[entry] = self._named(expr, entry)
         return [values[goal] for goal in goals]
 
@@ -210,20 +223,22 @@ def _recipes_for(
     goals: Sequence[Entry], quantities: Sequence[Quantity]
 ) -> dict[Quantity, dict[Place, EntryRecipe]]:
     """Of the entries that the goals depend on, and of no others."""
-    wanted: dict[Quantity, dict[Place, None]] = {quantity: {} for quantity in quantities}
+    waiting: dict[Quantity, dict[Place, None]] = {quantity: {} for quantity in quantities}
     for quantity, place in goals:
-        wanted[quantity][place] = None
+        waiting[quantity][place] = None
 
     recipes: dict[Quantity, dict[Place, EntryRecipe]] = {quantity: {} for quantity in quantities}
     count = len(goals) - 1  # a kernel's result is not one of its steps
-    for quantity in reversed(quantities):
-        for place in wanted[quantity]:
-            recipes[quantity][place] = quantity.recipe(place)
-            for source, read in recipes[quantity][place].reads:
-                if read not in wanted[source]:
-                    wanted[source][read] = None
-                    count += 1
-            entries.require_room(count)
+    while any(waiting.values()):  # a recurrence takes a pass for each of its steps
+        for quantity in reversed(quantities):
+            places, waiting[quantity] = waiting[quantity], {}
+            for place in places:
+                recipes[quantity][place] = quantity.recipe(place)
+                for source, read in recipes[quantity][place].reads:
+                    if read not in recipes[source] and read not in waiting[source]:
+                        waiting[source][read] = None
+                        count += 1
+                entries.require_room(count)
     return recipes
 
 
@@ -255,6 +270,13 @@ def _by_channels(rule: sp.Expr, place: Place) -> EntryRecipe:
 
 def _variance_symbols(program: Program) -> dict[object, tuple[sp.Symbol, sp.Symbol]]:
     """By the identity of the weights, which are numbered in the order in which they run."""
+    for value in program.values:
+        attends = isinstance(value, Mix) and isinstance(value.pixel_map, Softmax)
+        if attends or isinstance(value, Embedding | Recurrence):
+            raise InputError(
+                f"symbolic_variances names a weight_var and a bias_var for each layer, and "
+                f"{value.label} has other variances. Give the layers SymPy symbols in their keys"
+            )
     identities = dict.fromkeys(v.identity for v in program.values if isinstance(v, Weights))
     return {identity: scales(number) for number, identity in enumerate(identities, 1)}
 
@@ -283,7 +305,7 @@ def _numbers_skipped(program: Program, shapes: Mapping[Value, Sizes]) -> dict[st
 
 def _lettered(added: Sequence[Equation]) -> Iterable[tuple[Equation, str]]:
     """The equations that give one NTK, with their letters. The terms of a product are Ta and Tb."""
-    for equation, suffix in zip(added, "abc", strict=False):
+    for equation, suffix in zip(added, string.ascii_lowercase, strict=False):
         if equation is added[-1]:
             yield equation, TANGENT
         elif equation.is_slope:

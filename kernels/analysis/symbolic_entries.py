@@ -14,7 +14,7 @@ import numpy as np
 import sympy as sp
 
 from widelimit.kernels.model.parameters import exactly
-from widelimit.kernels.model.primitives import Filter, PixelMap, Projection, Sizes
+from widelimit.kernels.model.primitives import Filter, FixedMap, Projection, Sizes
 from widelimit.kernels.recursion import geometry
 from widelimit.kernels.support.formulas import rules
 
@@ -99,16 +99,21 @@ def weighted_sum(terms: Iterable[tuple[sp.Expr, Entry]]) -> EntryRecipe:
     return EntryRecipe([entry for _, entry in terms], formula)
 
 
-def under_filter(filter: Filter, shape: Sizes, place: Place) -> list[Place | None]:
-    """The pair of pixels under each position of the filter, in C order. None is zero padding."""
-    left, right = place
-    along_axes = []
-    for window, a, b in zip(geometry.windows(filter, shape), left.pixel, right.pixel, strict=True):
-        along_axes.append(window.sources(np.array([a, b])).T.tolist())
+def under_filter(filter: Filter, shapes: Sequence[Sizes], place: Place) -> list[Place | None]:
+    """The pair of pixels under each position of the filter, in C order. None is zero padding.
 
+    Each side reads pixels of its own shape, since a tied filter may meet two.
+    """
+
+    def under(shape: Sizes, pixel: Sizes) -> Iterable[Sizes]:
+        axes = zip(geometry.windows(filter, shape), pixel, strict=True)
+        return itertools.product(*(window.sources(np.array([a]))[0].tolist() for window, a in axes))
+
+    left, right = place
     found: list[Place | None] = []
-    for position in itertools.product(*along_axes):
-        first, second = zip(*position, strict=True)
+    for first, second in zip(
+        under(shapes[0], left.pixel), under(shapes[1], right.pixel), strict=True
+    ):
         if geometry.NOTHING in first + second:
             found.append(None)
         else:
@@ -133,6 +138,42 @@ def mixed(rule: sp.Expr, source: Quantity, rows: Sequence[Row], place: Place) ->
     return weighted_sum(terms)
 
 
+def softmax(
+    scores: Quantity, score_var: sp.Expr, attended: Sequence[Sizes], place: Place
+) -> EntryRecipe:
+    """The weight that one pixel of an input gives another, among the `attended`."""
+    query, key = place
+    reads = [Entry(scores, (query, InputPixel(query.which, pixel))) for pixel in attended]
+
+    def formula(values: Sequence[sp.Expr]) -> sp.Expr:
+        powers = [sp.exp(score_var * value) for value in values]
+        return powers[attended.index(key.pixel)] / sp.Add(*powers)
+
+    return EntryRecipe(reads, formula)
+
+
+def matrix_times(
+    matrix: Quantity, source: Quantity, attended: Sequence[Sizes], side: int, place: Place
+) -> EntryRecipe:
+    """The source after an input's own matrix, on one side. The row has only the `attended`."""
+    at = place[side]
+    reads = []
+    for pixel in attended:
+        read = InputPixel(at.which, pixel)
+        reads.append(Entry(matrix, (at, read)))
+        reads.append(Entry(source, (*place[:side], read, *place[side + 1 :])))
+    return EntryRecipe(reads, lambda values: sp.Add(*map(sp.Mul, values[::2], values[1::2])))
+
+
+def plus_earlier(term: Entry, state: Quantity, state_var: sp.Expr, place: Place) -> EntryRecipe:
+    """rules.FED_BACK, of a term and the state a step before the place, which is 0 at first."""
+    if any(side.pixel == (0,) for side in place):
+        return weighted_sum([(sp.S.One, term)])
+    earlier = tuple(InputPixel(which, (step - 1,)) for which, (step,) in place)
+    reads = {rules.k12: term, rules.other: Entry(state, earlier)}
+    return by_rule(rules.FED_BACK, reads, {rules.state_var: state_var})
+
+
 @functools.lru_cache(1024)
 def _coefficient(rule: sp.Expr, weights: tuple[sp.Expr, ...]) -> sp.Expr:
     return rule.xreplace(dict(zip((rules.h1, rules.h2), weights, strict=False))).diff(rules.k12)
@@ -143,7 +184,7 @@ def in_place(pixel: Sizes) -> Mapping[Sizes, sp.Expr]:
     return {pixel: sp.S.One}
 
 
-def rows_in_turn(pixel_map: PixelMap | None, shape: Sizes) -> list[Row]:
+def rows_in_turn(pixel_map: FixedMap | None, shape: Sizes) -> list[Row]:
     """Maps that come to this one. Pooling and resizing go an axis at a time, in fewer terms."""
     if pixel_map is None:
         return []
@@ -156,7 +197,7 @@ def rows_in_turn(pixel_map: PixelMap | None, shape: Sizes) -> list[Row]:
     ]
 
 
-def pixels_after(pixel_map: PixelMap, shape: Sizes) -> Sizes:
+def pixels_after(pixel_map: FixedMap, shape: Sizes) -> Sizes:
     if isinstance(pixel_map, Projection):
         return ()
     return tuple(axis_map.window.outputs for axis_map in geometry.axis_maps(pixel_map, shape))

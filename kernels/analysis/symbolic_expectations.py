@@ -8,7 +8,7 @@ from widelimit.kernels.analysis import symbolic_calls, symbolic_quadrature
 from widelimit.kernels.expectations import cross_forms
 from widelimit.kernels.expectations.closed_form import closed_form
 from widelimit.kernels.model.functions.activations import has_parameters, parameters_of
-from widelimit.kernels.model.primitives import Pointwise
+from widelimit.kernels.model.primitives import Pointwise, Recurrence
 from widelimit.kernels.recursion.equations import Equation
 
 
@@ -20,16 +20,21 @@ def of_equation(equation: Equation) -> sp.Expr:
         return _of_product(first, second, f"C[{first}, {second}]")
 
     activation = equation.values[0]
-    assert isinstance(activation, Pointwise)
+    assert isinstance(activation, Pointwise | Recurrence)
     if equation.is_slope and has_parameters(activation.function):
         form = closed_form(activation.function, slope=True)  # its pieces move with the parameters
         if form is not None:
             return _as_call(form, first, first)
-    if activation.name == "activation":  # an expression
+    if isinstance(activation, Recurrence) or activation.name == "activation":  # it has no name
         return _of_product(first, first, f"C[{first}]")
     if equation.is_slope:
         return _of_product(first, first, f"Cdot_{activation.name}")
     return _of_product(first, first, f"C_{activation.name}")
+
+
+def of_states(function: sp.Expr) -> sp.Expr:
+    """What `of_equation` gives for a recurrence with this activation."""
+    return _of_product(function, function, f"C[{function}]")
 
 
 @functools.cache

@@ -16,7 +16,8 @@ from widelimit.kernels.analysis import symbolic_entries as entries
 from widelimit.kernels.analysis import symbolic_listing as listing
 from widelimit.kernels.analysis.symbolic_quantities import KERNEL, TANGENT
 from widelimit.kernels.model.inputs import as_input_shape, as_inputs
-from widelimit.kernels.model.network import Network, with_symbols
+from widelimit.kernels.model.layers.declaration import walk
+from widelimit.kernels.model.network import Network, unrolled, with_symbols
 from widelimit.kernels.model.primitives import Sizes
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.flat_inputs import shape_as_read
@@ -42,7 +43,8 @@ class SymbolicKernel:
 
     K3_x0_y1 is the covariance after step 3, between pixel 0 of x and pixel 1 of y. T3_x0_y1 is the
     NTK there, and Kdot3_x0_y1 is E[phi'(u) phi'(v)]. M2_x0 is a number that depends on x alone,
-    such as an activation's mean. Equal steps are listed once.
+    such as an activation's mean. A2_x0_x1 is the attention that pixel 0 of x pays to its pixel 1,
+    and Kin3_x0_y1 is the covariance that a recurrent step reads. Equal steps are listed once.
 
     The steps take the variances that reach a layer norm to be positive. `evaluate` does not.
 
@@ -166,10 +168,12 @@ def symbolic_kernel(
     such as C_tanh(k11, k12, k22). A formula of more than 30,000 steps is refused.
 
     Args:
-        net: The network. Its parameters stay symbols, even if a model file gave them values.
+        net: The network. Its parameters stay symbols, even if a model file gave them values. It
+            may have no `Aggregate`.
         input_shape: (*pixels, channels) of one input, with at most 1,024 values, or 2^20 by norms.
         symbolic_variances: Replace all the variances by weight_var1, bias_var1 and so on, in the
-            order in which the layers run.
+            order in which the layers run. Tied layers share theirs. It is refused for attention,
+            positions and recurrence, whose own keys take symbols.
         by_norms: Write a dense network's kernel in the inputs' norms and inner product, `norm1`,
             `norm2` and `inner`.
         kernel: "nngp" or "ntk".
@@ -188,6 +192,12 @@ def symbolic_kernel(
         inner**2/4
     """
     kernel = one_of("kernel", kernel, ("nngp", "ntk"))
+    for label, layer, _ in walk(unrolled(net)):
+        if layer.needs_graphs:
+            raise InputError(
+                f"{label} needs each input's adjacency, and a symbolic input has only features. "
+                "Use nngp or ntk on the graphs"
+            )
     shape = as_input_shape(input_shape, net)
     most = MAX_INPUT_SIZE_BY_NORMS if by_norms else MAX_INPUT_SIZE
     whole_number("the number of values in an input", math.prod(shape), most=most)

@@ -16,17 +16,19 @@ from widelimit.kernels.analysis.symbolic_entries import (
     Quantity,
 )
 from widelimit.kernels.model.parameters import exactly
-from widelimit.kernels.model.primitives import Filter, Sizes, Value
+from widelimit.kernels.model.primitives import Filter, OwnMap, Sizes, Value
 from widelimit.kernels.recursion import equations
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing, Moment
 from widelimit.kernels.support.formulas import rules
 
 KERNEL, TANGENT, SLOPE, MOMENT = "K", "T", "Kdot", "M"  # the letters that steps are named by
+ATTENTION = "A"
+_FED_BACK = "in"  # after a letter: what a recurrent step reads
 _MOMENT_SYMBOLS = ((rules.k11, rules.h1), (rules.k22, rules.h2))  # on the left, and on the right
 
 
 class Quantities:
-    """`in_order` has each quantity after those that it reads.
+    """`in_order` has each quantity after those that it reads, but for a recurrence's earlier steps.
 
     Args:
         shapes: The pixels of each value.
@@ -44,6 +46,7 @@ class Quantities:
         self._of_inputs = of_inputs
         self._variances = variances
         self._of: dict[Equation | Moment, Quantity] = {}
+        self._read_at_each_step: dict[Equation, Quantity] = {}
         self._moment_numbers = itertools.count(1)
         self.in_order: list[Quantity] = []
 
@@ -66,6 +69,9 @@ class Quantities:
                 return 0
             recipe = functools.partial(self._trace, equation)
         else:
+            if equation.feedback:
+                read = functools.partial(self._fed_back, equation)
+                self._read_at_each_step[equation] = self._new(letter + _FED_BACK, number, read)
             recipe = functools.partial(self._by_rule, equation, self._written_out(equation))
         self._of[equation] = self._new(letter, number, recipe)
         return 1
@@ -111,12 +117,15 @@ class Quantities:
         reads = self._moment_reads(equation, 0, left)
         if isinstance(equation.reads, Filter):
             assert equation.source is not None
-            under = entries.under_filter(equation.reads, self._source_pixels(equation), place)
+            shapes = [self._source_pixels(equation, side) for side in (0, 1)]
+            under = entries.under_filter(equation.reads, shapes, place)
             for position, read in enumerate(under):
                 if read is None:
                     fixed[rules.window[position]] = sp.S.Zero
                 else:
                     reads[rules.window[position]] = Entry(self._of[equation.source], read)
+        elif equation.feedback:
+            reads[rules.k12] = Entry(self._read_at_each_step[equation], place)
         elif equation.source:
             reads[rules.k12] = Entry(self._of[equation.source], place)
         reads |= self._moment_reads(equation, 1, right)
@@ -124,6 +133,12 @@ class Quantities:
             reads[rules.other] = Entry(self._of[equation.other], place)
         recipe = entries.by_rule(rule, reads, fixed)
         return recipe._replace(divides_by_variances=equation.divides_by_variances)
+
+    def _fed_back(self, equation: Equation, place: Place) -> EntryRecipe:
+        assert equation.source is not None
+        state_var = exactly(equation.constants[rules.state_var.name])
+        term = Entry(self._of[equation.source], place)
+        return entries.plus_earlier(term, self._of[equation], state_var, place)
 
     def _trace(self, equation: Equation, place: Place) -> EntryRecipe:
         assert equation.source is not None
@@ -134,15 +149,23 @@ class Quantities:
 
     def _add_mixing(self, equation: Equation, maps: Mixing, letter: str, number: int) -> int:
         assert equation.source is not None
-        left = entries.rows_in_turn(maps.left, self._source_pixels(equation, 0))
-        right = entries.rows_in_turn(maps.right, self._source_pixels(equation, 1))
-        turns = list(itertools.zip_longest(left, right, fillvalue=entries.in_place))
+        left, right = (
+            []
+            if isinstance(pixel_map, OwnMap)
+            else entries.rows_in_turn(pixel_map, self._source_pixels(equation, side))
+            for side, pixel_map in enumerate(maps)
+        )
+        numbers = itertools.count(number)
         quantity = self._of[equation.source]
-        for turn, rows in enumerate(turns):
+        for rows in itertools.zip_longest(left, right, fillvalue=entries.in_place):
             recipe = functools.partial(entries.mixed, equation.rule, quantity, rows)
-            quantity = self._new(letter, number + turn, recipe)
+            quantity = self._new(letter, next(numbers), recipe)
+        for side, matrix in enumerate(equation.moments):
+            if matrix is not None:
+                recipe = functools.partial(self._after_matrix, matrix, quantity, side)
+                quantity = self._new(letter, next(numbers), recipe)
         self._of[equation] = quantity
-        return len(turns)
+        return next(numbers) - number
 
     # Moments
 
@@ -166,7 +189,12 @@ class Quantities:
         for part in moment.of:
             self._add_moment(part)
 
-        if isinstance(moment, equations.Mixed):
+        if isinstance(moment, equations.AttentionWeights):
+            recipe = functools.partial(self._attention, moment)
+            quantity = self._new(ATTENTION, next(self._moment_numbers), recipe)
+        elif isinstance(moment, equations.RecurrentVariance):
+            quantity = self._add_recurrent_variance(moment)
+        elif isinstance(moment, equations.Mixed):
             quantity = self._of[moment.of[0]]
             for row in entries.rows_in_turn(moment.pixel_map, self._moment_pixels(moment.of[0])):
                 recipe = functools.partial(entries.mixed, rules.h1 * rules.k12, quantity, [row])
@@ -176,8 +204,40 @@ class Quantities:
             quantity = self._new(MOMENT, next(self._moment_numbers), recipe)
         self._of[moment] = quantity
 
+    def _add_recurrent_variance(self, moment: equations.RecurrentVariance) -> Quantity:
+        """The variances before and after the activation read each other, a step at a time."""
+        mean_square = expectations.of_states(moment.function)
+
+        def before(place: Place) -> EntryRecipe:
+            driven = self._entry(moment.of[0], *place)
+            return entries.plus_earlier(driven, of_states, exactly(moment.state_var), place)
+
+        def after(place: Place) -> EntryRecipe:
+            symbols = rules.k11, rules.k12, rules.k22
+            return entries.by_rule(mean_square, dict.fromkeys(symbols, Entry(variances, place)))
+
+        variances = self._new(MOMENT, next(self._moment_numbers), before)
+        of_states = self._new(MOMENT, next(self._moment_numbers), after)
+        return variances
+
+    def _attended(self, matrix: Moment, pixel: Sizes) -> list[Sizes]:
+        assert isinstance(matrix, equations.AttentionWeights)
+        pixels = entries.every_pixel(self._moment_pixels(matrix))
+        return [each for each in pixels if each <= pixel or not matrix.pixel_map.causal]
+
+    def _attention(self, moment: equations.AttentionWeights, place: Place) -> EntryRecipe:
+        score_var = exactly(moment.pixel_map.score_var)
+        attended = self._attended(moment, place[0].pixel)
+        return entries.softmax(self._of[moment.equation], score_var, attended, place)
+
+    def _after_matrix(
+        self, matrix: Moment, source: Quantity, side: int, place: Place
+    ) -> EntryRecipe:
+        attended = self._attended(matrix, place[side].pixel)
+        return entries.matrix_times(self._of[matrix], source, attended, side, place)
+
     def _moment_pixels(self, moment: Moment) -> Sizes:
-        if isinstance(moment, equations.Variance):
+        if isinstance(moment, equations.Variance | equations.AttentionWeights):
             return self._shapes[moment.equation.values[0]]
         before = self._moment_pixels(moment.of[0])
         if isinstance(moment, equations.Mixed):

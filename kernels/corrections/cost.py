@@ -14,6 +14,7 @@ from widelimit.kernels.corrections.stages import (
     Stage,
     Stream,
 )
+from widelimit.kernels.model.primitives import Projection
 from widelimit.kernels.support.errors import InputError
 
 MAX_OPERATIONS = 2e12  # about half an hour of one core
@@ -69,7 +70,7 @@ def fewest_operations(steps: Sequence[PairStep], points: int) -> float:
 
 def _sums_all_pixels(step: PairStep) -> bool:
     readout = step.projection
-    return readout is not None and readout.weights is None and readout.index is None
+    return readout in (Projection(), Projection(mean=True))
 
 
 def operations(stages: Sequence[Stage], streams: Sequence[Stream], points: int) -> float:

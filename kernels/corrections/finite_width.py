@@ -50,8 +50,9 @@ def finite_width(
     layer. A job of more than 2e12 operations, or one that cannot fit in memory, is refused.
 
     Args:
-        net: Layers with weights, activations, scaling, sums and residual blocks, layer norm, linear
-            pooling, resizing and a readout that removes the pixels. Any other is refused by name.
+        net: Dense and convolutional layers that are not tied, positions, activations, scaling,
+            sums and residual blocks, layer norm, linear pooling, resizing and a readout that
+            removes the pixels. Any other is refused by name.
         x: N inputs, of shape (N, *pixels, channels).
         relative_widths: n_l / n for each hidden layer l, or 1 by default. Every layer with weights
             is hidden, but for a dense layer at the very end. Those that a sum joins share one.
@@ -69,10 +70,10 @@ def finite_width(
         >>> finite_width(net, [[1.0]]).variance.round(6).tolist()  # 5 for each layer
         [[15.0]]
     """
-    inputs = devices.on_host(as_inputs(x, "x", net))
-    count, shape = len(inputs), inputs.shape[1:]
     require_numbers(net)
     recursion = covered_recursion(net)
+    inputs = devices.on_host(as_inputs(x, "x", net))
+    count, shape = len(inputs), inputs.shape[1:]
     read = shape_as_read(recursion, shape)
     shapes = pixel_shapes(recursion, read[:-1])
     steps_of_values = steps_on(recursion, shapes)
@@ -161,7 +162,7 @@ def _shares(
     relative_widths: Sequence[float] | None, stages: Sequence[Stage], streams: Sequence[Stream]
 ) -> dict[Stream, float]:
     """n over the width of each stream."""
-    hidden: list[Stage] = [stage for stage in stages if isinstance(stage, Hidden)]
+    hidden: list[Stage] = [stage for stage in stages if type(stage) is Hidden]  # no positions
     layers = len(hidden)
     given = [1.0] * layers if relative_widths is None else relative_widths
     listed = isinstance(given, Sequence | np.ndarray) and len(given) == layers
@@ -171,11 +172,14 @@ def _shares(
             f"got {shown(relative_widths)}"
         )
     ratios = dict(zip(hidden, given, strict=True))
-    for first, *others in (stream.hidden for stream in streams):
+    shares = {}
+    for stream in streams:
+        first, *others = (stage for stage in stream.hidden if stage in ratios)
+        shares[stream] = 1 / ratios[first]
         for other in others:
             if ratios[other] != ratios[first]:
                 raise InputError(
                     f"a sum joins the channels of {first.label} and {other.label}, so their "
                     f"relative_widths must be equal; got {ratios[first]} and {ratios[other]}"
                 )
-    return {stream: 1 / ratios[stream.hidden[0]] for stream in streams}
+    return shares

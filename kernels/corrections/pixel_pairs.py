@@ -13,7 +13,14 @@ import numpy as np
 import scipy
 import sympy as sp
 
-from widelimit.kernels.model.primitives import Filter, Projection, Sizes, Value
+from widelimit.kernels.model.primitives import (
+    Filter,
+    Interpolation,
+    Pooling,
+    Projection,
+    Sizes,
+    Value,
+)
 from widelimit.kernels.recursion import geometry
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
 from widelimit.kernels.recursion.geometry import NOTHING, AxisMap, Window
@@ -73,7 +80,7 @@ def steps_of(equation: Equation, shapes: Mapping[Value, Sizes]) -> list[PairStep
     if not isinstance(reads, Mixing) or isinstance(reads.left, Projection):
         return [PairStep(equation, before, after)]
 
-    assert reads.left is not None
+    assert isinstance(reads.left, Pooling | Interpolation)
     steps = []
     for axis, axis_map in enumerate(geometry.axis_maps(reads.left, before)):
         windows = list(geometry.in_place(before))
@@ -119,7 +126,7 @@ def _what_it_reads(step: PairStep) -> tuple[Array, dict[str, Any]]:
         return np.arange(count**2).reshape(count, count), {"h1": h[:, None], "h2": h}
     if step.equation.reads is Contraction.TRACE:
         return np.arange(count) * (count + 1), {"pixels": count}
-    return np.arange(count**2), {}
+    return np.arange(count**2).reshape(-1, 1), {_same_pixel.name: np.eye(size).reshape(-1, 1)}
 
 
 @functools.cache

@@ -28,9 +28,16 @@ def covered_recursion(network: Network) -> Recursion:
     Any other sum or product passes if the normal form makes it a function of one value, as
     z + relu(z).
     """
+    first_use: dict[object, Value] = {}
     for value in program_of(network).values:
         if not isinstance(value, _COVERED):
             raise _outside(value)
+        if isinstance(value, primitives.Mix) and isinstance(value.pixel_map, primitives.OwnMap):
+            raise _outside(value, ", since each input mixes its pixels in its own way")
+        if isinstance(value, primitives.Weights):
+            first = first_use.setdefault(value.identity, value)
+            if first is not value:  # even where the limit is that of fresh weights
+                raise _outside(value, f", since it has the weights of {first.label}")
     try:
         recursion = Recursion(network)
     except InputError as error:
@@ -49,7 +56,8 @@ def covered_recursion(network: Network) -> Recursion:
 
 def _outside(value: Value, cause: str = "") -> InputError:
     return InputError(
-        f"{value.label} is outside the 1/n theory{cause}. That covers layers with weights, "
-        "activations, scaling, sums of independent branches, layer norm, linear pooling, resizing "
-        f"and a readout that removes the pixels. {EXTRAPOLATE}"
+        f"{value.label} is outside the 1/n theory{cause}. That covers dense and convolutional "
+        "layers with fresh weights, positions, activations, scaling, sums of independent branches, "
+        "layer norm, linear pooling, resizing and a readout that removes the pixels. "
+        f"{EXTRAPOLATE}"
     )

@@ -16,7 +16,7 @@ import sympy as sp
 from widelimit.kernels.corrections import pixel_pairs
 from widelimit.kernels.corrections.pixel_pairs import AffineMap, PairStep
 from widelimit.kernels.model import primitives
-from widelimit.kernels.model.primitives import PixelMap, Sizes, Value
+from widelimit.kernels.model.primitives import FixedMap, Sizes, Value
 from widelimit.kernels.model.program import in_order
 from widelimit.kernels.recursion.channel_laws import Laws, Rescaled
 from widelimit.kernels.recursion.covariances import Recursion
@@ -65,10 +65,15 @@ class Hidden(Affine):
 
 
 @dataclass(eq=False, repr=False)
+class Positions(Hidden):
+    """A position embedding. It has the width of the layer that it is added to."""
+
+
+@dataclass(eq=False, repr=False)
 class Mixed(Affine):
     """A linear map over the pixels of each channel."""
 
-    pixel_map: PixelMap
+    pixel_map: FixedMap
 
 
 @dataclass(eq=False, repr=False)
@@ -194,6 +199,8 @@ class _Reader:
         self._laws.add(value)
         if isinstance(value, primitives.Weights):
             kind = Hidden if is_hidden else Affine
+            if isinstance(value, primitives.Embedding):
+                kind = Positions
             steps, shape = self._steps[value], self._shapes[value]
             self._made[value] = self.add_affine(kind, value.label, value.source, steps, shape)
         elif isinstance(value, primitives.Flattened):
@@ -225,6 +232,7 @@ class _Reader:
         stage: Stage
         match value:
             case primitives.Mix():
+                assert isinstance(value.pixel_map, FixedMap)
                 maps = [*map(pixel_pairs.affine_map, self._steps[value])]
                 stage = Mixed(label, sources, self._shapes[value], maps, value.pixel_map)
             case primitives.Combination():
