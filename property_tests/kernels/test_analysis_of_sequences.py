@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import sympy as sp
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import widelimit as wl
+from widelimit import strategies
 
 from helpers import assert_close, normal, random_graphs
 
@@ -66,6 +69,22 @@ def test_a_formula_on_sequences_gives_the_numeric_kernel(name, kernel):
     own = formula.evaluate(SEQUENCES[0], SEQUENCES[0])
     assert_close(np.atleast_2d(own), expected[:rows, :rows], 1e-6)
     assert formula.latex().count("&=") > len(formula.steps)
+
+
+@settings(max_examples=10)
+@given(
+    strategies.networks(
+        [3],
+        kinds=["attention", "recurrent", "dense", "conv"],
+        readouts=["last_step", "global_avg_pool", "flatten"],
+        extras=["position_embedding", "residual", "sum", "layer_norm", "repeat", "tie", "tied"],
+    ),
+    st.sampled_from(["nngp", "ntk"]),
+)
+def test_any_formula_on_sequences_gives_the_numeric_kernel(net, kernel):
+    expected = numeric(kernel, net, SEQUENCES)
+    found = wl.symbolic_kernel(net, (3, 2), kernel=kernel).evaluate(*SEQUENCES)
+    assert found == pytest.approx(expected[0, 1], abs=1e-6 * expected.max())
 
 
 def test_a_linear_recurrence_is_a_geometric_sum():

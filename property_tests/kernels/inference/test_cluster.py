@@ -19,7 +19,7 @@ from widelimit.kernels.inference import cluster, store, tiles
 from widelimit.kernels.support import devices
 
 import emulator
-from helpers import assert_close, fcn, normal
+from helpers import assert_close, fcn, normal, random_graphs
 
 NET, X = fcn(depth=2, bias_var=0.1), normal(40, 3)
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -81,6 +81,13 @@ def test_kept_pixels_of_inputs_of_different_sizes(running):
     x = np.split(X[:16], [3, 8, 12])
     there = wl.nngp(net, x, backend="numpy", scheduler=running[0])
     assert_close(there, wl.nngp(net, x, backend="numpy"), 1e-12)
+
+
+def test_graphs_reach_the_workers_with_their_edges(running):
+    net = wl.Network(wl.Aggregate(), wl.Dense(), wl.Activation("erf"), wl.KeepPixels())
+    x = random_graphs([3, 5, 4, 4])
+    there = wl.ntk(net, x, backend="numpy", scheduler=running[0])
+    assert_close(there, wl.ntk(net, x, backend="numpy"), 1e-12)
 
 
 def test_bad_input_comes_back_as_it_is(running):
