@@ -183,8 +183,8 @@ def kernel_map(
     for label, layer, _ in walk(unrolled(net)):
         if layer.pixel_axes or layer.needs_pixels:
             raise InputError(
-                f"{label} needs pixels, so the inputs' correlation does not fix the kernel. Only "
-                "networks on vectors have a map or a spectrum"
+                f"{label}: the {layer.type_name} layer needs pixels, so the inputs' correlation "
+                "does not fix the kernel. Only networks on vectors have a map or a spectrum"
             )
     variance = _input_variance(variance)
     parameters = {symbol.name: symbol for symbol in variance.free_symbols}

@@ -158,10 +158,13 @@ def test_a_tie_that_no_join_sees_keeps_the_fixed_point(block):
     ("block", "message"),
     [
         ([wl.Residual(RELU, TIED), wl.Scale(0.5)], r"layer 1\.2 \(dense\) shares its weights"),
-        (TIED_RESIDUAL, r"layer 1\.1\.2 \(dense, pass 1\) shares its weights"),
+        (TIED_RESIDUAL, r"layer 1\.1\.2 \(dense, pass 2\) shares its weights"),
         ([wl.Sum([ERF, TIED], [RELU, TIED])], "shares its weights"),
         ([wl.Residual(ERF, TIED), ERF, DENSE, ERF, TIED], "shares its weights"),
-        ([wl.Concat([ERF, TIED], [ERF, DENSE]), ERF, TIED], r"layer 3 .*has the weights of layer 1.*widths"),
+        (
+            [wl.Concat([ERF, TIED], [ERF, DENSE]), ERF, TIED],
+            r"layer 3 .*has the weights of layer 1.*widths",
+        ),
         ([DENSE, wl.Attention()], r"layer 2 \(attention\) acts on pixels"),
         ([wl.PositionEmbedding()], r"layer 1 \(position_embedding\) acts on pixels"),
         ([RECURRENT], r"layer 1 \(recurrent\) acts on pixels"),

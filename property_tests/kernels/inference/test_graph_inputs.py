@@ -91,6 +91,16 @@ def test_a_posterior_is_a_dense_solve_and_survives_pickling(net, x, solver, tmp_
     assert found.sample(3, seed=0).shape == (3, 2)
 
 
+def test_random_networks_get_the_edges_in_every_tile():
+    drawn = {"width": 3, "draws": 20, "seed": 5}
+    kernel = wl.monte_carlo(ON_GRAPHS, GRAPHS, **drawn).mean
+    mean, covariance = by_the_book(kernel, [0, 1, 2, 3], [4, 5])
+    fitted = wl.posterior(wl.RandomNetworks(ON_GRAPHS, **drawn), GRAPHS[:4], Y[:4], noise_var=0.1)
+    found = fitted.predict(GRAPHS[4:])
+    assert_close(found.mean, mean, 1e-9)
+    assert_close(found.variance, covariance.diagonal(), 1e-9)
+
+
 def test_each_test_set_in_a_store_is_known_by_its_edges(tmp_path):
     mean, _ = by_the_book(wl.nngp(ON_GRAPHS, GRAPHS, backend="numpy"), [2, 3, 4, 5], [0, 1])
     fitted = wl.posterior(ON_GRAPHS, GRAPHS[2:], Y[2:], store=tmp_path, **OPTIONS)
