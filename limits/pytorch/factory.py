@@ -1,20 +1,27 @@
 """Draw someone's models, with their own initialisation, and keep what statistics need."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, shown
+from widelimit.kernels.support.errors import InputError
 from widelimit.limits.pytorch.building import NetworkModule
-from widelimit.limits.pytorch.reading import sequential
-from widelimit.limits.pytorch.reading.parameters import on_host, scales_of
-
-Factory = Callable[[int], Any]
+from widelimit.limits.pytorch.feeding import (
+    SAME_MODEL,
+    Factory,
+    Feeding,
+    drawn_model,
+    feeding_for,
+    with_last_linear,
+)
+from widelimit.limits.pytorch.layers.weighted import weight_and_bias
+from widelimit.limits.pytorch.reading import cautions
+from widelimit.limits.pytorch.reading.module import best_run, outline_of
+from widelimit.limits.pytorch.reading.parameters import on_host
+from widelimit.limits.pytorch.reading.places import WAY_ON
+from widelimit.limits.pytorch.reading.writing import Outline
 
 
 class Drawn(NamedTuple):
@@ -24,7 +31,7 @@ class Drawn(NamedTuple):
     readout: Array  # the weight_var and bias_var that the last layer's parameters have
     mean: Array  # of the outputs: (inputs,)
     square: Array  # the mean of their squares
-    variances: Array  # as `readout`, for every layer of a model that is being read
+    variances: Array  # of all the weights of a model that is being read
 
 
 class Models:
@@ -35,14 +42,23 @@ class Models:
         width: That of all these models.
         x: The inputs, (count, *pixels, channels).
         net: The limit that they are held to, or None.
+        layout: That in which the models take a batch, or None to find it.
+
+    Attributes:
+        refusal: Why the models could not be read, if they could not.
     """
 
-    def __init__(self, factory: Factory, width: int, x: Array, net: Network | None) -> None:
-        self._factory = factory
+    def __init__(
+        self, factory: Factory, width: int, x: Array, net: Network | None, layout: str | None = None
+    ) -> None:
+        self.factory = factory
+        self.layout = layout
+        self.refusal = ""
         self._width = width
         self._x = x
         self._net = net
-        self._layers: list[nn.Layer] = []
+        self._feeding: Feeding | None = None
+        self._outline: Outline | None = None
         self._drawn: list[Drawn] = []
 
     def __len__(self) -> int:
@@ -54,79 +70,61 @@ class Models:
         return Drawn(*map(np.array, zip(*self._drawn, strict=True)))
 
     @property
-    def net(self) -> Network:
+    def net(self) -> Network | None:
         """The network that was given, or the one read, with the draws' mean variances."""
-        if self._net:
-            return self._net
-        return sequential.with_variances(self._layers, self.drawn.variances.mean(axis=0))
+        if self._outline:
+            return self._outline.network(self.drawn.variances.mean(axis=0))
+        return self._net
 
     def draw(self, seed: int) -> None:
-        """Build one more model, with PyTorch's generator at `seed`, and run it."""
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
-            model = self._factory(self._width)
-            if not isinstance(model, torch.nn.Module):
-                raise InputError(f"the factory must return an nn.Module; got {shown(model)}")
+        """Build one more model, with the global generators at `seed`, and run it."""
+        self._feeding = self._feeding or self._prepared(seed)
+        with drawn_model(self.factory, self._width, seed) as model:
+            _, last = with_last_linear(model, self._feeding)
+        if last is None or last.hidden.ndim != 2:
+            raise InputError(
+                "the model must end in an nn.Linear that acts on one vector for each input. Take "
+                "off what follows it, such as a softmax"
+            )
+        hidden, outputs = on_host(last.hidden), on_host(last.outputs)
+        parameters = dict(model.named_parameters())
+        weights = self._outline.weights if self._outline else []
+        variances = np.array([entries.variance_in(parameters) for entries in weights])
+        moments = outputs.mean(axis=1), np.square(outputs).mean(axis=1)
+        products = hidden @ hidden.T / hidden.shape[1]
+        drawn = Drawn(products, _variances_of(last.module), *moments, variances)
+        if not all(np.isfinite(field).all() for field in drawn):
+            raise InputError(f"the model's outputs are not finite at width {self._width}")
+        if len(self) == 1 and outputs.any() and all(map(np.array_equal, drawn, self._drawn[0])):
+            raise InputError(SAME_MODEL)
+        self._drawn.append(drawn)
+
+    def _prepared(self, seed: int) -> Feeding:
+        """Read a model of its own, since the trial runs that find its layout may change it."""
+        with drawn_model(self.factory, self._width, seed) as model:
             if isinstance(model, NetworkModule):
                 self._net = self._net or model.net
-            elif not (self._net or self._layers):
-                self._layers = sequential.layers_of(model, self._x.shape[1:])
+            elif not self._net:
+                self._read(model)
             if self._net and keeps_pixels(self._net):
                 raise InputError(
                     "the model must give one vector for each input, and keep_pixels gives one for "
                     "each pixel. Use another readout, such as pixel"
                 )
-            last, hidden, outputs = self._run(model)
-        variances = np.empty(0) if self._net else sequential.variances(model)
-        moments = outputs.mean(axis=1), np.square(outputs).mean(axis=1)
-        products = hidden @ hidden.T / hidden.shape[1]
-        drawn = Drawn(products, np.array(scales_of(last)), *moments, variances)
-        if not all(np.isfinite(field).all() for field in drawn):
-            raise InputError(f"the model's outputs are not finite at width {self._width}")
-        if len(self) == 1 and outputs.any() and all(map(np.array_equal, drawn, self._drawn[0])):
-            raise InputError(
-                "the factory returns the same model every time. Let it build a new one, and set "
-                "no seed in it"
-            )
-        self._drawn.append(drawn)
+            return feeding_for(model, self._x, self.layout)
 
-    def _run(self, model: Any) -> tuple[Any, Array, Array]:
-        """The last layer, its input and its output."""
-        calls: list[tuple[Any, Any, Any]] = []
-        linears = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
-        if not linears:
-            raise InputError("the model must end in an nn.Linear, and it has none")
-
-        def record(linear: Any, arguments: Any, output: Any) -> None:
-            calls.append((linear, arguments[0], output.clone()))  # what follows may act in place
-
-        hooks = [each.register_forward_hook(record) for each in linears]
-        x = torch.tensor(self._x).to(linears[0].weight)
-        if not isinstance(model, NetworkModule):
-            x = x.movedim(-1, 1).contiguous()
+    def _read(self, model: Any) -> None:
         try:
-            with torch.no_grad():
-                outputs = model(x)
-        except RuntimeError as error:
-            raise InputError(
-                f"the model fails on a batch of shape {tuple(x.shape)}, which is x with its "
-                f"channels first: {error}"
-            ) from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if calls:
-            last, hidden, of_last = calls[-1]
-            if hidden.ndim == 2 and _holds_the_values(outputs, of_last):
-                return last, on_host(hidden), on_host(of_last)
-        raise InputError(
-            "the model must end in an nn.Linear that acts on one vector for each input. Take off "
-            "what follows it, such as a softmax"
-        )
+            found = best_run(model, self._x.shape[1:], self.layout, None)
+            self._outline, _ = outline_of(found)
+        except InputError as error:
+            self.refusal = str(error).removesuffix(WAY_ON).strip()
+        else:
+            self.layout = found.layout
+            cautions.warn_of(found.graph.cautions)
 
 
-def _holds_the_values(outputs: Any, wanted: Any) -> bool:
-    """Whether `outputs` is the tensor `wanted`, in any shape."""
-    if not torch.is_tensor(outputs) or outputs.numel() != wanted.numel():
-        return False
-    return bool(outputs.ravel().allclose(wanted.ravel(), rtol=0, atol=0, equal_nan=True))
+def _variances_of(linear: Any) -> Array:
+    weight, bias = weight_and_bias(linear)
+    bias_var = 0.0 if bias is None else np.square(on_host(bias)).mean()
+    return np.array([np.square(on_host(weight)).mean() * weight.shape[1], bias_var])

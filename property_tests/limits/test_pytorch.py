@@ -9,7 +9,7 @@ from torch import nn
 
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import ACTIVATIONS, on_arrays
-from widelimit.limits.pytorch.reading import activations
+from widelimit.limits.pytorch.layers.pointwise import NATIVE_ACTIVATIONS
 from widelimit.torch import from_module, to_module
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
@@ -172,6 +172,11 @@ def test_a_convolution_that_is_read_sees_the_pixels_that_pytorch_does(
         nn.AvgPool2d(3, 1, 1),
         nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d((2, 3), 1),
+        nn.MaxPool2d(3, 3, 1),
+        nn.AvgPool2d(3, 3, 1),
+        nn.AvgPool2d(3, 3, 1, count_include_pad=False),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.AdaptiveMaxPool2d((3, 1)),
         nn.AdaptiveAvgPool2d((3, None)),
         nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         nn.AvgPool2d(2, divisor_override=1),
@@ -195,12 +200,17 @@ def test_a_pooling_layer_that_is_read_gives_the_same_values(pool):
 @pytest.mark.parametrize(
     "module",
     [
-        *(kind() for kind in activations.READABLE),
+        *(kind() for kind in NATIVE_ACTIVATIONS.values()),
         nn.LeakyReLU(0.3),
         nn.GELU("tanh"),
         nn.ELU(0.5),
         nn.Softplus(2),
         nn.Hardtanh(-2, 0.5),
+        nn.Hardswish(),
+        nn.Hardsigmoid(),
+        nn.CELU(0.5),
+        nn.LogSigmoid(),
+        nn.Threshold(0.3, -1),
     ],
     ids=str,
 )
@@ -210,48 +220,36 @@ def test_an_activation_that_is_read_gives_the_same_values(module):
     assert_close(on_arrays(layer.function)(x), outputs_of(module, x), 1e-7)
 
 
-class Doubled(nn.ReLU):
-    def forward(self, x):
-        return 2 * x
-
-
 SHARED = nn.Conv1d(2, 2, 1)
 
 
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.BatchNorm1d(2), r"module 1 \(BatchNorm1d\): it is not supported.*Conv, ConvTranspose"),
+        (nn.InstanceNorm1d(2), r"module 1 \(InstanceNorm1d\).*instance_norm.*torch.monte_carlo"),
         (nn.Sequential(nn.ReLU(), nn.Softmax(1)), r"module 1.1 \(Softmax\)"),
-        (Doubled(), "Doubled"),
-        (SHARED, "shares its weights"),
+        (SHARED, "has the weights of layer 1"),
         (nn.Conv1d(2, 2, 1, groups=2), "groups is 2"),
-        (nn.Conv1d(3, 2, 1), "takes 3 channels, and 2 reach it"),
+        (nn.Conv1d(3, 2, 1), r"module 1 \(Conv1d\): it fails on a batch of shape \(2, 2, 6\)"),
         (nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), "reflect"),
         (nn.Conv1d(2, 2, 3, padding=2), "neither valid nor same"),
-        (nn.Conv1d(2, 2, 7), "larger than its 6 input"),
+        (nn.Conv1d(2, 2, 7), "module 1 .*fails on a batch"),
         (nn.Conv2d(2, 2, 1), "needs 2 pixel axes"),
         (nn.Linear(6, 2), "Flatten before it"),
-        (nn.MaxPool1d(4, ceil_mode=True), "ceil_mode"),
+        (nn.AvgPool1d(4, ceil_mode=True), "ceil_mode"),
         (nn.AdaptiveAvgPool1d(4), "does not divide"),
         (nn.LazyConv1d(2, 1), "LazyConv1d"),
         (nn.ConvTranspose1d(2, 2, 3, 2, padding=1), "output_padding of 0.*neither valid nor same"),
-        (nn.ConvTranspose1d(3, 2, 2), "takes 3 channels, and 2 reach it"),
+        (nn.ConvTranspose1d(3, 2, 2), "module 1 .*fails on a batch"),
         (nn.Upsample(4), "from 6 pixels to 4, it does not sample at the centres"),
         (nn.Upsample(scale_factor=1.3, mode="linear"), "does not sample at the centres"),
         (nn.Upsample(12, mode="linear", align_corners=True), "without align_corners"),
-        (nn.Upsample(12, mode="area"), "its mode is area"),
-        (nn.Upsample(12, mode="bilinear"), "fails on inputs with 1 pixel axes"),
+        (nn.Upsample(12, mode="area"), "module 1 .*does not divide"),
+        (nn.Upsample(12, mode="bilinear"), "module 1 .*fails on a batch"),
         (nn.GroupNorm(2, 2), "num_groups is 2"),
-        (nn.LayerNorm(6), "takes 6 units, and 2x6 reach it"),
+        (nn.LayerNorm(6), "normalises 6 units"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*forward hook")  # as a lazy module has
 def test_what_cannot_be_read_is_refused_by_name(module, message):
     with pytest.raises(wl.InputError, match=message):
         from_module(nn.Sequential(SHARED, module, nn.Flatten()), (6, 2))
-
-
-def test_only_a_sequential_is_read():
-    with pytest.raises(wl.InputError, match="this is GRU"):
-        from_module(nn.GRU(2, 2), [2])

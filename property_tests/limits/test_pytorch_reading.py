@@ -1,7 +1,6 @@
 """Reading a module drops no setting in silence, and knows when its units are not Gaussian."""
 
 import copy
-import inspect
 import math
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch.nn.utils import parametrizations, prune
 import widelimit as wl
 from widelimit.kernels.model.functions.activations import on_arrays
 from widelimit.limits.pytorch import factory
-from widelimit.limits.pytorch.reading.modules import READERS
 from widelimit.torch import from_module, to_module
 
 from helpers import assert_close, fcn, normal
@@ -40,22 +38,6 @@ def gaussian(layer):
 def model_of(fan_in=2, width=1000, middle=None):
     first = gaussian(nn.Linear(fan_in, width))
     return nn.Sequential(first, middle or nn.Tanh(), nn.Linear(width, 1))
-
-
-def test_every_setting_of_a_readable_module_is_known():
-    """A setting that a new PyTorch adds must be read, or refused, before it joins this list."""
-    read = {"kernel_size", "stride", "padding", "dilation", "padding_mode", "output_size", "p"}
-    read |= {"negative_slope", "approximate", "alpha", "beta", "threshold", "min_val", "max_val"}
-    read |= {"min_value", "max_value"}  # older names of the last two
-    read |= {"output_padding", "count_include_pad", "divisor_override"}
-    read |= {"size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"}
-    in_parameters = {"in_features", "out_features", "in_channels", "out_channels", "bias"}
-    in_parameters |= {"elementwise_affine", "affine", "num_channels", "device", "dtype"}
-    checked = {"groups", "ceil_mode", "num_groups", "return_indices"}
-    checked |= {"start_dim", "end_dim", "normalized_shape", "eps"}
-    idle = {"inplace", "args", "kwargs"}
-    found = {name for kind in READERS for name in inspect.signature(kind).parameters}
-    assert found - read - in_parameters - checked - idle == set()
 
 
 @pytest.mark.parametrize(
@@ -155,39 +137,43 @@ def test_what_leaves_the_kernel_alone_is_not_warned_of():
 
 
 @pytest.mark.parametrize(
-    ("hook", "place"),
+    "double",
     [
-        (lambda model: model[1].register_forward_hook(lambda m, x, y: 2 * y), "module 1"),
-        (lambda model: model.register_forward_pre_hook(lambda m, x: 2 * x[0]), "the model"),
-        (lambda model: prune.identity(model[2], "weight"), "module 2"),
+        lambda model: model[1].register_forward_hook(lambda m, x, y: 2 * y),
+        lambda model: model[2].register_forward_pre_hook(lambda m, x: 2 * x[0]),
+        lambda model: setattr(model[1], "forward", lambda x: 2 * x.tanh()),
     ],
 )
-def test_a_hook_is_warned_of(hook, place):
-    hook(model := model_of())
-    with pytest.warns(wl.AccuracyWarning, match=f"{place}.*forward hook"):
+def test_a_hook_or_a_replaced_forward_is_read(double):
+    first, tanh, last = from_module(model := model_of(), [2]).layers
+    double(model)
+    assert from_module(model, [2]).layers == (first, tanh, wl.Scale(2), last)
+
+
+def test_a_hook_that_takes_values_out_is_warned_of():
+    seen = []
+    (model := model_of())[1].register_forward_hook(lambda m, x, y: seen.append(y.std().item()))
+    with pytest.warns(wl.AccuracyWarning, match="module 1.*forward hook"):
+        assert len(from_module(model, [2]).layers) == 3
+
+
+def test_pruning_is_warned_of():
+    prune.random_unstructured((model := model_of())[2], "weight", 0.5)
+    with pytest.warns(wl.AccuracyWarning, match="module 2.*pruning"):
         from_module(model, [2])
 
 
-def test_a_hook_on_every_module_is_warned_of():
+def test_a_hook_on_our_own_module_is_warned_of():
+    module = to_module(fcn(), [2], width=4)
     hook = nn.modules.module.register_module_forward_hook(lambda m, x, y: 2 * y)
     with hook, pytest.warns(wl.AccuracyWarning, match="forward hook"):
-        from_module(model_of(), [2])
+        from_module(module, [2])
 
 
 def test_our_own_modules_dropout_in_evaluation_mode_is_warned_of():
     net = wl.Network(*fcn().layers, wl.Dropout(0.5), wl.Dense())
     with pytest.warns(wl.AccuracyWarning, match="evaluation mode"):
         from_module(to_module(net, [2], width=4).eval(), [2])
-
-
-class Backwards(nn.Sequential):
-    def __iter__(self):
-        return reversed(self._modules.values())
-
-
-def replaced(module):
-    module.forward = lambda x: 2 * x
-    return module
 
 
 def tied():
@@ -199,14 +185,11 @@ def tied():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: replaced(nn.ReLU()), "forward was replaced"),
-        (lambda: replaced(nn.Sequential(nn.ReLU())), "forward was replaced"),
-        (lambda: Backwards(nn.ReLU()), "Backwards"),
         (tied, "shares its weights"),
         (lambda: parametrizations.weight_norm(nn.Linear(4, 4)), "remove_parametrizations"),
         (lambda: nn.Linear(4, 4, dtype=torch.complex64), "real floats"),
         (lambda: nn.Linear(4, 4, device="meta"), "hold no values"),
-        (lambda: nn.LayerNorm([3, 4]), "takes 3x4 units, and 4 reach it"),
+        (lambda: nn.LayerNorm([3, 4]), "module 1 .*fails on a batch"),
     ],
 )
 def test_what_would_be_misread_is_refused(build, message):
@@ -291,11 +274,6 @@ def test_our_own_module_is_warned_of_once_it_is_frozen():
     module.layers[2].requires_grad_(False)
     with pytest.warns(wl.AccuracyWarning, match="requires_grad has been changed.*layers.2.weight"):
         from_module(module, [2])
-
-
-def test_a_part_of_our_own_module_is_refused():
-    with pytest.raises(wl.InputError, match="Pass that whole module"):
-        from_module(to_module(fcn(), [2], width=4, parameterization="ntk").layers, [2])
 
 
 class WithoutFloat64(torch.Tensor):

@@ -10,7 +10,7 @@ from torch import nn
 import widelimit as wl
 from widelimit import torch as bridge
 
-from helpers import FALSE_ALARM, cnn, fcn, normal
+from helpers import FALSE_ALARM, assert_close, cnn, fcn, normal
 
 X = normal(3, 4)
 check_model = functools.partial(
@@ -23,7 +23,7 @@ def dense(width, outputs=8):
 
 
 class Own(nn.Module):
-    """A model that cannot be read, and is a draw from `fcn(weight_var=2)`."""
+    """A draw from `fcn(weight_var=2)`."""
 
     def __init__(self, width):
         super().__init__()
@@ -107,9 +107,7 @@ def test_the_seed_fixes_the_result_and_leaves_the_users_generator_alone():
         (dense(4), {}, "must be a function"),
         (lambda width: None, {}, "must return an nn.Module"),
         (functools.cache(dense), {}, "same model every time"),
-        (Own, {}, "only an nn.Sequential"),
         (lambda width: dense(width).append(nn.Tanh()), {}, "must end in an nn.Linear"),
-        (lambda width: dense(width).insert(1, nn.BatchNorm1d(width)), {}, "BatchNorm1d"),
         (lambda width: nn.Linear(5, 1), {"net": fcn()}, r"fails on a batch of shape \(3, 4\)"),
         (dense, {"widths": []}, "widths is empty"),
         (dense, {"widths": [np.nan]}, "each width"),
@@ -128,6 +126,23 @@ class Shaped(Own):
 
     def forward(self, x):
         return self.last(self.function(self.first(x)))
+
+
+def test_a_class_is_held_to_the_network_that_is_read_from_it():
+    found = check_model(Own, X, widths=[16, 512])
+    assert [at.verdict for at in found.widths] == ["refuted", "confirmed"]
+    assert_close(wl.nngp(found.widths[1].net, X), wl.nngp(fcn(weight_var=2), X), 0.02)
+
+
+def test_a_model_that_cannot_be_read_is_held_to_wider_ones():
+    def verdict(function):
+        found = check_model(functools.partial(Shaped, function), X[:2], widths=[256])
+        assert found.widths[0].net is None
+        assert "div cannot be read" in repr(found)
+        return found.verdict
+
+    assert verdict(nn.Softsign()) == "confirmed"
+    assert verdict(lambda z: nn.Softsign()(z) * z.shape[1] ** 0.25) == "refuted"  # it has no limit
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +12,11 @@ from numpy.typing import ArrayLike
 from widelimit.kernels.exact import nngp
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, fraction, shown, whole_number
+from widelimit.kernels.support.errors import InputError, fraction, whole_number
 from widelimit.kernels.support.progress import Progress
-from widelimit.limits.pytorch.factory import Drawn, Factory, Models
+from widelimit.limits.pytorch.factory import Drawn, Models
+from widelimit.limits.pytorch.feeding import Factory, first_seed, require_factory
+from widelimit.limits.pytorch.monte_carlo import monte_carlo as monte_carlo_of_models
 from widelimit.limits.sampling.monte_carlo import monte_carlo
 from widelimit.limits.statistics import rates
 from widelimit.verify.checks.check_kernel import effort_for, few_inputs
@@ -31,6 +33,7 @@ _FIRST_LOOK = 2 * decide.FEWEST_DRAWS
 _GAUGE_WIDTH = 512
 _REFERENCE_UNITS = 128  # in the narrowest layer
 _WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
+_TOO_FEW_DRAWS = "The draws ended first. Raise max_draws, or the tolerance."
 
 
 class Gap(NamedTuple):
@@ -54,7 +57,7 @@ class AtWidth(NamedTuple):
         width: What the factory was given.
         verdict: "confirmed", "refuted" or "inconclusive".
         draws: How many models were drawn.
-        net: The network whose GP they were held to.
+        net: The network whose GP they were held to, or None if they could not be read.
         covariance: E K_n - K.
         fluctuation: Var K_n, on the diagonal.
         mean: The mean of the outputs.
@@ -64,7 +67,7 @@ class AtWidth(NamedTuple):
     width: int
     verdict: str
     draws: int
-    net: Network
+    net: Network | None
     covariance: Gap
     fluctuation: Gap
     mean: Gap
@@ -79,7 +82,8 @@ class ModelCheck:
         widths: What each width showed, from the narrowest.
         tolerance: As it was given.
         error_rate: As it was given.
-        details: For each width, why its verdict is inconclusive or why it is too narrow, or "".
+        details: For each width, why its verdict is inconclusive, why it is too narrow or why its
+            models could not be read, or "".
     """
 
     widths: tuple[AtWidth, ...]
@@ -133,13 +137,15 @@ def check_model(
     tolerance: float = 0.05,
     error_rate: float = 1e-3,
     max_draws: int = 2048,
+    layout: str | None = None,
     progress: bool = True,
 ) -> ModelCheck:
     """Whether the models of `factory(width)`, as it initialises them, are near a GP on `x`.
 
     They are near if E K_n - K, Var K_n and the square of the outputs' mean are all within the
     tolerance, relative to the diagonal of the limit K. A verdict is about the models of one width,
-    and not about their limit. If K has no formula, it is estimated from finite networks.
+    and not about their limit. If K has no formula, it is estimated from finite networks. If the
+    models cannot be read, it is extrapolated from more of them, of that width and of twice that.
 
     The chance that any verdict is wrong is at most `error_rate`, on three conditions: enough units
     fire, in all the models together; float64 can tell the GP's inputs apart; and the tails allow a
@@ -148,30 +154,28 @@ def check_model(
 
     Args:
         factory: From a width to a new `torch.nn.Module` that ends in an `nn.Linear`.
-        x: N inputs, as (N, *pixels, channels). The model gets the channels first.
-        seed: It fixes PyTorch's generator for each model.
-        net: The network whose GP is meant. By default it is read from the `Sequential` that the
-            factory returns, with the variances that it has at each width.
+        x: N inputs, as (N, *pixels, channels).
+        seed: It fixes the global generators for each model.
+        net: The network whose GP is meant. By default it is read as by `from_module`, with the
+            mean variances that the models have at each width.
         widths: Those to try. By default they double from 16 to 1,024, until two in a row are near.
         tolerance: For each entry, relative to the diagonal.
         error_rate: The chance of a wrong verdict, over all widths, entries and looks at the draws.
         max_draws: The most models at each width.
+        layout: As for `from_module`. By default it is the one in which the model runs.
         progress: Whether to show a bar on long work.
 
     Returns:
         The verdict at each width. Its `near_from` is the least from which all are confirmed.
 
     Raises:
-        InputError: If the factory's models cannot be read or run, or are all the same.
+        InputError: If the factory's models cannot be run, or are all the same.
     """
     inputs = few_inputs(x, net)
     seed = whole_number("seed", seed, least=0)
     tolerance = fraction("tolerance", tolerance)
     error_rate = fraction("error_rate", error_rate)
-    if not callable(factory) or hasattr(type(factory), "forward"):
-        raise InputError(
-            f"factory must be a function from a width to a model; got {shown(factory)}"
-        )
+    require_factory(factory)
     listed = _WIDTHS if widths is None else np.ravel(np.asarray(widths, object)).tolist()
     tried = sorted({whole_number("each width", width) for width in listed})
     if not tried:
@@ -185,15 +189,15 @@ def check_model(
     with Progress("models", len(tried), show=progress) as bar:
         ladders = Ladders(inputs, effort_for(tolerance, 0), (seed,), "numpy", bar)
         for width in tried:
-            models = Models(factory, width, inputs, net)
-            seeds = _seeds(seed, width)
+            models = Models(factory, width, inputs, net, layout)
+            seeds = itertools.count(first_seed(seed, width))
             with bar.stage(f"models of width {width}"):
                 for look in looks:
                     while len(models) < look:
                         models.draw(next(seeds))
                         bar.advance(1 / looks[-1])
                     at = _judged(width, models, inputs, next(seeds), tolerance, critical)
-                    at, detail = _with_preconditions(at, ladders)
+                    at, detail = _with_preconditions(at, ladders, models.refusal)
                     if at.verdict != Verdict.INCONCLUSIVE:
                         break
             found.append(at)
@@ -204,16 +208,11 @@ def check_model(
     return ModelCheck(tuple(found), tolerance, error_rate, tuple(details))
 
 
-def _seeds(seed: int, width: int) -> Iterator[int]:
-    """Consecutive: PyTorch's generator keeps only 32 bits, so random ones would collide."""
-    return itertools.count(int(np.random.default_rng([seed, width]).integers(2**31)))
-
-
 def _judged(
     width: int, models: Models, x: Array, seed: int, tolerance: float, critical: float
 ) -> AtWidth:
     net = models.net
-    limit = _limit(net, x, seed, tolerance)
+    limit = _limit(net, x, seed, tolerance) if net else _extrapolated(models, width, x, seed)
     gaps = []
     # A mean of m moves the centred covariance by m^2.
     margins = tolerance, tolerance, tolerance**0.5, tolerance
@@ -237,8 +236,14 @@ def _judged(
     return AtWidth(width, verdict.value, len(models), net, covariance, fluctuation, centre, readout)
 
 
-def _with_preconditions(at: AtWidth, ladders: Ladders) -> tuple[AtWidth, str]:
+def _with_preconditions(at: AtWidth, ladders: Ladders, refusal: str) -> tuple[AtWidth, str]:
     """No verdict on what the draws cannot have seen, and a reason for any that is not confirmed."""
+    if at.net is None:
+        detail = (
+            f"{refusal} So the limit was extrapolated from the models themselves, and units that "
+            "fire rarely could not be looked for."
+        )
+        return at, f"{detail} {_TOO_FEW_DRAWS}" if at.verdict == Verdict.INCONCLUSIVE else detail
     try:
         needs = ladders.needs(at.net, _GAUGE_WIDTH, has_limit=True)
     except UndecidableError as error:
@@ -261,7 +266,7 @@ def _with_preconditions(at: AtWidth, ladders: Ladders) -> tuple[AtWidth, str]:
     if at.verdict != Verdict.CONFIRMED and needs.greatest.width > at.width:
         return at, f"Wider models may be nearer, as {needs.greatest.cause}."
     if at.verdict == Verdict.INCONCLUSIVE:
-        return at, "The draws ended first. Raise max_draws, or the tolerance."
+        return at, _TOO_FEW_DRAWS
     return at, ""
 
 
@@ -285,6 +290,17 @@ def _limit(net: Network, x: Array, seed: int, tolerance: float) -> rates.Estimat
         progress=False,
     )
     return rates.Estimate(found.mean, found.stderr**2)
+
+
+def _extrapolated(models: Models, width: int, x: Array, seed: int) -> rates.Estimate:
+    """2 K_2n - K_n, which has no term in 1/n, from as many new models of each width."""
+    narrow, wide = (
+        monte_carlo_of_models(
+            models.factory, x, each, len(models), seed, layout=models.layout, progress=False
+        )
+        for each in (width, 2 * width)
+    )
+    return rates.Estimate(2 * wide.mean - narrow.mean, 4 * wide.stderr**2 + narrow.stderr**2)
 
 
 def _statistics(drawn: Drawn, limit: rates.Estimate) -> list[samples.Mean]:

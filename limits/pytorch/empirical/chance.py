@@ -54,7 +54,7 @@ def draws_refused(generators: Sequence[Generator]) -> Iterator[None]:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            if not _same(generator.get_state(), state):
+            if not same(generator.get_state(), state):
                 generator.set_state(state)
                 drew = True
     if drew:
@@ -63,7 +63,7 @@ def draws_refused(generators: Sequence[Generator]) -> Iterator[None]:
         )
 
 
-def _same(state: Any, other: Any) -> bool:
+def same(state: Any, other: Any) -> bool:
     if torch.is_tensor(state):
         return bool(torch.equal(state, other))
     return pickle.dumps(state) == pickle.dumps(other)

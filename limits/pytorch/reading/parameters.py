@@ -1,14 +1,16 @@
 """A layer's weights and biases: their variances, and how far they are from a Gaussian draw."""
 
+import functools
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import scipy
 
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.pytorch.layers.weighted import weight_and_bias
+from widelimit.limits.pytorch.reading.labels import Origin, block_of
 
 _FALSE_ALARM = 1e-4  # of each test of a distribution's shape
 _FALSE_ALARM_OF_A_MEAN = 1e-6
@@ -24,55 +26,111 @@ def on_host(tensor: Any) -> Array:
     return np.asarray(tensor.detach().cpu().double().numpy())
 
 
-def scales_of(module: Any) -> tuple[float, float]:
-    """weight_var, which is the weights' mean square times the fan-in, and bias_var."""
-    weight, bias = weight_and_bias(module)
-    weight_var = float(np.square(on_host(weight)).mean()) * _fan_in(module)
-    bias_var = 0.0 if bias is None else float(np.square(on_host(bias)).mean())
-    return weight_var, bias_var
+class Entries:
+    """The entries of a parameter that one layer uses in one role, with its channels first.
+
+    Args:
+        role: A key of `ROLES`.
+        origin: The parameter.
+        places: Where each entry lies in the parameter's memory.
+        values: What the layer uses. The model may have scaled them.
+        terms: How many of them a unit sums, if that is not all of a row.
+    """
+
+    def __init__(
+        self, role: str, origin: Origin, places: Array, values: Any, terms: int | None = None
+    ) -> None:
+        self.role = role
+        self.origin = origin
+        self.values = values
+        self.shape = places.shape
+        self.fan_in = 1 if role == "positions" else math.prod(self.shape[1:])
+        self.terms = terms or self.fan_in
+        first = int(places.flat[0])
+        self.places: slice | Array = places.ravel()
+        if np.array_equal(self.places, np.arange(first, first + places.size)):
+            self.places = slice(first, first + places.size)  # the usual case, which needs no memory
+
+    def rows(self, channels: Array) -> "Entries":
+        """Those that make some of the layer's channels."""
+        places = np.r_[self.places].reshape(self.shape)[channels]
+        values = self.values[channels.tolist()]
+        return Entries(self.role, self.origin, places, values, self.terms)
+
+    def in_role(self, role: str) -> "Entries":
+        return Entries(role, self.origin, np.r_[self.places].reshape(self.shape), self.values)
+
+    def unscaled(self, parameter: Any = None) -> Array:
+        """The entries as the parameter holds them, or as its like in another model does."""
+        block = block_of(self.origin.tensor if parameter is None else parameter)
+        return on_host(block[self.places]).reshape(self.shape)
+
+    @functools.cached_property
+    def variance(self) -> float:
+        """Their mean square times the fan-in."""
+        return float(np.square(on_host(self.values).ravel()).mean()) * self.fan_in
+
+    @functools.cached_property
+    def factor(self) -> float:
+        """What the model multiplies the parameter by, if it multiplies all entries alike."""
+        own = self.unscaled().ravel()
+        variance = float(np.square(own).mean()) * self.fan_in
+        sign = np.sign(np.vdot(own, on_host(self.values)))
+        return float(sign * math.sqrt(self.variance / variance)) if variance else 1.0
+
+    def variance_in(self, parameters: Mapping[str, Any]) -> float:
+        """`variance`, in another model of the same shape."""
+        unscaled = self.unscaled(parameters[self.origin.name])
+        return float(np.square(self.factor * unscaled).mean()) * self.fan_in
+
+    @functools.cached_property
+    def key(self) -> object:
+        """It is equal for two uses of the same numbers in the same way."""
+        places = self.places
+        where = places.start if isinstance(places, slice) else digest(places)
+        return self.role, self.origin, self.shape, where, self.factor
 
 
-def _is_transposed(module: Any) -> bool:
-    return bool(getattr(module, "transposed", False))
+# The key of a layer that each role's variance adds to. Queries and keys multiply `score_var`.
+ROLES = {
+    "weights": "weight_var",
+    "biases": "bias_var",
+    "input weights": "input_var",
+    "state weights": "state_var",
+    "positions": "embedding_var",
+    "queries' weights": "score_var",
+    "keys' weights": "score_var",
+}
 
 
-def _fan_in(module: Any) -> int:
-    """The channels that come in, times the filter's positions."""
-    channels = module.weight.shape[0 if _is_transposed(module) else 1]
-    return int(channels * math.prod(module.weight.shape[2:]))
+def digest(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
-def _terms_of_a_unit(module: Any) -> int:
-    """How many weights a unit sums. Most positions of a transposed filter meet only zeros."""
-    if not _is_transposed(module):
-        return _fan_in(module)
-    channels, _, *sizes = module.weight.shape
-    return int(channels * np.maximum(np.floor_divide(sizes, module.stride), 1).prod())
-
-
-def departures(module: Any, *, feeds_nonlinearity: bool) -> Iterator[str]:
-    """What shows that the layer is not a draw of centred Gaussians, where the kernel depends on it.
+def departures(weights: Sequence[Entries], *, feeds_nonlinearity: bool) -> Iterator[str]:
+    """What shows that a layer is not a draw of centred Gaussians, where the kernel depends on it.
 
     Through a linear map only means and variances reach the kernel. The shape of the distribution
     matters where a nonlinearity acts on the layer's units.
     """
-    weights = on_host(module.weight)
-    weight_var, bias_var = scales_of(module)
-    fan_in = _terms_of_a_unit(module)
-    parts = [("weights", weights, weight_var, fan_in)]
-    if bias_var:
-        parts.append(("biases", on_host(module.bias), bias_var, 1))
-    for name, values, variance, terms in parts:
-        if not variance:
+    total = sum(entries.variance for entries in weights)
+    for entries in weights:
+        if not entries.variance:
             continue
-        share = variance / (weight_var + bias_var)  # of a unit's variance, for inputs of size 1
+        name = entries.role
+        values = on_host(entries.values)
+        share = entries.variance / total  # of a unit's variance, for inputs of size 1
         if _has_a_mean(values):
             yield f"its {name} have a mean of {values.mean():.3g}, not 0"
-        elif feeds_nonlinearity and _cumulant_of_a_unit(values, share, terms) > _NEGLIGIBLE:
-            cause = f"a fan-in of {fan_in} is too small" if name == "weights" else "are too large"
+        elif feeds_nonlinearity and _cumulant_of_a_unit(values, share, entries.terms) > _NEGLIGIBLE:
+            cause = "are too large"
+            if name.endswith("weights"):
+                cause = f"a fan-in of {entries.terms} is too small"
             yield f"its {name} are not Gaussian, and {cause} for its units to be"
-    if _is_uneven(weights):
-        yield "its weights' variance differs between its channels, or across its filter"
+        if _is_uneven(values):
+            yield f"the variance of its {name} differs between its channels, or across its filter"
+        if not np.allclose(values, entries.factor * entries.unscaled(), rtol=0.02, atol=1e-7):
+            yield f"its {name} are masked or scaled one by one, as in pruning"
 
 
 def _has_a_mean(values: Array) -> bool:
