@@ -145,7 +145,7 @@ def test_bad_files_name_the_cause(name, content, message):
 
 def test_an_archive_is_never_unpickled():
     np.savez("d.npz", x=np.array([{}]))
-    with pytest.raises(wl.InputError, match="allow_pickle"):
+    with pytest.raises(wl.InputError, match="Python objects"):
         load("d.npz")
 
 

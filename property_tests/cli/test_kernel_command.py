@@ -43,7 +43,7 @@ def test_writes_the_kernel(widelimit):
         (X * np.nan, "NaN"),
         (X[:0], "empty"),
         (X[:, 0, :, 0], "pixel axes"),
-        (np.array([{}]), "not a whole .npy array"),
+        (np.array([{}]), "Python objects"),
     ],
 )
 def test_bad_inputs(widelimit, x, message):

@@ -56,6 +56,7 @@ from widelimit.verify.checks.check_formula import check_formula as check_formula
 from widelimit.verify.checks.check_kernel import check_kernel as check_kernel
 from widelimit.verify.checks.check_sampler import check_sampler as check_sampler
 from widelimit.verify.datasets import fashion_mnist as fashion_mnist
+from widelimit.verify.datasets.graphs import read_graphs as read_graphs
 from widelimit.verify.engine.sequential import KernelCheck as KernelCheck
 
 if not typing.TYPE_CHECKING:  # a type checker takes the imports above as the list

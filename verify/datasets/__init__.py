@@ -1,4 +1,4 @@
-"""Real images and published results that ship with the package, so that nothing is downloaded."""
+"""Real images and published results that ship with the package, and steps that prepare data."""
 
 import json
 import math

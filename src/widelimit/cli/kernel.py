@@ -76,7 +76,7 @@ def kernel(
     data = reader.dataset(x1, network)
     second = None
     if x2:
-        like = data if data.columns or data.white else None
+        like = data if data.columns or data.white or data.channels else None
         second = replace(reader, labels=None).dataset(x2, network, like).x
     files.check_writable(output, model, x1, x2, reader.labels)
     first, *others = arrays_of(network, data.x, second)

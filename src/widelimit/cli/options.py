@@ -12,7 +12,7 @@ from widelimit.kernels.support import devices
 from widelimit.kernels.support.errors import InputError
 from widelimit.limits.sampling.random_networks import RandomNetworks
 
-FORMATS = ".npy, .npz, IDX, CIFAR .bin, a folder of images, or CSV"
+FORMATS = ".npy, .npz, IDX, CIFAR .bin, a folder of images, TU graphs, or CSV"
 
 Model = Annotated[Path, typer.Argument(help="A .toml or .json model file.")]
 Inputs = Annotated[Path, typer.Argument(help=f"Inputs: {FORMATS}.")]

@@ -24,9 +24,9 @@ from widelimit.kernels.inference.selection import changed, select
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
 from widelimit.kernels.inference.tuning import tune
-from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.inputs import are_graphs, as_inputs, is_ragged
 from widelimit.kernels.model.model_file import load_model
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.runtime.covariance import Covariance
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction, one_of, shown, whole_number
@@ -144,7 +144,7 @@ def predict(
             covariance, noise = _tuned(covariance, data | held | keys)
         else:
             covariance, noise = _chosen(covariance, data | grid, resources)
-    kept = covariance.output_pixels(new.x.shape[1:])
+    kept = covariance.output_pixels(new.x[0].shape)
     if clock:
         descent = trained(covariance, known.x, targets, noise, optimiser, resources)
         training.report(descent, clock, (known, new), truth, kept, output, plot)
@@ -213,7 +213,7 @@ def _sets(
     if whole.y is None:
         raise InputError(f"{train} holds no labels or targets; give them with --labels")
     known = reader.prepared(whole, reader.chosen(whole, train), net, train)
-    as_inputs(known.x, str(train), net)
+    _check_inputs(known.x, train, net)
     assert known.y is not None
     assert known.rows is not None
     if test is None and not sources.has_test_set(train):
@@ -234,15 +234,29 @@ def _sets(
     other = tester.read(test, "test", labelled=True, text_labels=is_text, like=whole)
     tester = replace(tester, balanced=tester.balanced and tester.count is not None)
     new = tester.prepared(other, tester.chosen(other, test), net, test)
-    as_inputs(new.x, str(test))
-    if new.x.ndim != known.x.ndim or new.x.shape[-1] != known.x.shape[-1]:
+    as_inputs(new.x, str(test), ragged=True)
+    if are_graphs(new.x) != are_graphs(known.x):
+        raise InputError(f"{train} and {test} must both hold graphs, or neither")
+    shape, known_shape = new.x[0].shape, known.x[0].shape
+    if len(shape) != len(known_shape) or shape[-1] != known_shape[-1]:
         raise InputError(
-            f"each input in {test} has shape {new.x.shape[1:]}, and each in {train} has "
-            f"{known.x.shape[1:]}; they must agree in their channels and their number of axes"
+            f"the first input in {test} has shape {shape}, and that in {train} has "
+            f"{known_shape}; they must agree in their channels and their number of axes"
         )
+    _check_inputs(new.x, test, net)
     if new.y is not None and is_text != (new.y.dtype.kind == "U") and new.y.dtype.kind != "f":
         return known._replace(y=known.y.astype(str)), new._replace(y=new.y.astype(str))
     return known, new
+
+
+def _check_inputs(x: Array, path: Path, net: Network) -> None:
+    as_inputs(x, str(path), net, ragged=True)
+    if is_ragged(x) and keeps_pixels(net):
+        raise InputError(
+            f"the model keeps pixels, so it needs a label for each node or step, and {path} can "
+            "give only one for each graph or sequence. End the model with a pool or last_step, or "
+            "call widelimit.posterior from Python"
+        )
 
 
 def _are_classes(y: Array, rows: int) -> bool:

@@ -16,6 +16,7 @@ from widelimit.kernels.inference.posterior import Posterior
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.targets import Targets
 from widelimit.kernels.inference.tiles import described
+from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.visible import visible
 from widelimit.kernels.training.outcome import GradientDescent
@@ -151,11 +152,15 @@ def draw(result: Result, path: Path) -> None:
     axes = picture.subplots()
     if result.fitted.classes is not None:
         _confusion(axes, result, result.fitted.classes)
-    elif not result.pixels and result.train.x[0].size == result.test.x[0].size == 1:
+    elif not result.pixels and _are_numbers(result.train.x) and _are_numbers(result.test.x):
         _fit(axes, result)
     else:
         _against_truth(axes, result)
     save(picture, path)
+
+
+def _are_numbers(x: Array) -> bool:
+    return not is_ragged(x) and x[0].size == 1
 
 
 def figure(width: float, height: float) -> Any:

@@ -8,6 +8,7 @@ import typer
 from widelimit.cli import files
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Threads
+from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.model.model_file import load_model
 from widelimit.kernels.support.errors import InputError
 from widelimit.verify.engine.effort import EFFORTS
@@ -69,10 +70,17 @@ def verify(
     if reader.as_arguments() and not data:
         raise InputError(f"{reader.as_arguments()[0]} acts on your own inputs; give --data")
     network = load_model(model) if model else None
+    x = reader.inputs(data, network) if data else None
+    if is_ragged(x):
+        raise InputError(
+            f"the papers' claims are about arrays of one shape, and {data} holds graphs or inputs "
+            "that differ in size. Check their kernel with widelimit check, or bring sequences to "
+            "one length with --downsample"
+        )
     report = run(
         claim or (),
         model=network,
-        data=reader.inputs(data, network) if data else None,
+        data=x,
         effort=effort,
         seed=seed,
         backend=backend,

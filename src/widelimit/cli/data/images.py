@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.cli.data.dataset import Dataset, reading
+from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.picture import Picture, read_picture
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.errors import InputError, by
 from widelimit.kernels.support.progress import Progress
+from widelimit.kernels.support.reading import reading
 from widelimit.verify import datasets
 
 _SUFFIXES = (

@@ -13,13 +13,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from widelimit.cli.data import axes, sources
+from widelimit.cli.data import axes, ragged, sources
 from widelimit.cli.data.columns import Choice
 from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.tables import Wanted
 from widelimit.kernels.inference.targets import labels_of
-from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.inputs import are_graphs, as_inputs, is_ragged
+from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by, one_of, shown, whole_number
 from widelimit.verify import datasets
@@ -78,7 +78,7 @@ class DataOptions:
                 f"{path} has inputs of shape {data.x.shape}, and their labels have shape "
                 f"{data.y.shape}; there must be one for each input"
             )
-        if data.x.ndim == 1 and data.y is not None:
+        if data.x.ndim == 1 and data.y is not None and not is_ragged(data.x):
             return data._replace(x=data.x[:, None])
         return data
 
@@ -98,6 +98,42 @@ class DataOptions:
         """Appendix G's steps, in its order."""
         x = data.x[rows]
         channels = one_of("channels", self.channels, axes.CHANNELS)
+        if are_graphs(x):
+            self._require_none_for_graphs(channels, path)
+        elif net and any(layer.needs_graphs for layer in every_layer(net)):
+            raise InputError(
+                f"the model aggregates over graphs, and {path} holds none. Give a set in the TU "
+                "format, with NAME_A.txt and NAME_graph_indicator.txt"
+            )
+        elif is_ragged(x):
+            x = self._rescaled(self._arranged_each(x, channels, net, path), path)
+        else:
+            x = self._rescaled(self._arranged(x, channels, net, path, data.images), path)
+        places = np.arange(len(data.x))[rows] if x.ndim else None
+        return data._replace(x=x, y=None if data.y is None else data.y[rows], rows=places)
+
+    def _require_none_for_graphs(self, channels: str, path: Path) -> None:
+        given = {
+            "--shape": self.shape is not None,
+            f"--channels {channels}": channels not in ("auto", "last"),
+            "--downsample": self.downsample is not None,
+            "--standardise": self.standardise,
+        }
+        for option, is_given in given.items():
+            if is_given:
+                raise InputError(f"{option} does not apply to the graphs of {path}; leave it out")
+
+    def _arranged_each(self, x: Array, channels: str, net: Network | None, path: Path) -> Array:
+        if self.shape is not None:
+            raise InputError(
+                f"--shape gives every input one shape, and each in {path} has its own. To bring "
+                "them to one length, give --downsample"
+            )
+        return ragged.arranged(x, channels, net, str(path))
+
+    def _arranged(
+        self, x: Array, channels: str, net: Network | None, path: Path, are_images: bool
+    ) -> Array:
         if shape := _sizes("shape", self.shape):
             if x.size != math.prod(x.shape[:1]) * math.prod(shape) or not x.ndim:
                 raise InputError(
@@ -105,16 +141,21 @@ class DataOptions:
                     f"{path} has {math.prod(x.shape[1:]):,}. For a column of labels, give --target"
                 )
             x = x.reshape(len(x), *shape)
-        if shape or not data.images:
-            x = axes.arranged(x, channels, net, str(path))
+        if are_images and not shape:
+            return x
+        return axes.arranged(x, channels, net, str(path))
+
+    def _rescaled(self, x: Array, path: Path) -> Array:
         if pixels := _sizes("downsample", self.downsample):
-            x = datasets.bilinear(as_inputs(x, str(path)), pixels)
-        if self.standardise:
-            if as_inputs(x, str(path))[0].size == 1:
-                raise InputError("--standardise acts on each input, and these are single numbers")
-            x = datasets.standardise(x)
-        places = np.arange(len(data.x))[rows] if x.ndim else None
-        return data._replace(x=x, y=None if data.y is None else data.y[rows], rows=places)
+            resized = ragged.downsampled if is_ragged(x) else datasets.bilinear
+            x = resized(as_inputs(x, str(path), ragged=True), pixels)
+        if not self.standardise:
+            return x
+        if is_ragged(x):
+            return ragged.standardised(x)
+        if as_inputs(x, str(path))[0].size == 1:
+            raise InputError("--standardise acts on each input, and these are single numbers")
+        return datasets.standardise(x)
 
     def as_arguments(self) -> list[str]:
         """The options that were given, as a command line has them."""

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from widelimit.cli.data.dataset import reading
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.reading import reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,13 +1,17 @@
 """Tell what a path holds, and read it."""
 
 import re
+import sys
 from pathlib import Path
 
-from widelimit.cli.data import arrays, images, tables
+from widelimit.cli.data import archives, arrays, images, tables
 from widelimit.cli.data.columns import Choice
-from widelimit.cli.data.dataset import Dataset, reading
+from widelimit.cli.data.dataset import Dataset
+from widelimit.kernels.model.inputs import as_object_array
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.reading import reading
+from widelimit.verify.datasets import graphs, tu_files
 
 _TABLES = (".csv", ".tsv", ".txt", ".data", ".dat")
 _IDX = {"train": r"(.*-)?train-images.idx\d.*", "test": r"(.*-)?(t10k|test)-images.idx\d.*"}
@@ -28,8 +32,7 @@ def has_test_set(path: Path) -> bool:
     if path.is_dir():
         folders = _named(path, "test") and _named(path, "train")
         return bool(folders or _named(path, f"{_IDX['test']}|{_CIFAR['test']}"))
-    is_archive = path.suffix.lower() == ".npz"
-    return is_archive and arrays.npz_name(arrays.npz_names(path), "x", "test") is not None
+    return path.suffix.lower() == ".npz" and archives.has_test_set(path)
 
 
 def read(
@@ -40,13 +43,15 @@ def read(
     with reading(path, "readable"):
         if path.is_dir():
             return _read_folder(path, split, wanted, pixels)
+        if not wanted.labels_only and tu_files.holds_graphs(path):
+            return _read_graphs(path, wanted.like)
         with path.open("rb") as file:
             start = file.read(6)
             suffix = path.suffix.lower()
     if start == b"\x93NUMPY" or suffix == ".npy":
         return Dataset(arrays.read_npy(path))
     if start.startswith(b"PK\x03\x04") or suffix == ".npz":
-        return arrays.read_npz(path, split, name)
+        return archives.read_npz(path, split, name)
     if suffix in _TABLES:
         return tables.read_table(path, wanted)
     if suffix == ".bin":
@@ -63,7 +68,7 @@ def read(
         )
     raise InputError(
         f"{path} is in no format that widelimit reads: .npy, .npz, IDX, CIFAR .bin, a folder of "
-        f"images, or a table ({' '.join(_TABLES)})"
+        f"images, graphs in the TU format, or a table ({' '.join(_TABLES)})"
     )
 
 
@@ -85,7 +90,18 @@ def _read_folder(
         return read(found[0], split, wanted)  # which explains about pickles
     if _named(folder, "train") and _named(folder, "test"):
         return read(_named(folder, split)[0], split, wanted, pixels)
+    if tu_files.holds_graphs(folder):
+        return _read_graphs(folder, wanted.like)
     return images.read_images(folder, pixels, wanted.like)
+
+
+def _read_graphs(path: Path, like: Dataset | None) -> Dataset:
+    found = graphs.read_set(path, like.channels if like else None)
+    note = f"The graphs of {path}: {len(found.graphs):,}. Each node has {found.channels}"
+    if found.unread:
+        note += f". Not used: {', '.join(found.unread)}"
+    print(note, file=sys.stderr)
+    return Dataset(as_object_array(found.graphs), found.y, channels=found.channels)
 
 
 def read_labels(path: Path, wanted: tables.Wanted) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 
 from widelimit.cli.data import columns
 from widelimit.cli.data.columns import Choice, Columns
-from widelimit.cli.data.dataset import Dataset, reading
+from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.table_layout import (
     MISSING,
     Layout,
@@ -26,6 +26,7 @@ from widelimit.cli.data.table_layout import (
 )
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, shown
+from widelimit.kernels.support.reading import reading
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from widelimit.cli import files
-from widelimit.cli.data.dataset import reading
 from widelimit.kernels.inference import drafts
 from widelimit.kernels.support.errors import InputError
+from widelimit.kernels.support.reading import reading
 from widelimit.verify.reproductions.experiment import Step
 
 FORMAT = 1
