@@ -34,6 +34,8 @@ notebooks: .venv/.has-notebooks
 bench: .venv/.has-ci .venv-peer/.ready
 	$(BIN)/python benchmarks/against_peer.py --peer .venv-peer/bin/python $(ARGS)
 	$(BIN)/python benchmarks/gradients.py --peer .venv-peer/bin/python $(ARGS)
+	$(BIN)/python benchmarks/encoder.py --peer .venv-peer/bin/python $(ARGS)
+	$(if $(GRAPHS),$(BIN)/python benchmarks/graphs.py "$(GRAPHS)",@echo "For the graph NTK, give GRAPHS=PROTEINS.zip")
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
 	$(BIN)/python benchmarks/resources.py $(ARGS)
 	$(BIN)/python benchmarks/activations.py $(ARGS)

@@ -20,6 +20,8 @@ from widelimit.verify import datasets
 
 REPEATS = 3
 FLATTEN, POOL = (32, 64, 128, 256), (2, 4, 6)
+COLUMNS = "Model", "Pairs a second", "Peer (batch)", "Ratio", "Difference"
+COLUMNS += "Peak MB, ours / peer", "Compile s, ours / peer"
 
 
 class Case(NamedTuple):
@@ -111,15 +113,18 @@ def compare(case, options):
         * common.maps(net, inputs[0].shape[1:])
         / ceiling.maps_a_second(net, case.dtype)
     )
-    common.row(
-        name,
+    common.row(name, *cells(ours, peer, difference), f"{share:.0%}")
+
+
+def cells(ours, peer, difference):
+    """Those of COLUMNS, after the model's name."""
+    return (
         f"{ours['rate']:,.0f}",
         f"{peer['rate']:,.1f} ({peer['batch']})",
         f"{ours['rate'] / peer['rate']:.1f}",
         f"{difference:.0e}",
         f"{ours['peak']:,.0f} / {peer['peak']:,.0f}",
         f"{ours['compile']:.1f} / {peer['compile']:.1f}",
-        f"{share:.0%}",
     )
 
 
@@ -150,10 +155,14 @@ def compare_samplers(sampler, options):
     )
 
 
-def command_line(description):
-    parser = argparse.ArgumentParser(description=description)
+def add_peer_options(parser):
     parser.add_argument("--peer", required=True, help="the Python that has neural-tangents")
     parser.add_argument("--turns", type=int, default=1, help="more even out a noisy machine")
+
+
+def command_line(description):
+    parser = argparse.ArgumentParser(description=description)
+    add_peer_options(parser)
     parser.add_argument("--rows", type=int, nargs="*", help="only these, counted from 0")
     common.add_images_option(parser)
     return parser.parse_args()
@@ -163,8 +172,7 @@ if __name__ == "__main__":
     options = command_line(__doc__)
     rows = options.rows or range(len(CASES) + len(SAMPLERS))
     print(common.hardware())
-    names = "Model", "Pairs a second", "Peer (batch)", "Ratio", "Difference"
-    common.header(*names, "Peak MB, ours / peer", "Compile s, ours / peer", "Of ceiling")
+    common.header(*COLUMNS, "Of ceiling")
     for number, case in enumerate(CASES):
         if number in rows:
             compare(case, options)

@@ -27,17 +27,37 @@ def translate(layer, width):
             branches = [network(b, width) if b else stax.Identity() for b in layer["branches"]]
             fan_out = stax.FanOut(len(branches))
             return stax.serial(fan_out, stax.parallel(*branches), stax.FanInConcat(axis=-1))
+        case "residual":
+            branches = stax.parallel(network(layer["layers"], width), stax.Identity())
+            return stax.serial(stax.FanOut(2), branches, stax.FanInSum())
         case "dense":
             return stax.Dense(width, **scales)
         case "avg_pool":
             return stax.AvgPool(tuple(layer["window"]), tuple(layer["stride"]))
-    plain = {"relu": stax.Relu, "erf": stax.Erf}
+    plain = {"relu": stax.Relu, "erf": stax.Erf, "gelu": stax.Gelu, "layer_norm": stax.LayerNorm}
     plain |= {"flatten": stax.Flatten, "global_avg_pool": stax.GlobalAvgPool}
     return plain[layer["type"]]()
 
 
+def attention(layer, dense, width):
+    """Theirs has the dense layer that follows ours as its output matrix."""
+    return stax.GlobalSelfAttention(
+        *(width, width, width, 1),
+        W_key_std=layer["score_var"],  # times W_query_std, which is 1
+        W_value_std=layer["weight_var"] ** 0.5,
+        W_out_std=dense["weight_var"] ** 0.5,
+        b_std=dense["bias_var"] ** 0.5,
+    )
+
+
 def network(layers, width=1):
-    return stax.serial(*(translate(layer, width) for layer in layers))
+    remaining, translated = iter(layers), []
+    for layer in remaining:
+        if layer["type"] == "attention":
+            translated.append(attention(layer, next(remaining), width))
+        else:
+            translated.append(translate(layer, width))
+    return stax.serial(*translated)
 
 
 def timed(function, *arguments):
