@@ -7,6 +7,7 @@ nav:
   - Networks and kernels:
       - docs/concepts.md
       - docs/models.md
+      - docs/sequences-and-graphs.md
       - docs/activations.md
       - docs/formulas.md
       - docs/python.md
