@@ -1,5 +1,7 @@
 """Graphs in the TU text format."""
 
+import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 import widelimit as wl
 from widelimit.cli.data.options import DataOptions
 
-from helpers import assert_close
+from helpers import assert_close, z_limit
 
 GNN = str(Path(__file__).parents[2] / "examples/gnn.toml")
 
@@ -235,3 +237,20 @@ def test_graphs_and_arrays_do_not_mix(widelimit):
     status, _, err = widelimit("predict", GNN, write(), "arrays.npz")
     assert status == 2
     assert "the model aggregates over graphs, and arrays.npz holds none" in err
+
+
+def test_width_measures_on_graphs(widelimit):
+    """With one hidden linear layer, K_n of one graph is K times a mean of n squared normals."""
+    net = wl.Network(wl.Aggregate(), wl.Dense(), wl.GlobalSumPool(), wl.Dense())
+    Path("linear.json").write_text(json.dumps(net.to_dict()))
+    status, out, err = widelimit("width", "linear.json", write(), "--count", "1", "--budget", "0.2")
+    assert status == 0, err
+    variance, stderr = map(float, re.search(r"variance is up to \((\S+) \+- (\S+)\)", out).groups())
+    assert z_limit(1) * stderr < 1  # so that 1 or 3 would be told from 2
+    assert variance == pytest.approx(2, abs=z_limit(1) * stderr)
+
+
+def test_verify_says_what_to_use_for_graphs(widelimit):
+    status, _, err = widelimit("verify", "--model", GNN, "--data", write())
+    assert status == 2
+    assert "DS holds graphs or inputs that differ in size. Check their kernel" in err

@@ -15,6 +15,7 @@ import widelimit as wl
 
 FILES = [HERE / name for name in ("every_layer.toml", "every_layer.json", "pixel.json")]
 FILES += [HERE / "max_pool.json", HERE.parents[1] / "examples/resnet.toml"]
+FILES += [HERE.parents[1] / f"examples/{name}.toml" for name in ("transformer", "rnn", "gnn")]
 FILES += [Path(__file__).with_name(name) for name in ("parameters.toml", "branching.toml")]
 MODELS = [wl.load_model(path).to_dict() for path in FILES]
 MODELS += [tomllib.loads(FILES[-1].read_text("utf-8"))]  # with a branch as a table

@@ -87,7 +87,7 @@ def width(
     tolerance = fraction("tolerance", tolerance)
     confidence = fraction("confidence", confidence)
     network = load_model(model)
-    inputs = as_inputs(reader.inputs(x, network), "x", network)
+    inputs = as_inputs(reader.inputs(x, network), "x", network, ragged=True)
     with hardware.using(threads):
         terms = None if measure else _by_theory(network, inputs)
         if terms is None:
@@ -100,6 +100,9 @@ def width(
 
 def _by_theory(network: Network, inputs: Array) -> FiniteWidth | None:
     """Prints the terms, or why the theory has none."""
+    if inputs.dtype == object:
+        print("No theory: it is for arrays of one shape.", flush=True)
+        return None
     try:
         theory = finite_width(network, inputs)
     except InputError as error:
