@@ -64,6 +64,8 @@ def family_of(expr: Any, parameters: Any = (), assume: Any = None) -> Family:
     if isinstance(expr, Layer) and hasattr(expr, "function"):
         function: sp.Expr = expr.function
         given += expr.symbols
+    elif isinstance(expr, Layer):
+        raise InputError(f"this is about one activation, and was given a {expr.type_name} layer")
     else:
         if isinstance(expr, sp.Expr):
             given += expr.free_symbols

@@ -18,6 +18,8 @@ from widelimit.kernels.support.errors import InputError, by
 
 Arranged: TypeAlias = Array | Any  # an array, or a list that has one for each input
 
+_ONLY_SOME = "If only some have one, posterior takes labelled= to say which"
+
 
 class Arrangement(Enum):
     """How values are held. In each way, an axis of outputs may follow."""
@@ -111,7 +113,7 @@ def _of_equal_pixels(
         f"{name} has shape {array.shape}, but the network keeps {by(pixels)} pixels of each of "
         f"{count:,} inputs, and each pixel needs a target. It must be "
         f"{_with_or_without_outputs((count, *pixels))}, or flat in C order as "
-        f"{_with_or_without_outputs((rows,))}"
+        f"{_with_or_without_outputs((rows,))}. {_ONLY_SOME}"
     )
 
 
@@ -132,7 +134,7 @@ def _of_different_pixels(
     raise InputError(
         f"{name} has {given:,} items, but the network keeps {rows:,} pixels of {len(pixels):,} "
         "inputs, and each pixel needs a target. Give a list with an array for each input, or all "
-        f"of them flat in C order as {_with_or_without_outputs((rows,))}"
+        f"of them flat in C order as {_with_or_without_outputs((rows,))}. {_ONLY_SOME}"
     )
 
 

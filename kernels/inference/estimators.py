@@ -8,8 +8,8 @@ import numpy as np
 
 from widelimit.kernels.inference.posterior import posterior
 from widelimit.kernels.model import layers as nn
-from widelimit.kernels.model.graphs import Graph
-from widelimit.kernels.model.inputs import as_inputs, is_ragged
+from widelimit.kernels.model.graphs import Graph, is_networkx
+from widelimit.kernels.model.inputs import are_graphs, as_inputs, is_ragged
 from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.kernels.support import extras
@@ -48,6 +48,10 @@ class _Estimator(BaseEstimator):
         self.threads = threads
 
     def _fit(self, x: Array, y: Array, *, classify: bool) -> None:
+        if self.net is None and are_graphs(x):
+            raise InputError(
+                "the default network would ignore the edges; give a net with Aggregate"
+            )
         net = _default_network() if self.net is None else self.net
         covariance = covariance_of(net, self.backend, self.dtype, self.kernel)
         inputs = self._shaped(x)
@@ -112,7 +116,7 @@ def _has_pixels(x: Any) -> bool:
     is_series = getattr(x, "ndim", None) == 1 and getattr(x, "dtype", None) == np.dtype(object)
     if (isinstance(x, list | tuple) or is_series) and len(x):
         first = next(iter(x))
-        return isinstance(first, Graph) or np.ndim(first) > 1
+        return isinstance(first, Graph) or is_networkx(first) or np.ndim(first) > 1
     return isinstance(x, Graph) or getattr(x, "ndim", 0) > 2
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +87,11 @@ def _with_none_for_missing(y: Any, depth: int) -> Any:
         return [_with_none_for_missing(each, depth - 1) for each in y] if depth else y
     if isinstance(y, str | int):
         return y
-    if y is np.ma.masked or isinstance(y, float | np.floating):
-        return None if y is np.ma.masked or np.isnan(y) else y
+    if isinstance(y, float | np.floating):
+        return None if np.isnan(y) else y
+    pandas = sys.modules.get("pandas")  # whoever has its NA has imported it
+    if y is np.ma.masked or (pandas and y is pandas.NA):
+        return None
     if not hasattr(y, "shape"):
         return y
 

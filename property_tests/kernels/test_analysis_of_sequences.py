@@ -207,6 +207,12 @@ def test_the_theory_of_finite_width_refuses(layers, x, message):
         wl.finite_width(wl.Network(DENSE, *layers, wl.LastStep(), DENSE), x)
 
 
+@pytest.mark.parametrize("function", [wl.critical_point, wl.phase_diagram])
+def test_a_recurrent_layer_is_not_taken_for_its_activation(function):
+    with pytest.raises(wl.InputError, match="one activation, and was given a recurrent layer"):
+        function(RECURRENT)
+
+
 def test_positions_and_the_last_step_have_the_terms_of_the_layers_that_they_equal():
     def terms(positions, readout, widths):
         net = wl.Network(DENSE, positions, ERF, wl.Conv([2]), RELU, readout, DENSE)

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 
+import networkx as nx
 import numpy as np
 import pytest
 from scipy import sparse
@@ -143,6 +144,13 @@ def test_scikit_learn_cross_validates_a_list(net, x):
         NNGPRegressor(net, input_shape=(4, 2)).fit(x, Y)
 
 
+def test_an_estimator_drops_no_edges():
+    with pytest.raises(wl.InputError, match="default network would ignore the edges"):
+        NNGPRegressor().fit(GRAPHS[:2], Y[:2])
+    with pytest.raises(wl.InputError, match="holds a NetworkX graph"):
+        NNGPRegressor().fit([nx.path_graph(3), nx.cycle_graph(3)], Y[:2])
+
+
 def test_a_users_function_gets_whole_graphs_that_it_may_change():
     def by_walks(x1, x2):
         left, right = ([(g.adjacency @ g.features).sum(axis=0) for g in x] for x in (x1, x2))
@@ -195,6 +203,17 @@ def test_select_sets_the_variances_that_a_layer_has():
     assert changed(network(1, 0), 3, bias_var=2) == network(3, 2)
     with pytest.raises(wl.InputError, match="no layer has a weight_var"):
         changed(wl.Network(wl.Recurrent("erf"), wl.LastStep()), weight_var=2)
+
+
+@both_kinds
+def test_tune_raises_the_evidence_to_what_the_posterior_then_has(net, x, monkeypatch):
+    monkeypatch.setattr(tiles, "LARGEST_TILE", 8)
+    bounds = dict.fromkeys(space_of(net, None, None).start, (0.1, 2))  # erf would saturate
+    tuned = wl.tune(net, x, Y, bounds=bounds, **OPTIONS)
+    before, after = (wl.posterior(each, x, Y, **OPTIONS).log_evidence for each in (net, tuned.net))
+    assert tuned.converged
+    assert tuned.log_evidence == pytest.approx(after)
+    assert after > before
 
 
 def test_tune_frees_every_variance_and_keeps_ties():

@@ -13,11 +13,13 @@ import widelimit as wl
 from widelimit.kernels.inference import tiles
 from widelimit.kernels.inference.criteria import CRITERIA, Problem
 from widelimit.kernels.inference.fit import Noise
+from widelimit.kernels.inference.targets import Targets
 from widelimit.kernels.inference.tuning_objective import Objective
 from widelimit.kernels.model.inputs import as_inputs
 from widelimit.kernels.runtime.exact_covariance import Exact, covariance_of
 
 from helpers import assert_close, random_graphs
+from planting import changed_result, replaced
 
 DENSE = wl.Dense(weight_var=2, bias_var=0.1)
 NET = wl.Network(
@@ -86,6 +88,29 @@ def test_training_on_labelled_nodes_is_lee_et_als_formula(problem, tile):
         assert_close(np.ravel(training.predict(time=0.3).variance), covariance.diagonal(), 1e-8)
     squares = (influence @ y[known] - y) ** 2 + covariance.diagonal()
     assert training.training_loss(0.3) == pytest.approx(squares[known].mean() / 2)
+
+
+@pytest.mark.parametrize(
+    ("plant", "law"),
+    [
+        (
+            changed_result(tiles.Tiles, "_kept_of", lambda kept, *_: (*kept[:2], kept[2][::-1])),
+            test_any_labelled_nodes_in_any_tiles_give_the_posterior_of_their_submatrix,
+        ),
+        (
+            replaced(Targets, "of_labelled", lambda targets, rows: rows[: len(targets.values)]),
+            test_training_on_labelled_nodes_is_lee_et_als_formula,
+        ),
+    ],
+    ids=["rows out of order", "the first rows for the labelled"],
+)
+@pytest.mark.filterwarnings("ignore::widelimit.AccuracyWarning")
+def test_the_laws_catch_a_planted_bug(plant, law, monkeypatch):
+    example = (GRAPHS, KNOWN, Y), 4
+    law.hypothesis.inner_test(*example)
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        law.hypothesis.inner_test(*example)
 
 
 def test_one_network_starts_from_its_outputs_on_every_node():
@@ -242,7 +267,7 @@ def test_other_nodes_of_the_graph_validate(held_out):
 
 @pytest.mark.parametrize("by", CRITERIA)
 def test_the_gradient_that_tune_follows_is_that_of_the_labelled_nodes(by):
-    net = wl.Network(wl.Conv([3], weight_var=sp.Symbol("w")), NET.layers[2], *NET.layers[4:])
+    net = wl.Network(wl.Dense(weight_var=sp.Symbol("w")), *NET.layers[2:])
     covariance = covariance_of(net.bind(w=1), "numpy", "float64")
     x = as_inputs(GRAPHS, "x", ragged=True)
     problem = Problem.of(covariance, x, WITH_GAPS, by, (GRAPH, Y, ~MASK), classify=False)
@@ -257,7 +282,7 @@ def test_the_gradient_that_tune_follows_is_that_of_the_labelled_nodes(by):
 
 
 def test_tune_ends_with_the_evidence_of_the_labelled_nodes():
-    net = wl.Network(wl.Conv([3], weight_var=sp.Symbol("w")), NET.layers[2], *NET.layers[4:])
+    net = wl.Network(*NET.layers[:4], wl.Dense(weight_var=sp.Symbol("w")), wl.KeepPixels())
     tuned = wl.tune(net, GRAPH, Y, labelled=KNOWN, start={"w": 1}, **OPTIONS)
 
     def evidence(w):
