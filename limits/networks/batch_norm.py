@@ -21,7 +21,7 @@ _INPUTS_AND_PIXELS = 1, 2
 def batch_norm(layer: nn.BatchNorm, place: Place) -> tuple[Step, Shape]:
     """z -> (z - mean z) / sd z in each channel. A channel that is constant becomes 0."""
     label = place.labelled.label
-    place.assembly.batch_norms[label] = place.shape.size
+    place.assembly.batch_norms[label] = place.shape
 
     def step(y: Array, run: RunState) -> Array:
         if run.batch is None:

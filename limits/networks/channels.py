@@ -98,9 +98,15 @@ def width_multiples(network: Network) -> list[Fraction]:
 
 def width_step(network: Network) -> int:
     """The least width at which no layer's channels are rounded. Nor are they at its multiples."""
+    denominators = (multiple.denominator for multiple in _layout(network).relative)
+    return math.lcm(head_step(network), *denominators)
+
+
+def head_step(network: Network) -> int:
+    """The least width at which every head of attention has a whole number of channels."""
     layout = _layout(network)
     in_a_head = [layout.relative[layer] / heads for layer, (_, heads) in layout.heads.items()]
-    return math.lcm(*(multiple.denominator for multiple in [*layout.relative, *in_a_head]))
+    return math.lcm(*(multiple.denominator for multiple in in_a_head))
 
 
 def rounded_concat(network: Network, widths: Sequence[int]) -> str | None:

@@ -88,7 +88,7 @@ class FiniteNetwork:
         weighted: Each matrix or table of weights, at its first use, and where its normals lie.
         positions: How many vectors each position embedding has, by its tie or else its label.
         tables: Where their normals lie, each as (positions, channels).
-        batch_norms: How many values of one input each acts on, by its label.
+        batch_norms: The shape of what reaches each, by its label.
         stays_random: The label of a layer that keeps K_n random at any width, if there is one.
         mask_keys: Where each dropout's key lies among the normals.
         masked_units: How many units of one input each dropout acts on.

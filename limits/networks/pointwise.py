@@ -39,14 +39,14 @@ def activation(layer: nn.Activation, place: Place) -> tuple[Step, Shape]:
 class Unit:
     """An activation at some place in a network."""
 
-    def __init__(self, layer: nn.Activation, place: Place) -> None:
+    def __init__(self, layer: nn.Activation, place: Place, steps: int = 1) -> None:
         self._label = place.labelled.label
         self._function = ActivationFunction(layer.function)
         self._jumps = not is_continuous(layer.function)
         self._moves = place.shape.moves
         place.assembly.has_scale_free_layer |= self._jumps
         place.assembly.activations.append(
-            PlacedActivation(self._label, self._function, self._moves)
+            PlacedActivation(self._label, self._function, self._moves, steps)
         )
 
     def __call__(self, y: Array, run: RunState) -> Array:

@@ -51,6 +51,10 @@ def attention(layer: nn.Attention, place: Place) -> tuple[Step, Shape]:
     def step(y: Array, run: RunState) -> Array:
         queries = by_head(to_queries(y, run))
         keys = queries if to_keys is to_queries else by_head(to_keys(y, run))
+        if run.probe:
+            own_scores = scale * (queries * keys).sum(axis=4)
+            largest = math.sqrt((own_scores**2).mean(axis=(2, 3)).max())
+            run.probe.scores[place.labelled.label] = layer.heads, largest
         attend = _attended if run.direction is None else _attended_with_slopes
         z = attend(scale * queries, keys, by_head(to_values(y, run)), layer.causal)
         return z.swapaxes(2, 3).reshape(*z.shape[:2], -1, width)
@@ -149,7 +153,7 @@ def recurrent(layer: nn.Recurrent, place: Place) -> tuple[Step, Shape]:
     of_state = replace(plain, weight_var=layer.state_var)
     from_input = matrix(of_input, place, width)[0]
     from_state = matrix(of_state, inside, width, "state", reused=True)[0]
-    unit = Unit(layer.activation, inside)
+    unit = Unit(layer.activation, inside, steps=before.pixels[0])
 
     def step(y: Array, run: RunState) -> Array:
         driven = from_input(y, run)

@@ -68,6 +68,8 @@ class Probe:
     sizes: list[Array] = field(default_factory=list)  # each (inputs, pixels or 1)
     by_input: bool = False  # whether each input has errors of its own, as a batch norm needs
     spreads: dict[str, float] = field(default_factory=dict)  # that reach each batch norm
+    # For each attention layer: its heads, and the largest rms over an input of its own scores.
+    scores: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def disturbed(self, y: Array) -> Array:
         """Errors that all inputs share are cheap to draw."""
@@ -130,6 +132,7 @@ class PlacedActivation(NamedTuple):
     label: str
     function: ActivationFunction
     moves: bool
+    steps: int = 1  # how many times in a row it acts, in a recurrent layer
 
 
 Meaning: TypeAlias = Callable[[Any, Place], tuple[Step, Shape]]
@@ -179,7 +182,7 @@ class Assembly:
     # Layers whose weights or channels depend on the pixels that reach them, with those pixels.
     bound_to_pixels: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
     embedded: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)  # likewise
-    batch_norms: dict[str, int] = field(default_factory=dict)  # each one's values, by its label
+    batch_norms: dict[str, Shape] = field(default_factory=dict)  # what reaches each, by its label
     stays_random: str | None = None  # the label of a layer whose randomness no width averages out
 
     # Numbers of values, for one draw and one input.

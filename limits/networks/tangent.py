@@ -101,7 +101,7 @@ class FiniteTangent:
 
 def require_tangent_kernel(network: FiniteNetwork) -> None:
     """Refuse a network whose slopes have no finite variance, or miss a jump."""
-    for label, function, moves in network.activations:
+    for label, function, moves, _ in network.activations:
         if moves and not has_tangent_kernel(function.expression):
             raise InputError(
                 f"{label} jumps or is infinitely steep, so its NTK is infinite. Only the NNGP "

@@ -60,7 +60,7 @@ def mean_kernels(
 
     Args:
         network: It ends in a dense layer, and has no dropout.
-        x: The inputs, (count, *pixels, channels).
+        x: The inputs, as `FiniteNetwork.forward` takes them.
         quartic_layers: So many of the first layers with weights lie side by side before a
             quadratic activation, so the kernels are quartic in their weights together. The later
             layers must be linear.
@@ -77,9 +77,7 @@ def mean_kernels(
     every_point = np.indices(counts).reshape(len(rules), -1)
 
     finite_tangent = FiniteTangent(network, nominal_width)
-    size = len(x) * network.rows_per_input
-    kernel = np.zeros((size, size))
-    tangent = np.zeros((size, size))
+    kernel = tangent = np.zeros(())
     for start in range(0, every_point.shape[1], _POINTS_IN_A_BATCH):
         rows = every_point[:, start : start + _POINTS_IN_A_BATCH]
         chosen = [Cubature(r.points[at], r.weights[at]) for r, at in zip(rules, rows, strict=True)]
@@ -88,7 +86,7 @@ def mean_kernels(
         normals = np.hstack([*(rule.points[:, 0::2] for rule in chosen), unused])
         direction = np.hstack([*(rule.points[:, 1::2] for rule in chosen), unused])
         kernels = conditional_kernels(network.bias_var, network.forward(x, normals).features)
-        kernel += np.tensordot(weights, kernels, 1)
+        kernel = kernel + np.tensordot(weights, kernels, 1)
         tangents = finite_tangent.estimates(finite_tangent.factors(x, normals, direction))
-        tangent += np.tensordot(weights, tangents, 1)
+        tangent = tangent + np.tensordot(weights, tangents, 1)
     return kernel, tangent

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -42,6 +43,8 @@ TANGENT_PASSES = 3  # the cost of a tangent pass, in forward passes
 _ARRAYS_IN_A_PRODUCT = 4  # that are alive at once
 _ARRAYS_IN_AN_ACTIVATION = 6
 _ROUNDINGS = 10  # that a sum may gather
+# A slope is divided by the spread of m values. E spread^-k is finite only for k < m - 1.
+_LEAST_BATCH_FOR_NTK = 6
 _CLEAR = 10  # times its error, for a pixel to be right to 1% in its square
 
 
@@ -216,6 +219,8 @@ class Drawing:
         self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
         self._require_end()
         self._warn_of_rounding(net)
+        if tangent:
+            self._warn_of_small_batches()
 
     def _require_end(self) -> None:
         each = self.network.normals
@@ -231,6 +236,22 @@ class Drawing:
                 f"these inputs takes more than the limit of {hardware.MAX_WORK:.1e} operations. "
                 "Use a smaller width, or fewer inputs or draws"
             )
+
+    def _warn_of_small_batches(self) -> None:
+        for label, shape in self.network.batch_norms.items():
+            count = sum(
+                len(x) * math.prod(network.batch_norms[label].pixels)
+                for _, x, network, _ in self._groups
+            )
+            if shape.moves and 1 < count < _LEAST_BATCH_FOR_NTK:
+                warnings.warn(
+                    f"{label} takes its statistics over only {count} values, so the NTK or the "
+                    "variance of its estimate is infinite, and the standard error means nothing. "
+                    f"Give {_LEAST_BATCH_FOR_NTK} or more",
+                    AccuracyWarning,
+                    stacklevel=2,
+                )
+                return
 
     def _warn_of_rounding(self, net: Network) -> None:
         limits = np.finfo(self.dtype)
@@ -329,7 +350,7 @@ class Drawing:
         """Those that are held for one draw: what each batch norm gives, and the work on one."""
         total = 0
         for _, x, network, _ in self._groups:
-            sizes = network.batch_norms.values()
+            sizes = [shape.size for shape in network.batch_norms.values()]
             total += len(x) * (sum(sizes) + _ARRAYS_IN_AN_ACTIVATION * max(sizes))
         return 2 * total if self._tangent else total
 

@@ -19,20 +19,28 @@ WIDTH = 16
 DRAWS = 256
 
 
+def inputs_of(case):
+    return [*map(wl.Graph, case["x"], case["adjacency"])] if "adjacency" in case else case["x"]
+
+
 def assert_near(mean, stderr, expected):
     """2 K_2n - K_n has no bias of order 1/n. The allowance is for that of order 1/n^2."""
     allowed = z_limit(2 * len(CASES) * mean.size) * stderr + 10 / WIDTH**2 * np.max(expected)
     assert (np.abs(mean - expected) <= allowed).all()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_monte_carlo(case):
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [(case, "nngp") for case in CASES if "nngp" in case]
+    + [(case, "ntk") for case in CASES if case not in ARRAYS and "width" not in case],
+    ids=lambda value: value if isinstance(value, str) else value["name"],
+)
+def test_monte_carlo(case, kernel):
     net = wl.Network.from_dict(case["model"])
     width = WIDTH + -WIDTH % width_step(net)
-    found = wl.monte_carlo(
-        net, case["x"], width=width, draws=2 * DRAWS, seed=0, remove_bias="extrapolation"
-    )
-    assert_near(found.mean, found.stderr, case["nngp"])
+    keys = {"width": width, "draws": 2 * DRAWS, "seed": 0, "kernel": kernel}
+    found = wl.monte_carlo(net, inputs_of(case), remove_bias="extrapolation", **keys)
+    assert_near(found.mean, found.stderr, case[kernel])
 
 
 @pytest.mark.parametrize("case", ARRAYS, ids=lambda case: case["name"])

@@ -198,6 +198,14 @@ def test_batch_norm_warns_if_its_values_differ_only_by_rounding():
     wl.sample(net, [*flat, wl.Graph([[2.0, 0.0]], [[0]])], width=4, draws=1, seed=0)
 
 
+def test_the_ntk_of_a_tiny_batch_warns():
+    net, keys = wl.Network(D, wl.BatchNorm(), D), {"width": 4, "draws": 2, "seed": 0}
+    with pytest.warns(wl.AccuracyWarning, match="over only 5 values"):
+        wl.monte_carlo(net, normal(5, 8), kernel="ntk", **keys)
+    wl.monte_carlo(net, normal(6, 8), kernel="ntk", **keys)
+    wl.monte_carlo(net, normal(5, 8), **keys)
+
+
 def test_a_tied_last_layer_is_not_integrated_out():
     """|W W x|^2 / n has the mean (1 + 1/n) |x|^2 / n, if x is independent of W."""
     net = wl.Network(wl.Dense(), wl.Repeat(2, wl.Dense(), tied=True))

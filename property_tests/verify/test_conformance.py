@@ -44,7 +44,9 @@ def test_every_type_has_a_claim_that_sets_every_key(name):
             tables += [case.table for _, case in polynomial_cases.switched(name, axes)]
         else:
             tables = [*cases.tables(name, axes), *dict(cases.switched(name, axes)).values()]
-        assert {key for table in tables for key in table} == {"type", *keys_of(name)}
+        assert {key for table in tables for key in table} == {"type", *cases.tried_keys(name)}
+    by_hand = {"tie", "tied", "scaling"}  # in tied-weights and sqrt-attention
+    assert set(keys_of(name)) - by_hand == set(cases.tried_keys(name))
 
 
 @pytest.fixture

@@ -48,6 +48,11 @@ def chosen_networks(
             f"the model has no exact kernel to verify: {reason}. `widelimit check` can still hold "
             "a kernel of your own to its finite networks"
         )
+    if model and any(layer.needs_graphs for layer in every_layer(model)):
+        raise InputError(
+            "no claim applies: the model takes graphs, and the headline claims are about arrays. "
+            "`widelimit verify layer-aggregate` holds that layer to its finite networks"
+        )
     pool = _bundled(model) if data is None else as_inputs(on_host(data), "data", model)
     images = _choose(pool, seed, inputs)
     standardised = data is None
@@ -143,7 +148,7 @@ def _pixel_axes(model: Network) -> int:
     for layer in layers:
         if layer.pixel_axes:
             return layer.pixel_axes
-    return 2 if any(layer.is_readout for layer in layers) else 0
+    return 2 if any(layer.is_readout or layer.needs_pixels for layer in layers) else 0
 
 
 def _resized_to_fit(images: Array, model: Network) -> Array | None:

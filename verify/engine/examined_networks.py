@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.inputs import are_graphs, is_ragged, shapes_of
 from widelimit.kernels.model.network import Network, every_layer, unrolled
 from widelimit.kernels.model.primitives import Sizes, Value
 from widelimit.kernels.recursion.covariances import Recursion
@@ -182,6 +183,9 @@ class ExaminedNetwork:
         return self.small()
 
     def describe(self, x: Array) -> str:
+        if is_ragged(x):
+            sizes = ", ".join(by(shape) for shape in shapes_of(x))
+            return f"{len(x)} {'graphs' if are_graphs(x) else 'inputs'} of {sizes}"
         text = f"{len(x)} inputs of {by(self.images.shape[1:])}"
         if x.shape[1:] != self.images.shape[1:]:
             text += f" downsampled to {by(x.shape[1:-1])}"

@@ -1,9 +1,12 @@
 """Finite networks on a few inputs, drawn within a budget. Nothing here knows an exact kernel."""
 
 import hashlib
+import math
+from typing import Any
 
 import numpy as np
 
+from widelimit.kernels.model.inputs import shapes_of
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
@@ -16,7 +19,7 @@ from widelimit.verify.engine.backpropagated import BackpropagatedEnsemble
 from widelimit.verify.engine.decide import FEWEST_DRAWS
 from widelimit.verify.engine.effort import Effort
 from widelimit.verify.engine.rungs import Rung
-from widelimit.verify.engine.sampled import SampledEnsemble
+from widelimit.verify.engine.sampled import RaggedEnsemble, SampledEnsemble
 from widelimit.verify.engine.undecidable import UndecidableError
 
 _PILOT_SHARE = 0.25  # of the budget
@@ -80,12 +83,19 @@ class Ensembles:
             self._ensembles[rung] = self._new_ensemble(rung)
         return self._ensembles[rung]
 
+    @property
+    def _is_ragged(self) -> bool:
+        return len(shapes_of(self.x)) > 1
+
     def _new_ensemble(self, rung: Rung) -> Ensemble:
         network = self._finite_network(rung)
         self._require_memory(network, rung.width, tangent=rung.tangent)
         seed = self.seed_for((rung.network.to_dict(), rung.widths, rung.stream, rung.tail_index))
         if rung.sampled:
             return SampledEnsemble(network, self.x, seed, model=rung.network, backend=self.backend)
+        if self._is_ragged:
+            keys: dict[str, Any] = {"xp": runs_on(self.backend), "tangent": rung.tangent}
+            return RaggedEnsemble(network, self.x, seed, model=rung.network, **keys)
         if rung.backpropagated:
             return BackpropagatedEnsemble(network, self.x, seed, statistics=None)
         return Ensemble(
@@ -102,9 +112,9 @@ class Ensembles:
 
     def _finite_network(self, rung: Rung) -> FiniteNetwork:
         """With explicit weights or, where they are many, within the span of its inputs."""
-        arguments = (rung.network, self.x.shape[1:], rung.widths, rung.outputs)
+        arguments = (rung.network, max(shapes_of(self.x), key=math.prod), rung.widths, rung.outputs)
         explicit = FiniteNetwork(*arguments)
-        if rung.explicit or rung.law or rung.stratified or rung.backpropagated:
+        if rung.explicit or rung.law or rung.stratified or rung.backpropagated or self._is_ragged:
             return explicit
         most_weights: float = self.effort.explicit_weights
         if rung.stream.startswith(("pilot", "control")):

@@ -11,6 +11,7 @@ from widelimit.kernels.model import primitives
 from widelimit.kernels.model.network import Network, program_of
 from widelimit.kernels.model.primitives import Filter, Mix, Pooling, Sizes, Value, Weights
 from widelimit.kernels.model.program import Program
+from widelimit.limits.networks.channels import shared_ties
 
 _ON_EACH_PIXEL = (
     primitives.Input,
@@ -29,8 +30,11 @@ _Paths: TypeAlias = dict[Value, set[tuple[Value, ...]]]
 def mixes_pixels(network: Network) -> bool:
     """Whether its kernel depends on the covariance between different pixels of one channel.
 
-    Pooling makes it so. So does a join of two branches that move one channel's pixels differently.
+    Pooling makes it so. So does a join of two branches that move one channel's pixels differently,
+    and weights that are used twice are taken to.
     """
+    if shares_weights(network):
+        return True
     paths: dict[Value, _Paths] = {}
     for value in program_of(network).values:
         if isinstance(value, Weights):
@@ -49,6 +53,11 @@ def mixes_pixels(network: Network) -> bool:
     return False
 
 
+def shares_weights(network: Network) -> bool:
+    """Whether two of its layers have the same weights."""
+    return bool(shared_ties(network))
+
+
 def _merged(branches: list[_Paths]) -> _Paths:
     merged: _Paths = {}
     for paths in branches:
@@ -61,8 +70,8 @@ def _only_picks_pixels(value: Value) -> bool:
     match value:
         case Mix(pixel_map=primitives.Interpolation(linear=False)):
             return True
-        case Mix(pixel_map=primitives.Projection(index=index)):
-            return index is not None
+        case Mix(pixel_map=primitives.Projection(index=index, last=last)):
+            return index is not None or last
     return False
 
 
@@ -72,8 +81,8 @@ def singles_out_pixels(network: Network) -> bool:
         match value:
             case primitives.Normalised() | primitives.Rows():
                 return True
-            case Mix(pixel_map=primitives.Projection(weights=weights, index=index)):
-                if weights is not None or index is not None:
+            case Mix(pixel_map=primitives.Projection(weights=weights, index=index, last=last)):
+                if weights is not None or index is not None or last:
                     return True
     return False
 
@@ -109,8 +118,12 @@ def _commutes_with_shifts(value: Value) -> bool:
             return padding == "circular"
         case Mix(pixel_map=primitives.Interpolation(linear=linear)):
             return not linear
-        case Mix(pixel_map=primitives.Projection(weights=weights, index=index)):
-            return weights is None and index is None
+        case Mix(pixel_map=primitives.Projection(weights=weights, index=index, last=last)):
+            return weights is None and index is None and not last
+        case Mix(pixel_map=primitives.Softmax(causal=causal)):
+            return not causal
+        case primitives.Embedding():
+            return False
         case primitives.Masked(rate=rate):
             return rate == 0
         case primitives.Flattened():

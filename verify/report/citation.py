@@ -48,6 +48,31 @@ PAPERS = (
         "Deep Equals Shallow for ReLU Networks in Kernel Regimes",
         2021,
     ),
+    Paper(
+        "Jiri Hron, Yasaman Bahri, Jascha Sohl-Dickstein and Roman Novak",
+        "Infinite Attention: NNGP and NTK for Deep Attention Networks",
+        2020,
+        "ICML",
+    ),
+    Paper(
+        "Sina Alemohammad, Zichao Wang, Randall Balestriero and Richard Baraniuk",
+        "The Recurrent Neural Tangent Kernel",
+        2021,
+    ),
+    Paper(
+        "Simon S. Du, Kangcheng Hou, Barnabás Póczos, Ruslan Salakhutdinov, Ruosong Wang and "
+        "Keyulu Xu",
+        "Graph Neural Tangent Kernel: Fusing Graph Neural Networks with Graph Kernels",
+        2019,
+        "NeurIPS",
+    ),
+    Paper(
+        "Greg Yang",
+        "Tensor Programs I: Wide Feedforward or Recurrent Neural Networks of Any Architecture are "
+        "Gaussian Processes",
+        2019,
+        "NeurIPS",
+    ),
 )
 
 

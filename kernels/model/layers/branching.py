@@ -76,7 +76,7 @@ class Repeat(Container):
         {
             "times": Among((1, 2), tried=2),
             "layers": OneBranch(repeated_by="times"),
-            "tied": Switch(True, only_by_name=True),
+            "tied": Switch(True, only_by_name=True, written_by_hand=True),
         },
         exhaustive=True,
     )

@@ -44,7 +44,13 @@ class BatchNorm(Layer):
     inputs depends on which others are given with them.
     """
 
-    trials = Trials(follows="wide", keeps_gaussian=False, polynomial=False, only_by_name=True)
+    trials = Trials(
+        follows="wide",
+        keeps_gaussian=False,
+        polynomial=False,
+        only_by_name=True,
+        written_by_hand=True,
+    )
 
     @property
     def couples_inputs(self) -> bool:

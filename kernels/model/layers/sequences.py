@@ -61,7 +61,7 @@ class Attention(Trained):
             "score_var": Between(0.5, 2.0, tried=1.4),
             "weight_var": Between(0.5, 2.5, tried=1.7),
             "causal": EachOf((False, True)),
-            "scaling": Switch("sqrt", only_by_name=True),
+            "scaling": Switch("sqrt", only_by_name=True, written_by_hand=True),
             "heads": Switch(2, only_by_name=True),
             **Trained.trials.keys,
         },

@@ -38,16 +38,17 @@ class Switch:
     """The one other value of a key that is seldom set.
 
     The strategy sets it only if it is asked to, and the claim tries it in a case of its own.
-    `only_by_name` is as for `Trials`.
+    `only_by_name` and `written_by_hand` are as for `Trials`.
     """
 
     tried: Any
     only_by_name: bool = False
+    written_by_hand: bool = False
 
 
 @dataclass(frozen=True)
 class SharedName:
-    """A name that means something only if several layers have it. No single layer tries it."""
+    """A name that means something only if several layers have it. One claim tries it for all."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class Trials:
         pixels_are_rows: Whether the kernel has a row for each pixel after it.
         exhaustive: Whether even the quick suite tries each of its cases on every number of pixel
             axes and with every readout. Otherwise it takes those in turn, on smaller images.
+        written_by_hand: Whether its claim cannot be generated, as where there is no formula.
         only_by_name: Whether the strategy's extras="all" leaves it out. Users' tests hand those
             networks to any function, with arrays for inputs, and some would refuse this layer.
         largest_of: For a layer with no formula, which takes the largest value in each window: the
@@ -142,6 +144,7 @@ class Trials:
     exhaustive: bool = False
     only_by_name: bool = False
     largest_of: str | None = None
+    written_by_hand: bool = False
 
     @property
     def have_pixels(self) -> bool:

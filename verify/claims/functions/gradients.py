@@ -14,6 +14,7 @@ import sympy as sp
 from widelimit.kernels.exact import nngp, ntk
 from widelimit.kernels.gradients.pullback import Gradients, pullback
 from widelimit.kernels.model import layers as nn
+from widelimit.kernels.model.graphs import features_of
 from widelimit.kernels.model.layer_tables import from_tables, to_table
 from widelimit.kernels.model.layers import LAYER_TYPES
 from widelimit.kernels.model.network import Network
@@ -38,7 +39,7 @@ _STEP = 2.0**-10  # Richardson's rule then errs by about 1e-12, and by 1e3 times
 # None is 1, at which a factor could be left out unseen.
 _VALUES = {"w": 1.3, "b": 0.8, "c": 0.6, "a": 0.7}
 _SYMBOLS = {name: sp.Symbol(name, real=True) for name in _VALUES}
-_SCALED_BY = {"weight_var": "w", "bias_var": "b", "factor": "c"}
+_SCALED_BY = {"weight_var": "w", "bias_var": "b", "embedding_var": "b", "factor": "c"}
 # A series. Its poles are twice as far out as those of tanh, as the recursion's nodes need.
 _SIGMOID = nn.Activation("sigmoid")
 
@@ -54,7 +55,7 @@ class _Family(NamedTuple):
 
     name: str
     at: Callable[[_Values], Network]
-    x: Array
+    x: Array  # if the network needs graphs, their features
 
 
 def richardson(function: Callable[[float], Array]) -> Array:
@@ -72,25 +73,26 @@ def _against(route: _Route, family: _Family, backends: Sequence[str]) -> Iterato
     net = family.at(_SYMBOLS)
     values = {name: _VALUES[name] for name in net.parameters}
     x = family.x
+    given = cases.inputs_for(net, x)
     direction = normals(*x.shape, 1)[..., 0]
     of_others, of_last = direction.copy(), direction.copy()
     of_others[-1] = of_last[:-1] = 0
 
     def in_parameter(name: str, step: float) -> Array:
-        return np.array(route(family.at(_VALUES | {name: values[name] + step}), x))
+        return np.array(route(family.at(_VALUES | {name: values[name] + step}), given))
 
     def in_inputs(change: Array, step: float) -> Array:
-        return np.array(route(at_values, x + step * change))
+        return np.array(route(at_values, cases.inputs_for(net, x + step * change)))
 
     at_values = family.at(_VALUES)
     curves = [functools.partial(in_parameter, name) for name in values]
     curves += [functools.partial(in_inputs, change) for change in (of_others, of_last)]
     slopes = np.stack([richardson(curve) for curve in curves], axis=1)
-    true_kernels = route(at_values, x)
+    true_kernels = route(at_values, given)
 
     for function, true, slope in zip((nngp, ntk), true_kernels, slopes, strict=True):
         what = f"{family.name}: {function.__name__}"
-        found = function(net.bind(**values), x, backend="numpy", progress=False)
+        found = function(net.bind(**values), given, backend="numpy", progress=False)
         yield kernels(what, found, true, NTK if function is ntk else NNGP)
 
         cotangent = normals(*true.shape)  # not symmetric
@@ -102,8 +104,8 @@ def _against(route: _Route, family: _Family, backends: Sequence[str]) -> Iterato
             gradient = functools.partial(
                 pullback, net, values, tangent=function is ntk, backend=backend
             )
-            together = gradient(x, None, cotangent)
-            apart = gradient(x[:-1], x[-1:], cotangent[:-rows, -rows:])
+            together = gradient(given, None, cotangent)
+            apart = gradient(given[:-1], given[-1:], cotangent[:-rows, -rows:])
             derivatives = [_along(each, values, (of_others, of_last)) for each in (together, apart)]
             name = f"{what}'s gradient by {backend}, in {', '.join(values)} and the inputs"
             yield Comparison(name, derivatives, expected, GRADIENT, scale)
@@ -111,7 +113,7 @@ def _against(route: _Route, family: _Family, backends: Sequence[str]) -> Iterato
 
 def _along(found: Gradients, names: Iterable[str], changes: Sequence[Array]) -> list[float]:
     """The derivatives in these parameters, and then along these changes of all the inputs."""
-    in_x = np.concatenate([side for side in (found.x1, found.x2) if side is not None])
+    in_x = np.array([one for side in (found.x1, found.x2) if side is not None for one in side])
     in_parameters = [found.parameters[name] for name in names]
     return in_parameters + [float(np.vdot(in_x, change)) for change in changes]
 
@@ -137,14 +139,15 @@ def _family_of(case: cases.Case, axes: int) -> _Family:
     def at(values: _Values) -> Network:
         return Network(*from_tables(_with_parameters(tables, values), parameters=list(values)))
 
-    return _Family(f"{case}, on {axes} pixel axes", at, fitted.x)
+    return _Family(f"{case}, on {axes} pixel axes", at, np.array([*map(features_of, fitted.x)]))
 
 
 def _polynomial_cases(*, quick: bool) -> Iterator[tuple[cases.Case, int]]:
     """Cases of the layers' own claims, each with its number of pixel axes."""
     names = [name for name, kind in LAYER_TYPES.items() if kind.trials.polynomial]
     for turn, name in enumerate(names):
-        for axes in [1 + turn % 2] if quick else cases.axes_of(name):
+        every_axes = cases.axes_of(name)
+        for axes in [min(1 + turn % 2, every_axes[-1])] if quick else every_axes:
             yield polynomial_cases.fullest(name, axes), axes
     # Correlated branches bring in the activations' means, which have gradients of their own.
     for case in polynomial_cases.around("sum", 1):

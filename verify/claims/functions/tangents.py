@@ -40,10 +40,10 @@ _STEP = 2.0**-19  # of a central difference, which then errs by about 1e-10
 
 def _by_differences(net: Network, x: Array, dtype: str = "float64") -> Array:
     """Each network's K_n + s s^T, with s from two forward passes in float64."""
-    network = FiniteNetwork(net, x.shape[1:], _WIDTH)
+    network = FiniteNetwork(net, x[0].shape, _WIDTH)
     block = Block(_SEED, 0, _DRAWS)
-    weights = block.normals(network.normals, np.dtype(dtype)).astype(float)
-    change = _STEP * block.directions(network.normals, np.dtype(float))
+    weights = block.networks(network.normals, network.tables, np.dtype(dtype)).astype(float)
+    change = _STEP * block.networks(network.normals, network.tables, weights.dtype, directions=True)
     change[:, network.mask_keys] = 0
     for layer, own in network.weighted:
         if not layer.trainable:
@@ -84,6 +84,13 @@ def _whole_networks() -> Iterator[Comparison]:
         each = _by_differences(net, x)
         true = [each.mean(axis=0), each.std(axis=0, ddof=1) / _DRAWS**0.5]
         yield Comparison(f"layers trained: {trained}", [found.mean, found.stderr], true, NTK)
+
+    block = nn.Residual(nn.Attention(scaling="sqrt", heads=2)), ERF
+    net = Network(dense(), nn.Repeat(2, *block, tied=True), nn.LastStep(), dense())
+    sequences = normals(2, 3, 2)
+    found = monte_carlo(net, sequences, draws=_DRAWS, **_KEYS)
+    mean = _by_differences(net, sequences).mean(axis=0)
+    yield kernels("tied blocks of attention with sqrt scaling", found.mean, mean, NTK)
 
     net = Network(dense(), RELU, nn.Dropout(0.3), dense(), ERF, dense())
     single = monte_carlo(net, x, draws=_DRAWS, dtype="float32", **_KEYS).mean

@@ -96,7 +96,7 @@ def averaged(
             continue
         finite = _narrowest(written_out, shape)
         if finite.normals - finite.readout_normals <= _MOST_NORMALS:
-            x = generator.normal(size=(2, *shape))
+            x = cases.inputs_for(network, generator.normal(size=(2, *shape)))
             kernel, tangent = exact_means(written_out, x, nominal_width)
             return Averaged(case, network, x, {nngp: kernel, ntk: tangent})
     raise LookupError(f"no inputs suit the network {case}")
@@ -106,7 +106,7 @@ def exact_means(
     network: Network, x: Array, nominal_width: int | None = None
 ) -> tuple[Array, Array]:
     """The means of the NNGP kernel and of the NTK, over the narrowest networks of a case."""
-    finite = _narrowest(network, x.shape[1:])
+    finite = _narrowest(network, x[0].shape)
     return cubature.mean_kernels(finite, x, _quartic_layers(network), nominal_width=nominal_width)
 
 
@@ -115,14 +115,14 @@ def _narrowest(network: Network, shape: tuple[int, ...]) -> FiniteNetwork:
 
 
 def _quartic_layers(network: Network) -> int:
-    """How many layers with weights run before the last activation. The cubature needs one."""
-    seen = 0
+    """How many sets of weights act before the last activation. The cubature needs one."""
+    seen: set[object] = set()
     quartic = 1
-    for layer in every_layer(network):
-        if layer.has_weights:
-            seen += 1
+    for number, layer in enumerate(every_layer(network)):
+        if "trainable" in layer.trials.keys:
+            seen.add(layer.tied_to or number)
         elif layer.is_activation:
-            quartic = seen
+            quartic = len(seen)
     return quartic
 
 
@@ -151,7 +151,7 @@ def _mistaken(lab: Examiner, each: Averaged, mistake: str, table: cases.Table) -
 
     It is on the NTK, since training a frozen layer changes nothing else.
     """
-    network = dataclasses.replace(each.case, table=table).network(each.x.shape[1:-1])
+    network = dataclasses.replace(each.case, table=table).network(each.x[0].shape[:-1])
     if network is not None:
         difference = _difference(lab, ntk, each, network)
         yield decide.between(mistake, difference, (0, MARGINS[ntk]), str(each.case))

@@ -11,9 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from widelimit.kernels.model.graphs import Graph
+from widelimit.kernels.model.inputs import as_object_array
 from widelimit.kernels.model.layer_tables import from_tables, keys_of
 from widelimit.kernels.model.layers import LAYER_TYPES, trials
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, every_layer
+from widelimit.kernels.support.arrays import Array
 from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
 
 Table: TypeAlias = dict[str, Any]  # a layer, as in a model file
@@ -71,6 +74,17 @@ def declared(name: str) -> dict[str, trials.Values]:
     return LAYER_TYPES[name].trials_of(name)
 
 
+def tried_keys(name: str) -> list[str]:
+    """Those that its generated claim sets. The others have claims that are written by hand."""
+
+    def is_tried(values: trials.Values | None) -> bool:
+        if isinstance(values, trials.Switch):
+            return not values.written_by_hand
+        return not isinstance(values, trials.SharedName)
+
+    return [key for key in keys_of(name) if is_tried(LAYER_TYPES[name].trials.keys.get(key))]
+
+
 def axes_of(name: str) -> Sequence[int]:
     """The numbers of pixel axes that the type of layer can act on."""
     kind = LAYER_TYPES[name]
@@ -78,7 +92,10 @@ def axes_of(name: str) -> Sequence[int]:
     if not needs_pixels and not kind.nested_keys and not kind.is_activation:
         required = [key for key, is_required in keys_of(name).items() if is_required]
         values = {key: _tried(kind.trials.keys[key], {}, axes=1) for key in required}
-        needs_pixels = kind.from_keys(name, values).needs_pixels
+        layer = kind.from_keys(name, values)
+        if layer.pixel_axes is not None:
+            return [layer.pixel_axes]
+        needs_pixels = layer.needs_pixels
     return AXES[1:] if needs_pixels else AXES
 
 
@@ -108,7 +125,7 @@ def tables(name: str, axes: int, branches: Branches = ()) -> Iterator[Table]:
         left_out = trials.EachOf | trials.Switch | trials.OneBranch | trials.ManyBranches
         if isinstance(values, trials.PerBranch):
             full[key] = list(_PER_BRANCH[: len(branches)])
-        elif not isinstance(values, left_out):
+        elif not isinstance(values, left_out | trials.SharedName):
             full[key] = _tried(values, full, axes)
     plain = {key: value for key, value in full.items() if keys_of(name)[key] or key in inner}
 
@@ -123,7 +140,7 @@ def switched(name: str, axes: int, branches: Branches = ()) -> Iterator[tuple[st
     """Each switch, and the layer with it set: with all its other keys, and the first padding."""
     fullest = max(tables(name, axes, branches), key=len)
     for key, values in declared(name).items():
-        if isinstance(values, trials.Switch):
+        if isinstance(values, trials.Switch) and not values.written_by_hand:
             yield key, fullest | {key: values.tried}
 
 
@@ -141,6 +158,21 @@ def mistakes(table: Table) -> Iterator[tuple[str, Table]]:
 def without(table: Table, key: str) -> Table:
     """The table with one key at its default."""
     return {each: value for each, value in table.items() if each != key}
+
+
+def inputs_for(network: Network, x: Array) -> Array:
+    """`x`, or graphs with those features if the network needs them."""
+    if not any(layer.needs_graphs for layer in every_layer(network)):
+        return x
+    return as_object_array([Graph(one, _adjacency(len(one), n)) for n, one in enumerate(x)])
+
+
+def _adjacency(nodes: int, number: int) -> Array:
+    """Directed and weighted, with a loop, and a last node that is read but reads none."""
+    weights = np.maximum(np.cos((number + np.arange(nodes**2)) ** 2), 0).reshape(nodes, nodes)
+    weights[0, [0, -1]] = 0.5, 2
+    weights[-1] = 0
+    return np.asarray(weights)
 
 
 def stem(axes: int) -> Table:

@@ -4,9 +4,14 @@ import functools
 
 from widelimit.kernels.model.functions.activations import ACTIVATIONS
 from widelimit.kernels.model.functions.conditions import has_tangent_kernel
-from widelimit.kernels.model.layer_tables import keys_of
 from widelimit.kernels.model.layers import LAYER_TYPES, Activation
-from widelimit.verify.claims.layers import by_cubature, by_sampling, by_windows, cases
+from widelimit.verify.claims.layers import (
+    by_cubature,
+    by_extrapolation,
+    by_sampling,
+    by_windows,
+    cases,
+)
 from widelimit.verify.engine.claim import Claim
 
 
@@ -14,8 +19,8 @@ def claim_of(name: str) -> Claim:
     """That a registered type has the kernels of its finite networks. Its `trials` say how."""
     kind = LAYER_TYPES[name]
     *others, last = map(str, cases.axes_of(name))
-    setting = f"on {', '.join(others)} and {last} pixel axes"
-    if keys := keys_of(name):
+    setting = f"on {', '.join(others)} and {last} pixel axes" if others else f"on {last} pixel axis"
+    if keys := cases.tried_keys(name):
         setting += ", trying " + ", ".join(f"`{key}`" for key in keys)
     prefix = "activation" if name in ACTIVATIONS else "layer"
     claim = functools.partial(
@@ -38,7 +43,9 @@ def claim_of(name: str) -> Claim:
     if name in ACTIVATIONS and not has_tangent_kernel(Activation(name).function):
         calls = ("nngp",)
     kernels = " and the ".join(call.upper() for call in calls)
-    examine = by_cubature.examine if kind.trials.polynomial else by_sampling.examine
+    examine = by_cubature.examine
+    if not kind.trials.polynomial:
+        examine = by_extrapolation.examine if kind.has_weights else by_sampling.examine
     return claim(
         statement=f"`{name}` has the {kernels} of its finite networks, {setting}.",
         methods=("exact",) if kind.trials.polynomial else ("statistical",),
@@ -47,4 +54,4 @@ def claim_of(name: str) -> Claim:
     )
 
 
-CLAIMS = [claim_of(name) for name in LAYER_TYPES]
+CLAIMS = [claim_of(name) for name, kind in LAYER_TYPES.items() if not kind.trials.written_by_hand]

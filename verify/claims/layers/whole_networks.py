@@ -12,6 +12,7 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork, Pass
 from widelimit.limits.sampling import cubature
+from widelimit.limits.sampling.drawing import on_every_shape
 from widelimit.verify.claims.layers import by_cubature, by_sampling, cases
 from widelimit.verify.claims.layers.by_cubature import MARGINS, Averaged
 from widelimit.verify.claims.layers.cases import Case, Table
@@ -115,20 +116,20 @@ COMPOSED_ACTIVATIONS = _claim(
 class _OnEachInput(FiniteNetwork):
     """A network of width 1 that runs the same weights on each input of a ragged list."""
 
-    def __init__(self, network: Network, x: Sequence[Array]) -> None:
-        super().__init__(network, x[0].shape, width=1)
-        self._by_input = [FiniteNetwork(network, each.shape, width=1) for each in x]
+    def __init__(self, network: Network, x: Array) -> None:
+        self._by_input = on_every_shape(network, [each.shape for each in x], width=1)
+        super().__init__(network, x[0].shape, width=1, positions=self._by_input[0].positions)
 
     def forward(self, x: Array, normals: Array, *_: Any, **__: Any) -> Pass:
-        inputs = zip(self._by_input, x, strict=True)
-        passes = [network.forward(each[None], normals) for network, each in inputs]
+        inputs = zip(self._by_input, x[:, None], strict=True)
+        passes = [network.forward(each, normals) for network, each in inputs]
         return _one_after_another(passes)
 
     def tangent_pass(
         self, x: Array, normals: Array, direction: Array, *_: Any, **__: Any
     ) -> tuple[Pass, Pass]:
-        inputs = zip(self._by_input, x, strict=True)
-        passes = [network.tangent_pass(each[None], normals, direction) for network, each in inputs]
+        inputs = zip(self._by_input, x[:, None], strict=True)
+        passes = [network.tangent_pass(each, normals, direction) for network, each in inputs]
         values, slopes = zip(*passes, strict=True)
         return _one_after_another(values), _one_after_another(slopes)
 
@@ -146,8 +147,9 @@ def _ragged(lab: Examiner) -> Findings:
         for case in _cases_for_any_size(axes):
             network = case.network(sizes[0])
             assert network is not None
-            kernel, tangent = cubature.mean_kernels(_OnEachInput(network, list(x)), x, 1)
-            all_averaged.append(Averaged(case, network, x, {nngp: kernel, ntk: tangent}))
+            own = cases.inputs_for(network, x)
+            kernel, tangent = cubature.mean_kernels(_OnEachInput(network, own), own, 1)
+            all_averaged.append(Averaged(case, network, own, {nngp: kernel, ntk: tangent}))
         findings += _findings(lab, axes, all_averaged)
     return findings
 
@@ -158,14 +160,19 @@ def _cases_for_any_size(axes: int) -> Iterator[Case]:
     resized = {"type": "resize", "shape": [4] * axes, "method": "linear"}
     yield Case(strided, before, [], "global_avg_pool")
     yield Case(strided | {"padding": "circular"}, before, [], "global_sum_pool")
+    yield Case(strided, before, [], "last_step")
+    if axes == 1:
+        yield Case({"type": "position_embedding"}, before, [], "global_avg_pool")
+        yield Case({"type": "aggregate", "normalize": "symmetric"}, before, [], "keep_pixels")
+        yield Case({"type": "aggregate"}, before[:1], [QUADRATIC], "global_sum_pool")
     yield Case(resized, before, [], "flatten")
     yield Case(_join("sum", [QUADRATIC], [blur(axes), OTHER_QUADRATIC]), before[:1], [], "pixel")
 
 
 RAGGED_INPUTS = _claim(
     id="ragged-inputs",
-    statement="On a list of inputs whose sizes differ, the NNGP and the NTK are those of finite "
-    "networks that run the same weights on each.",
+    statement="On a list of arrays or of graphs whose sizes differ, the NNGP and the NTK are those "
+    "of finite networks that run the same weights on each.",
     methods=("exact",),
     calls=("nngp", "ntk"),
     examine=_ragged,
@@ -180,6 +187,7 @@ def _standard(lab: Examiner) -> Findings:
         _case(no_bias, QUADRATIC, _STEM, readout="flatten"),
         _case(_STEM, QUADRATIC, unequal | {"bias_var": 0.2}),
         _case(_STEM | {"trainable": False}, QUADRATIC, _DOUBLE),
+        _case(_STEM, {"type": "position_embedding", "embedding_var": 0.6}, QUADRATIC),
         _case(_STEM, _join("concat", [], [QUADRATIC]), DENSE),
     ]
     findings = Findings()

@@ -36,6 +36,8 @@ _FINITE = ("finite CNNs - LCN kernel", "finite LCNs - CNN kernel")
 def objection(examined: ExaminedNetwork) -> str | None:
     if not any(layer.has_weights for layer in examined.on_pixels):
         return "no layer with weights sees pixels, so there are no weights to share between them"
+    if structure.shares_weights(examined.network):
+        return "some of its layers are tied, and the claim is about layers with their own weights"
     try:
         unpooled, swaps = _without_pooling(_with_a_filter(examined))
     except InputError as error:

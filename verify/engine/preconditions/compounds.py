@@ -27,6 +27,7 @@ _MOST_FACTORS = 32  # more have tails that no width could show
 _KEEP_GAUSSIANS = (
     Combination,
     primitives.Mix,
+    primitives.Recurrence,
     primitives.Normalised,
     primitives.Flattened,
     primitives.Rows,

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from widelimit.kernels.model.network import Network
-from widelimit.limits.networks.channels import width_multiples, width_step
+from widelimit.limits.networks.channels import head_step, width_multiples, width_step
 from widelimit.verify.engine.preconditions.firing import Need
 
 _NEGLIGIBLE = 1 / 30  # of the tolerance
@@ -35,6 +35,8 @@ def whole_width(network: Network, least: int, tolerance: float) -> int:
 
     At its multiples they are no greater.
     """
+    heads = head_step(network)
+    least += -least % heads
     if least % width_step(network) == 0:
         return least
     multiples = np.array(width_multiples(network), float)
@@ -43,13 +45,15 @@ def whole_width(network: Network, least: int, tolerance: float) -> int:
         widths = start + np.arange(_TRIED_AT_ONCE)
         channels = np.outer(widths, multiples)
         is_whole = np.abs(np.round(channels) / channels - 1).sum(axis=1) <= negligible
+        is_whole &= widths % heads == 0
         if is_whole.any():
             return int(widths[is_whole.argmax()])
-    return math.ceil(float((0.5 / multiples).sum()) / negligible)  # each is at most half a channel
+    enough = float((0.5 / multiples).sum()) / negligible  # each is at most half a channel
+    return heads * math.ceil(enough / heads)
 
 
 def rounding_need(width: int, wanted: int) -> Need:
     """What to blame if `whole_width` went far beyond the width that was `wanted`."""
     if width < 2 * wanted:
         return Need()
-    return Need(width, "narrower networks would round the shares of a concat", _ADVICE)
+    return Need(width, "narrower networks would round the shares of a concat or a head", _ADVICE)

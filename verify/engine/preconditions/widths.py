@@ -1,5 +1,6 @@
 """The width below which finite networks miss something that their limit has."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from widelimit.kernels.model.network import Network, program_of
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.networks.rounding import lost_pixel
+from widelimit.limits.networks.steps import Probe
 from widelimit.verify.engine import structure
 from widelimit.verify.engine.preconditions import responses, shares
 from widelimit.verify.engine.preconditions.compounds import Compounds
@@ -88,10 +90,13 @@ def needs(
         singled_out = not output_sds.all() or structure.singles_out_pixels(network)
         reached = [each for each in activations if each.sds.any()]
         kinked = tangent and structure.has_opaque_layer(network)
-        growth = DistanceGrowth(reached, _NEGLIGIBLE * tolerance, kinked=kinked)
+        growth = DistanceGrowth(
+            _step_by_step(finite, activations), _NEGLIGIBLE * tolerance, kinked=kinked
+        )
         compounds = Compounds(program_of(network), activations, each_pixel=singled_out)
         rarities = [_dropout(rate, growth) for rate in structure.dropout_rates(network)]
         rarities += compounds.needs
+        rarities += _for_scores(draw, generator)
         judged = [(each, singled_out or growth.is_steep_after(each)) for each in reached]
         judged += [(probe, singled_out or growth.is_steep) for probe in compounds.probes]
         judged += [(each.slope, each_pixel) for each, each_pixel in judged if each.slope]
@@ -199,6 +204,34 @@ def _magnified_rounding(
     label, index = lost
     cause = f"a pixel of input {index} cancels, and {label} magnifies what rounding left"
     return Need(math.inf, cause, "Leave it out, or add a bias before that layer.")
+
+
+def _step_by_step(
+    finite: FiniteNetwork, activations: Sequence[GaugedActivation]
+) -> list[GaugedActivation]:
+    """Those that anything reaches. A recurrent layer is as deep as its input is long."""
+    found = []
+    for gauged, placed in zip(activations, finite.activations, strict=True):
+        if gauged.sds.any():
+            found += [gauged, *(copy.copy(gauged) for _ in range(1, placed.steps))]
+    return found
+
+
+def _for_scores(draw: _Draw, generator: np.random.Generator) -> list[Need]:
+    """A score s of attention has a variance of 2 s^2 over the size of a head.
+
+    The softmax is not linear in that noise until it is small, however large or small s is.
+    """
+    probe = Probe(0, generator)
+    draw.finite.forward(draw.x, draw.normals, probe=probe)
+    return [
+        Need(
+            2 * heads * size * size,
+            f"the scores of {label} are about {size:.2g}, and a narrow head changes their order",
+            "Check the formula with a smaller score_var.",
+        )
+        for label, (heads, size) in probe.scores.items()
+    ]
 
 
 def _dropout(rate: float, growth: DistanceGrowth) -> Need:
