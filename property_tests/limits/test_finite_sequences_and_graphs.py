@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse, special
 
 import widelimit as wl
+from widelimit.kernels.inference import tiles
 from widelimit.kernels.model.inputs import as_inputs
 from widelimit.kernels.runtime.covariance import InputRange
 from widelimit.limits.networks.channels import hidden_widths, width_step
@@ -273,3 +274,28 @@ KEYS = {"draws": 20, "seed": 0}
 def test_refusals(call, message):
     with pytest.raises(wl.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_weight_free_and_float32_networks_have_the_same_law(name):
+    net, keys = network_of(name), {"width": 16, "draws": 1024}
+    explicit = wl.monte_carlo(net, EQUAL_GRAPHS, seed=0, **keys)
+    free = wl.monte_carlo(net, EQUAL_GRAPHS, seed=1, weight_free=True, dtype="float32", **keys)
+    allowed = z_limit(6 * len(BODIES)) * np.hypot(explicit.stderr, free.stderr)
+    assert (abs(explicit.mean - free.mean) < allowed).all()
+    assert allowed.max() < explicit.mean.max() / 5
+
+
+def test_stores_and_clusters_take_random_networks_on_graphs(tmp_path, monkeypatch):
+    pytest.importorskip("zarr")
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr(tiles, "LARGEST_TILE", 2)
+    net = wl.Network(D, wl.PositionEmbedding(), wl.Aggregate(), TANH, POOL, D)
+    keys, y = {"width": 4, "draws": 5, "seed": 0}, np.arange(4.0)
+    local = {"processes": False, "n_workers": 1, "dashboard_address": None}
+    with distributed.Client(set_as_default=False, **local) as client:
+        kernel = wl.monte_carlo(net, GRAPHS, scheduler=client, **keys).mean
+        networks = wl.RandomNetworks(net, **keys)
+        fitted = wl.posterior(networks, GRAPHS, y, noise_var=1, store=tmp_path, scheduler=client)
+        found = fitted.predict(GRAPHS).mean
+    assert_close(found, kernel @ np.linalg.solve(kernel + np.eye(4), y), 1e-10)

@@ -15,10 +15,10 @@ from widelimit.verify.suite.catalog import catalog, sections
 from widelimit.verify.suite.run import run
 
 # Those that only read data or a file compute nothing that a claim could judge.
-COMPUTING = {
-    name
-    for name in wl.__all__
-    if inspect.isfunction(getattr(wl, name)) and name not in ("fashion_mnist", "load_model")
+COMPUTING = {name for name in wl.__all__ if inspect.isfunction(getattr(wl, name))} - {
+    "fashion_mnist",
+    "load_model",
+    "read_graphs",
 }
 CALLING = [claim.id for claim in catalog().values() if claim.calls]
 IDENTITIES = [claim.id for claim in catalog().values() if claim.is_identity]

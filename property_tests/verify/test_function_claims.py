@@ -21,6 +21,7 @@ from widelimit.verify.suite.run import run
 
 UNCLAIMED = {
     "fashion_mnist": "it reads a file, and computes nothing",
+    "read_graphs": "it reads files, and computes nothing",
 }
 
 
