@@ -64,7 +64,11 @@ def _made_channels(
     weights = [value for value in program.values if makes_channels(value)]
     if isinstance(width, int):
         return {value: relative[value] * width for value in weights}
-    ends_in_dense = isinstance(program.output, Weights) and program.output.filter is None
+    last = program.output
+    ends_in_dense = isinstance(last, Weights) and last.filter is None
+    if isinstance(last, Weights):  # one that is tied to a hidden layer is as wide as that
+        identities = [value.identity for value in program.values if isinstance(value, Weights)]
+        ends_in_dense &= identities.count(last.identity) == 1
     outputs = [1] if ends_in_dense else []
     if len(width) + len(outputs) != len(weights):
         raise InputError(

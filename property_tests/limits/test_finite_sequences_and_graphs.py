@@ -216,6 +216,15 @@ def test_a_tied_last_layer_is_not_integrated_out():
         assert abs(found.mean - 1.5) < z_limit(2) * found.stderr < 0.25
 
 
+def test_a_tied_last_layer_takes_a_width_in_the_standard_ntk_too():
+    net = wl.Network(D, wl.Repeat(2, TANH, D, tied=True))
+    listed, single = (
+        wl.ntk(net, X[0], parameterization="standard", width=width, backend="numpy")
+        for width in (hidden_widths(net, 4), 4)
+    )
+    assert_close(listed, single, 1e-12)
+
+
 def test_tied_uses_that_are_not_the_first_give_no_control_variates():
     net = wl.Network(D, wl.Repeat(3, TANH, D, tied=True), wl.Recurrent("tanh"), POOL, D)
     surprises = Ensemble(FiniteNetwork(net, (4, 2), 2), X, 0).first(2**13).surprises
