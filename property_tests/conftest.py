@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
     first_cases = {}
     for item in items:
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if backend == "cupy" or {"cupy", "real_cupy"} & set(item.fixturenames):
+        if backend == "cupy" or {"cupy", "real_cupy", "torch_gpu"} & set(item.fixturenames):
             item.add_marker("gpu")
         if isinstance(item, pytest.DoctestItem) or item.path.stem.removeprefix("test_") in QUICK:
             first_cases.setdefault((item.nodeid.partition("[")[0], backend), item)
@@ -64,6 +64,15 @@ def real_cupy():
     if missing := devices.what_is_missing():
         pytest.skip(f"only a real GPU can show this, and that {missing}")
     return devices.for_backend("cupy")
+
+
+@pytest.fixture
+def torch_gpu(monkeypatch):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return "cuda"
 
 
 @pytest.fixture(params=["numpy", "numba", "cupy"])

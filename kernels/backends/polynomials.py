@@ -16,6 +16,7 @@ from widelimit.kernels.support.formulas.lowering import Formula, correlation
 
 _NODES = 36
 _size, _gap, _root = sp.symbols("size gap root", positive=True)
+ROOT_OF_GAP = sp.sqrt(_gap)  # where a gap is 0, or between a rounding error and 1
 _Lines = list[tuple[sp.Symbol, sp.Expr]]
 
 
@@ -88,7 +89,7 @@ def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None
         power = int(mpmath.log(function(100 * near) / function(near), 100))
     lines, value = fit(lambda gap: function(gap) / gap ** (power + 0.5), _gap, 0, 1, eps)
     side = sp.Piecewise((plain[0], correlation > 0), (plain[1], True))
-    return [(_gap, 1 - _size), (_root, sp.sqrt(_gap)), *lines], side + _gap**power * _root * value
+    return [(_gap, 1 - _size), (_root, ROOT_OF_GAP), *lines], side + _gap**power * _root * value
 
 
 def fit(

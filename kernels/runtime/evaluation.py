@@ -138,9 +138,8 @@ class Job:
             bar.advance(pairs if readout is None else 0)
 
     def _store(self, out: Array, k: Array) -> None:
-        if k.dtype != self.plan.result_dtype:  # on the host, since a GPU would flush to 0
-            with np.errstate(all="ignore"):
-                k = devices.on_host(k).astype(self.plan.result_dtype)
+        if k.dtype != self.plan.result_dtype:
+            k = devices.narrowed(k, self.plan.result_dtype)
         invariants.require_finite(k)
         out[:] = devices.on_host(k) if devices.of(out) is np else self.xp.asarray(k)
 

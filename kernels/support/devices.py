@@ -124,6 +124,14 @@ def on_host(array: Any) -> Any:
     return array if of(array) is np else array.get()
 
 
+def narrowed(array: Any, dtype: np.dtype) -> Any:
+    """Cast where it lies, but on the host if a GPU would flush some of it to 0."""
+    if of(array) is not np and ((abs(array) < float(np.finfo(dtype).tiny)) & (array != 0)).any():
+        array = on_host(array)
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
 def special(xp: Any) -> Any:
     """SciPy's special functions, for the arrays of `xp`."""
     return scipy.special if xp is np else importlib.import_module("cupyx.scipy.special")

@@ -17,6 +17,7 @@
 
 // CUDA has all of math.h, for float and for double, and these besides.
 template <class Real> Real rsqrt(Real x) { return 1 / sqrt(x); }
+inline float rsqrtf(float x) { return (1 + 0x1p-22f) / sqrtf(x); }  // CUDA's may be 2 ulps off
 template <class Real> Real normcdf(Real x) { return erfc(-x * Real(M_SQRT1_2)) / 2; }
 
 struct Index {

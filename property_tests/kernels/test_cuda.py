@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 import widelimit as wl
+from widelimit.kernels.backends.cuda import runner
 from widelimit.kernels.compiler import stages
 from widelimit.verify.checks.strategies import EXTRAS, networks_with_inputs
 from widelimit.verify.engine.claim import Verdict
@@ -58,7 +59,8 @@ def test_nvrtc_compiles_the_reference_models(nvrtc, path, dtype):
 def test_nvrtc_compiles_every_layer_and_the_route_for_large_images(nvrtc):
     source = wl.generated_source(EVERY_LAYER, normal(3, 5, 2), backend="cuda", ntk=True)
     assert "IN_SHARED = true" in source
-    assert not compile_for_an_h100(nvrtc, source.replace("IN_SHARED = true", "IN_SHARED = false"))
+    large = source.replace("IN_SHARED = true", "IN_SHARED = false")
+    assert not compile_for_an_h100(nvrtc, large.replace("unsigned offset", "long long offset"))
     assert "undefined" in compile_for_an_h100(nvrtc, source.replace("threadIdx", "thread"))
 
 
@@ -102,6 +104,14 @@ def test_images_too_large_for_shared_memory(emulated, monkeypatch, staged):
     assert "IN_SHARED = false" in launches[0].code
 
 
+@pytest.mark.parametrize(("net", "shape"), [(POOLING, (6, 7, 2)), (fcn(), (5,))])
+def test_terms_too_many_for_short_offsets(emulated, monkeypatch, net, shape):
+    monkeypatch.setattr(runner, "_MOST_TERMS", 2)
+    assert_agrees(net, normal(3, *shape))
+    assert launches
+    assert all("typedef long long offset" in launch.code for launch in launches)
+
+
 def test_tiles_shrink_with_the_free_memory(emulated, monkeypatch):
     x, counts = normal(12, 12, 12, 1), []
     for free in (2**31, 2**20):
@@ -119,6 +129,7 @@ def test_nothing_is_copied_to_the_host(emulated):
     x = emulated.asarray(normal(3, 4, 4, 1))
     results = [
         wl.ntk(cnn(), x),
+        wl.ntk(cnn(), x, dtype="float32"),  # which is computed in float64
         wl.nngp(POOLING, x, x[:1]),
         wl.sample(cnn(), x, width=4, draws=3, seed=0),
         wl.monte_carlo(cnn(), x, width=4, draws=3, seed=0).stderr,

@@ -27,6 +27,18 @@ def test_bad_inputs_on_the_device(cupy):
             wl.nngp(fcn(), cupy.asarray(x * scale))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_relu_is_right_to_rounding_at_every_angle(cupy, dtype):
+    """Its square root is not CUDA's own, and gets arguments from 0 to 1."""
+    near = np.geomspace(1e-9, 1, 200)
+    angles = np.concatenate([[0, np.pi], near, np.pi - near, np.linspace(1, 2.2, 100)])
+    x = np.sqrt(2) * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    net = wl.Network(wl.Dense(), wl.Activation("relu"), wl.Dense(weight_var=2))
+    expected = (np.sin(angles) + (np.pi - angles) * np.cos(angles)) / np.pi
+    found = wl.nngp(net, x[:1], x, backend="cupy", dtype=dtype)[0]
+    assert_close(found, expected, 8 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("weight_free", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("float32", 1e-4)])
 def test_a_seed_gives_the_same_networks_on_the_device(cupy, weight_free, dtype, tolerance):

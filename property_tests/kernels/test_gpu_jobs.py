@@ -34,6 +34,12 @@ def test_float32_is_right_near_denormals(cupy, function, case):
     assert_close(found / scales, expected / scales, 1e-5)
 
 
+def test_a_denormal_entry_survives_rounding_to_float32(cupy):
+    x = cupy.asarray(1e-18 * np.array([[1, 0], [1e-4, 1]]))
+    found = wl.nngp(wl.Network(wl.Dense()), x, dtype="float32").get()
+    assert float(found[0, 1]) == pytest.approx(5e-41, rel=1e-4, abs=0)
+
+
 def test_tiles_and_variances_are_right_near_denormals(cupy):
     net, x = SMALL["pooled"]
     covariance, expected = covariance_of(net, "cupy", "float32"), wl.nngp(net, x, backend="numpy")

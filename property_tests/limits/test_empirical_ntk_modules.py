@@ -484,6 +484,15 @@ def test_float32_with_its_fused_functions_agrees(case):
     assert_same(empirical_ntk(linearize(module), x), expected, 1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_gives_the_same_kernel(torch_gpu, case, dtype, tolerance):
+    module, x = made(case, dtype)
+    found = empirical_ntk(module.to(torch_gpu), x, per_output=True)
+    assert found.device.type == torch_gpu
+    assert_same(found.cpu(), empirical_ntk(*made(case, dtype), per_output=True), tolerance)
+
+
 # The gradients of these two embeddings are by design not their derivatives.
 NOT_DERIVATIVES = {"padding_idx", "by frequency"}
 NOT_LINEARISED = {

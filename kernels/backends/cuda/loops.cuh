@@ -1,5 +1,5 @@
 // The loops of the CUDA kernels. Like loops.py, they move data and hold no formula.
-// program.py puts `real` and the constants in capitals before them, and the steps after.
+// program.py puts `real`, `offset` and the constants in capitals before them, and the steps after.
 
 typedef long long wide;
 #define INLINE __device__ __forceinline__
@@ -12,34 +12,38 @@ struct alignas(16) Pack {
 
 extern __shared__ Pack shared[];
 
-// The one-sided terms of one pixel.
+// The one-sided terms of one pixel. An offset from one base takes far fewer instructions than a pointer.
 struct Terms {
-    const real* first;
-    wide stride;
-    INLINE real operator[](int term) const { return first[term * stride]; }
-    INLINE Terms from(wide term) const { return Terms{first + term * stride, stride}; }
+    const real* all;
+    offset first, stride;
+    INLINE real operator[](int term) const { return all[first + term * stride]; }
+    INLINE Terms from(offset term) const { return Terms{all, first + term * stride, stride}; }
 };
 
 struct Slot {
-    int along[AXES], place, left, right;
+    unsigned along[AXES];
+    int place, left, right;
     bool in_use;
 };
 
 // One level of one plane; see planes.py and packing.py. An index of -1 stands for nothing.
 struct Level {
-    const int* data[AXES];
+    const int* packed;
+    unsigned start[AXES];
     int used[AXES], length[AXES], span[AXES], source_length[AXES], size[AXES], count;
 
-    INLINE Level(const int* plane, int levels, int level, const int* shapes, const int* packed) {
-        count = 1;
+    INLINE Level(const int* plane, int levels, int level, const int* shapes, const int* data) {
+        packed = data, count = 1;
         FOR_EACH(axis, AXES) {
             const int* row = plane + (axis * levels + level) * 5;
-            data[axis] = packed + row[0], used[axis] = row[1], length[axis] = row[2];
+            start[axis] = row[0], used[axis] = row[1], length[axis] = row[2];
             span[axis] = row[3], source_length[axis] = row[4];
             size[axis] = shapes[level * AXES + axis];
             count *= used[axis];
         }
     }
+
+    INLINE int entry(int axis, unsigned number) const { return packed[start[axis] + number]; }
 
     INLINE Slot slot(unsigned number) const {
         Slot slot = {};
@@ -49,20 +53,19 @@ struct Level {
         }
         slot.along[0] = number, slot.in_use = true;
         FOR_EACH(axis, AXES) {
-            const int at = slot.along[axis], left = data[axis][at];
+            const unsigned at = slot.along[axis];
+            const int left = entry(axis, at);
             slot.place = slot.place * length[axis] + at;
             slot.left = slot.left * size[axis] + left;
-            slot.right = slot.right * size[axis] + data[axis][length[axis] + at];
+            slot.right = slot.right * size[axis] + entry(axis, length[axis] + at);
             slot.in_use &= left >= 0;
         }
         return slot;
     }
 
-    // Extends `outer`, a place in the level before, by what one filter position reads on `axis`.
-    INLINE int under(const Slot& slot, int axis, int position, int outer) const {
-        const int* source = data[axis] + 2 * length[axis];
-        const int at = source[slot.along[axis] + source[length[axis] + position]];
-        return (outer | at) < 0 ? -1 : outer * source_length[axis] + at;
+    // From this entry on, each slot has the place that it reads under a filter position.
+    INLINE unsigned sources(int axis, int position) const {
+        return 2 * length[axis] + entry(axis, 3 * length[axis] + position);
     }
 };
 
@@ -85,7 +88,18 @@ INLINE real squared(real value, real times) {
     return value;
 }
 
-INLINE Terms at(const Terms& terms, int pixel) { return Terms{terms.first + pixel, terms.stride}; }
+INLINE real held(real value, real edge) { return fabs(value) > edge ? copysign(real(1), value) : value; }
+
+// Of 0, or of a number between a rounding error and 1. sqrt() branches for the ends of the range of
+// floats, which keeps the pairs of a group from sharing constants and hiding each other's latency.
+INLINE real root_of_gap(real gap) {
+    const real inverse = rsqrtf(float(gap) + 1e-30f), half = real(0.5) * inverse;
+    real root = gap * inverse;
+    FOR_EACH(newton, int(sizeof(real)) / 4) root = fma(fma(-root, root, gap), half, root);
+    return root;
+}
+
+INLINE Terms at(const Terms& terms, int pixel) { return Terms{terms.all, terms.first + pixel, terms.stride}; }
 
 INLINE void run_level(int kind, const Level& level, const Pass& pass);
 INLINE void run_layer(int kind, real (&k)[REGISTERS], Terms left, Terms right, const real* constants);
@@ -107,9 +121,9 @@ INLINE void pool(const Level& outlet, const Pack* k, Pack* pooled) {
                 }
                 const int slot = windows_left / later_windows * span + members_left / later_members;
                 windows_left %= later_windows, members_left %= later_members;
-                const int place = outlet.data[axis][slot];
+                const int place = outlet.entry(axis, slot);
                 to = to * windows * windows + place, missing |= place;
-                from = from * outlet.source_length[axis] + outlet.data[axis][2 * outlet.length[axis] + slot];
+                from = from * outlet.source_length[axis] + outlet.entry(axis, 2 * outlet.length[axis] + slot);
             }
             if (missing < 0) continue;
             Pack sum = pooled[to];
@@ -165,11 +179,11 @@ extern "C" __global__ void __launch_bounds__(256) body(
             const wide* row = program;
             for (; row < program + (rows - 1) * columns; row += columns) {
                 const Level level(strands, levels, row[1], shapes, data);
-                int pixels = 1;
+                offset pixels = 1;
                 FOR_EACH(axis, AXES) pixels *= level.size[axis];
                 FOR_EACH(pair, GROUP) {  // each term has a zero before its pixels
-                    pass.left[pair] = Terms{left + first[pair] * row_length + row[2] + 1, pixels + 1};
-                    pass.right[pair] = Terms{right + second[pair] * row_length + row[2] + 1, pixels + 1};
+                    pass.left[pair] = Terms{left, offset(first[pair] * row_length + row[2] + 1), pixels + 1};
+                    pass.right[pair] = Terms{right, offset(second[pair] * row_length + row[2] + 1), pixels + 1};
                 }
                 pass.constants = constants + row[3], pass.buffers = row + 5;
                 pass.inlet = earlier + group * RESULTS * kept_length + row[4];
@@ -210,7 +224,8 @@ extern "C" __global__ void __launch_bounds__(256) head(
 ) {
     const wide entry = wide(blockIdx.x) * blockDim.x + threadIdx.x;
     if (entry >= height * width) return;
-    const Terms own = {left + entry / width * terms, 1}, other = {right + entry % width, width};
+    const Terms own = {left, offset(entry / width * terms), 1};
+    const Terms other = {right, offset(entry % width), offset(width)};
     real k[REGISTERS] = {};
     FOR_EACH(result, RESULTS) k[KERNEL + result] = kernels[result * height * width + entry];
     for (const wide* row = program; row < program + 3 * rows; row += 3) {

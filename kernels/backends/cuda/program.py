@@ -49,7 +49,10 @@ class TranslationUnit:
         self.head = self._head()
 
     def listing(self, *, in_shared: bool) -> runner.Listing:
-        """Without `in_shared`, planes lie in global memory, which is slower but far larger."""
+        """Without `in_shared`, planes lie in global memory and terms have 64-bit offsets.
+
+        That is slower, and takes far larger inputs.
+        """
         plan = self._plan
         sizes = {
             "AXES": max(len(plan.graph.input.shape), 1),
@@ -60,6 +63,7 @@ class TranslationUnit:
         }
         parts = [
             f"typedef {'double' if plan.dtype == np.float64 else 'float'} real;\n"
+            f"typedef {'unsigned' if in_shared else 'long long'} offset;\n"
             f"constexpr int {', '.join(f'{name} = {size}' for name, size in sizes.items())};\n"
             f"constexpr bool IN_SHARED = {str(in_shared).lower()};\n",
             Path(__file__).with_name("loops.cuh").read_text(encoding="utf-8"),
@@ -116,11 +120,12 @@ class TranslationUnit:
         read: list[int] = []
         written: list[int] = []
         loads: list[str] = []
+        before: list[str] = []  # the loop. The compiler lifts no load out of it
         calls = []
 
         def buffer(register: int) -> str:
             read.extend({register} - set(read))
-            return f"pass.buffer({read.index(register)})"
+            return f"buffer{read.index(register)}"
 
         def operand(register: int | None, *, needed: bool) -> str:
             if register is None or not needed:
@@ -139,7 +144,9 @@ class TranslationUnit:
                 else:
                     plane = f"pass.kept({(step.source - KERNEL) % 2})"
                 summand = cuda_source.summand(step.formula, "value.of[pair]", term, first)
-                loads += _window(name, plane, node.windows, summand)
+                lifted, loops = _window(name, plane, node.windows, summand)
+                before += lifted
+                loads += loops
                 source = f"{name}.of[pair]"
             else:
                 source = operand(step.source, needed=has(k12))
@@ -152,9 +159,8 @@ class TranslationUnit:
 
         # What an activation leaves in the registers below KERNEL is of use to it alone.
         written = sorted({register for register in written if register >= KERNEL})
-        stores = (
-            f"pass.buffer({n})[slot.place] = k[{r}];" for n, r in enumerate(written, len(read))
-        )
+        stores = (f"buffer{n}[slot.place] = k[{r}];" for n, r in enumerate(written, len(read)))
+        before += (f"Pack* buffer{n} = pass.buffer({n});" for n in range(len(read) + len(written)))
         terms = (f"const Terms {s} = at(pass.{s}[pair], slot.{s});" for s in ("left", "right"))
         lines = _block(
             "for (int number = threadIdx.x; number < level.count; number += blockDim.x)",
@@ -165,7 +171,7 @@ class TranslationUnit:
             *_block("FOR_EACH(pair, GROUP)", *terms, *calls),
             *stores,
         )
-        return "\n".join(lines), read, written
+        return "\n".join([*before, *lines]), read, written
 
     def _table(self, rows: list[tuple[int, ...]], values: list[float], buffers: int) -> Table:
         columns = max(map(len, rows), default=0)
@@ -196,30 +202,40 @@ def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
         values = values + len(step.values)
 
 
-def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> list[str]:
-    """Loops over the filter's axes. The rules are linear, so zero padding adds nothing."""
+def _window(
+    name: str, plane: str, windows: Sequence[Window], term: str
+) -> tuple[list[str], list[str]]:
+    """What is the same for every slot, and loops over the filter's axes.
+
+    The rules are linear, so zero padding adds nothing.
+    """
     last = len(windows) - 1
     strides = (math.prod(w.positions for w in windows[axis + 1 :]) for axis in range(last + 1))
     beta = " + ".join(f"{stride} * position{axis}" for axis, stride in enumerate(strides))
-    lines = [f"if (at{last} < 0) continue;"]
+    place = "at0"
+    for axis in range(1, last + 1):
+        place = f"({place}) * level.source_length[{axis}] + at{axis}"
+    lines = [f"if ({' || '.join(f'at{axis} < 0' for axis in range(last + 1))}) continue;"]
     if "beta" in term:
         lines.append(f"const int beta = {beta};")
     lines += [
-        f"const Pack value = {plane}[at{last}];",
+        f"const Pack value = {plane}[{place}];",
         f"FOR_EACH(pair, GROUP) {name}.of[pair] += {term};",
     ]
     unroll = math.prod(window.positions for window in windows) <= _LARGEST_UNROLLED_FILTER
+    lifted = []
     for axis in range(last, -1, -1):
         index = f"position{axis}"
         count = windows[axis].positions
-        plain = f"for (int {index} = 0; {index} < {count}; {index}++)"
-        outer = f"at{axis - 1}" if axis else "0"
-        lines = _block(
-            f"FOR_EACH({index}, {count})" if unroll else plain,
-            f"const int at{axis} = level.under(slot, {axis}, {index}, {outer});",
-            *lines,
-        )
-    return [f"Pack {name} = {{}};", *lines]
+        loop = f"for (int {index} = 0; {index} < {count}; {index}++)"
+        sources = f"level.sources({axis}, {index})"
+        if unroll:
+            loop, array = f"FOR_EACH({index}, {count})", f"{name}_sources{axis}"
+            lifted += [f"unsigned {array}[{count}];", f"{loop} {array}[{index}] = {sources};"]
+            sources = f"{array}[{index}]"
+        at = f"const int at{axis} = level.entry({axis}, {sources} + slot.along[{axis}]);"
+        lines = _block(loop, at, *lines)
+    return lifted, [f"Pack {name} = {{}};", *lines]
 
 
 def _switch(declaration: str, cases: dict[str, int]) -> str:

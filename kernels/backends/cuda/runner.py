@@ -19,11 +19,16 @@ _WORK_IN_A_LAUNCH = 2**35  # so that Ctrl-C is prompt
 _LARGEST_TILE = 256  # its terms should stay in the L2 cache
 _MOST_THREADS, _WARP = 256, 32  # loops.cuh promises the first to the compiler
 _BLOCKS_ON_A_PROCESSOR = 16  # in a launch, so that few stand idle at its end
+_MOST_TERMS = 2**32  # that 32-bit offsets reach
 _SHARE = 4  # pooled covariances, and planes in global memory, may each take 1 / this of it
 
 
 def _route(plan: Plan) -> Route:
     return Route(plan, batch=_PLANES_IN_A_PART)
+
+
+def _has_short_offsets(left: Array, right: Array) -> bool:
+    return max(left.size, right.size) <= _MOST_TERMS
 
 
 def listing(plan: Plan) -> runner.Listing:
@@ -84,7 +89,8 @@ class CudaRunner(runner.Runner):
             chunks = 1 if stage.kept else min(len(planes), -(-enough // groups))
             blocks = groups * chunks
             size = buffers * slots * PACK_BYTES
-            self._in_shared = in_shared = size <= self._device["MaxSharedMemoryPerBlockOptin"]
+            fits = size <= self._device["MaxSharedMemoryPerBlockOptin"]
+            self._in_shared = in_shared = fits and _has_short_offsets(left, right)
             if not in_shared:
                 devices.require_memory(xp, size, "one pair of inputs", "Use smaller inputs")
                 blocks = max(min(blocks, enough, self._room // size), 1)
@@ -107,6 +113,7 @@ class CudaRunner(runner.Runner):
     def head(self, kernels: Array, left: Array, right: Array) -> Any:
         kernels, left, by_term = map(self._xp.ascontiguousarray, (kernels, left, right.T))
         (rows, constants), threads = self._head, self._most_threads
+        self._in_shared &= _has_short_offsets(left, right)
         sizes = (*kernels.shape[1:], len(by_term))
         arguments = (rows, len(rows), constants, kernels, left, by_term, *sizes)
         self._launch("head", -(-kernels[0].size // threads), threads, arguments, 0)

@@ -4,8 +4,9 @@ import functools
 from dataclasses import replace
 
 import numpy as np
+import sympy as sp
 
-from widelimit.kernels.backends.polynomials import without_arcs
+from widelimit.kernels.backends.polynomials import ROOT_OF_GAP, without_arcs
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.lowering import (
     SATURATION,
@@ -23,10 +24,11 @@ _CUDA = Dialect(
     declaration="const real ",
     calls={
         **{name: name + "({})" for name in ("sqrt", "exp", "sin", "cos", "erf", "acos", "asin")},
+        "root_of_gap": "root_of_gap({})",
         "Abs": "fabs({})",
         "nonnegative": "({0} < real(0) ? real(0) : {0})",
-        "clip": "({0} < real(-1) ? real(-1) : {0} > real(1) ? real(1) : {0})",
-        "saturate": "({0} > edge ? real(1) : {0} < -edge ? real(-1) : {0})",
+        "clip": "held({}, 1)",
+        "saturate": "held({}, edge)",
         "squared": "squared({}, {})",
         "KroneckerDelta": "real({} == {})",
         "Piecewise": "({1} ? {0} : {2})",
@@ -48,12 +50,18 @@ def summand(formula: Formula, value: str, first_term: int, first_constant: int) 
     return value if total is None else replace(_CUDA, element=element).code(total.function)
 
 
+def _with_quick_root(formula: Formula) -> Formula:
+    quick = sp.Function("root_of_gap")(ROOT_OF_GAP.base)
+    lines = ((name, quick if value == ROOT_OF_GAP else value) for name, value in formula.lines)
+    return replace(formula, lines=tuple(lines))
+
+
 @functools.cache
 def function(formula: Formula, dtype: np.dtype) -> str:
     """The caller sums over a window, since that is shared by a group of pairs."""
     eps = float(np.finfo(dtype).eps)
     names = scalars(formula)
-    total, rest = split_sum(without_arcs(formula, eps))
+    total, rest = split_sum(_with_quick_root(without_arcs(formula, eps)))
     over_window = total is not None and total.has(rules.window)
     used = constants(rest if over_window else formula)
     lines = [f"const real {name} = constants[{n}]" for n, name in enumerate(names) if name in used]

@@ -67,7 +67,7 @@ def empirical_ntk(
         given = [Inputs("x1", x1, like=parameter)]
         if x2 is not None and x2 is not x1:
             given.append(Inputs("x2", x2, like=parameter))
-        with torch.autocast(parameter.device.type, enabled=False):
+        with torch.autocast(parameter.device.type, enabled=False), _differentiable(module):
             require_independence(model, given)
             with model.on_copies():
                 kernel = _kernel(
@@ -85,6 +85,17 @@ def _plain_autograd() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextlib.contextmanager
+def _differentiable(module: Any) -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass after `eval()`."""
+    cudnn = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
+            stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
         yield
 
 
