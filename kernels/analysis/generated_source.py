@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from widelimit.kernels.analysis import sheet_listing
 from widelimit.kernels.backends import runner
 from widelimit.kernels.compiler.plan import Placed
 from widelimit.kernels.model.inputs import real_type
@@ -12,6 +13,7 @@ from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import printed
 from widelimit.kernels.recursion.tangent import with_tangents
 from widelimit.kernels.runtime import gram
+from widelimit.kernels.runtime.dense_gram import DenseJob
 from widelimit.kernels.runtime.fitting import fitted_plan
 from widelimit.kernels.runtime.sides import sides_of
 from widelimit.kernels.support import devices, hardware
@@ -40,15 +42,19 @@ def generated_source(
         ntk: Whether the NTK is carried beside the NNGP kernel.
 
     Returns:
-        The source as text, with the steps in its opening comment. A job for the dense executor has
-        no generated code, and gives a comment with its equations.
+        The source as text, with the steps in its opening comment. Where planes cannot run the job,
+        the back end "numpy" has no generated code, and gives a comment with the equations.
     """
     backend = one_of("backend", backend, ("numpy", "numba", "cupy", "cuda")).replace("cuda", "cupy")
     comment = "//" if backend == "cupy" else "#"
     sides = sides_of(net, x if isinstance(x, Sequence) else devices.on_host(x), None)
     graph = gram.graph_on_planes(net, sides)
-    if graph is None:
+    if graph is None and backend == "numpy":
         lines, code = _for_the_dense_executor(net, ntk), ""
+    elif graph is None:
+        with hardware.using(None):
+            job = DenseJob(net, sides, "numba", real_type(dtype), tangent=ntk)
+            lines, code = sheet_listing.of(job.program(progress=True), backend)
     else:
         with hardware.using(None):
             plan = fitted_plan(graph, sides, real_type(dtype), "numpy", tangent=ntk, progress=True)

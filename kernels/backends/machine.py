@@ -30,7 +30,12 @@ class Sparse(NamedTuple):
     starts: Array
     columns: Array
     weights: Array
-    count: int
+    matrices: int
+
+    @property
+    def height(self) -> int:
+        """The rows of each."""
+        return (len(self.starts) - 1) // self.matrices
 
 
 class CompiledRun(abc.ABC):

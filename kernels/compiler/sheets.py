@@ -6,15 +6,18 @@ another, and its columns are those of some others. So inputs of any sizes share 
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import sympy as sp
 
-from widelimit.kernels.expectations.activation_maps import Map
+from widelimit.kernels.expectations.activation_maps import Range
 from widelimit.kernels.model.primitives import Delay, Value
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing, are_aligned
+from widelimit.kernels.recursion.expectation_steps import chosen_map
+from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.lowering import lower
 from widelimit.kernels.support.formulas.steps import KERNEL, TANGENT, Step
@@ -93,7 +96,7 @@ class SheetProgram:
     Args:
         equations: In order.
         sizes: For each value, its pixels on the inputs of each shape.
-        map_of: The steps of an expectation of one function.
+        ranges: The variances that reach each activation.
         jitter: See runtime/probe.py.
 
     Attributes:
@@ -107,14 +110,14 @@ class SheetProgram:
         self,
         equations: Sequence[Equation],
         sizes: Mapping[Value, tuple[object, ...]],
-        map_of: Callable[[Equation], Map],
+        ranges: Mapping[Equation, Range],
         *,
-        jitter: float,
+        jitter: float = 0,
     ) -> None:
         stepwise = are_aligned(equations)
         self.result = equations[-1]
         self._sizes = sizes
-        self._map_of = map_of
+        self._ranges = ranges
         self._jitter = jitter
         in_body = {each for each in equations if stepwise and any(sizes[each.values[0]])}
         parts = [part for each in equations for part in _parts(each, stepwise=stepwise)]
@@ -205,7 +208,8 @@ class SheetProgram:
             yield RunStep(equation, Step(lower(part.rule), source, target, other, constants))
             return
 
-        chosen = self._map_of(equation)
+        with blamed_on(equation.label):
+            chosen = chosen_map(equation, self._ranges[equation], np.dtype(np.float64))
         if self._jitter:
             jitter = {"jitter": self._jitter}
             yield RunStep(equation, Step(lower(rules.JITTERED), source, KERNEL, None, jitter))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from widelimit.kernels.compiler.sheets import SheetProgram
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.expectations.activation_maps import Range
 from widelimit.kernels.model.inputs import InputsLike, adjacencies, by_shape
@@ -124,7 +125,7 @@ class DenseJob:
         self._require_end()
         threads = self._threads()
         parts = [self._parts(side) for side in range(len(self._sides))]
-        pairs = self.pairs(progress=progress)
+        pairs = self._pairs(progress=progress)
         symmetric = len(parts) == 1
         whole: Array = home.empty((height, width), self._dtype)
         worst = 0.0
@@ -145,16 +146,24 @@ class DenseJob:
         self._warn_if_off(worst)
         return whole
 
-    def pairs(self, *, progress: bool) -> Pairs:
-        """What computes tiles, once every input has met itself and the maps have been chosen."""
-        ranges = self.ranges(progress=progress)
+    def program(self, *, progress: bool) -> SheetProgram:
+        """What a back end that compiles would run."""
+        return SheetProgram(self._equations, self._pixel_shapes, self._ranges(progress=progress))
+
+    @property
+    def _pixel_shapes(self) -> dense_pairs.PixelShapes:
         shapes = self._shapes.values()
-        sizes = {value: tuple(each[value] for each in shapes) for value in next(iter(shapes))}
+        return {value: tuple(each[value] for each in shapes) for value in next(iter(shapes))}
+
+    def _pairs(self, *, progress: bool) -> Pairs:
+        """What computes tiles, once every input has met itself and the maps have been chosen."""
+        ranges = self._ranges(progress=progress)
+        doubtful = self._is_doubtful(ranges)
         return dense_pairs.for_backend(
-            self._backend, self._equations, sizes, ranges, doubtful=self._is_doubtful(ranges)
+            self._backend, self._equations, self._pixel_shapes, ranges, doubtful=doubtful
         )
 
-    def ranges(self, *, progress: bool) -> dict[Equation, Range]:
+    def _ranges(self, *, progress: bool) -> dict[Equation, Range]:
         """The variances that reach each activation. The first batches are kept, within a limit."""
         ranges: dict[Equation, Range] = {}
         room = self._block_bytes
@@ -168,7 +177,7 @@ class DenseJob:
 
     def warn_of_errors(self) -> None:
         """Nearly equal inputs are where errors are largest, so each batch is run with itself."""
-        pairs = self.pairs(progress=False)
+        pairs = self._pairs(progress=False)
         if not pairs.doubtful:
             return
         worst = 0.0

@@ -10,7 +10,7 @@ import numpy as np
 
 from widelimit.kernels.backends import machine
 from widelimit.kernels.compiler.sheets import SheetProgram
-from widelimit.kernels.expectations.activation_maps import Map, Range
+from widelimit.kernels.expectations.activation_maps import Range
 from widelimit.kernels.model.primitives import Sizes, Value
 from widelimit.kernels.recursion import dense
 from widelimit.kernels.recursion.equations import (
@@ -26,7 +26,6 @@ from widelimit.kernels.runtime.on_sheets import OnSheets
 from widelimit.kernels.runtime.strips import Piece, Strip
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.formulas.steps import KERNEL, Step
 
 PIXELS_IN_A_BATCH = 256  # on the dense executor, so that a covariance stays in the cache
@@ -66,10 +65,6 @@ class Pairs(abc.ABC):
         matrices = sum(isinstance(moment, AttentionWeights) for moment in self._moments)
         return 8 * (len(self._moments) * pixels + matrices * pixels**2)
 
-    def _map(self, equation: Equation) -> Map:
-        with blamed_on(equation.label):
-            return chosen_map(equation, self._ranges[equation], _DOUBLE)
-
 
 class _OnTheDenseExecutor(Pairs):
     def sides(self, batches: Sequence[Prepared], sides: Sequence[int], threads: int) -> list[Any]:
@@ -102,7 +97,7 @@ class _OnSheets(Pairs):
         self._stepwise = are_aligned(equations)
         jitters = (0.0, probe.JITTER) if doubtful else (0.0,)
         self._executors = [
-            OnSheets(SheetProgram(equations, shapes, self._map, jitter=jitter), self._machine)
+            OnSheets(SheetProgram(equations, shapes, ranges, jitter=jitter), self._machine)
             for jitter in jitters
         ]
 
@@ -158,4 +153,4 @@ def for_backend(
     """The way that the back end takes."""
     if backend == "numpy":
         return _OnTheDenseExecutor(equations, ranges, doubtful=doubtful)
-    return _OnSheets("numba", equations, shapes, ranges, doubtful=doubtful)
+    return _OnSheets(backend, equations, shapes, ranges, doubtful=doubtful)

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -21,14 +22,15 @@ from widelimit.kernels.support.formulas import array_code
 LEFT, RIGHT = range(2)
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Piece:
     """Consecutive inputs of a batch that has met itself."""
 
     prepared: Prepared
     part: slice
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return int(self.part.stop - self.part.start)
 
     def shape(self, value: Value) -> tuple[int, ...]:
@@ -118,7 +120,7 @@ class Strip:
             terms = self._machine.terms(found.terms[:, at], left=side == LEFT)
             return Margin(terms, xp.asarray(found.has_earlier[at]))
         if isinstance(found, Sparse):
-            return Sparse(*map(xp.asarray, found[:3]), found.count)
+            return Sparse(*map(xp.asarray, found[:3]), found.matrices)
         if isinstance(instruction, sheets.PixelSum):
             return [*map(xp.asarray, found)]
         return xp.asarray(found[at])

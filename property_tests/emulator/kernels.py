@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -55,7 +56,10 @@ def _header():
 
 @functools.cache
 def _library(code):
-    source, header = f"{code}\nEXPORT_KERNELS(body, head)\n", _header()
+    names = re.findall(r"__global__ .* (\w+)\($", code, re.MULTILINE)
+    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
+    memory = "Pack" if "__shared__ Pack" in code else "char"
+    source, header = f"{code}\nSHARED_MEMORY({memory})\n{exports}", _header()
     path = header.with_name(f"{_digest(source)}.so")
     return ctypes.CDLL(_compiled("c++", source, path, "-shared", "-include", header))
 

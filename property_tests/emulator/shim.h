@@ -116,6 +116,4 @@ template <class... Parameters> const char* launch(
             name, (unsigned char*)shared, sizeof(real) == 4, blocks, threads, bytes, count, words, sizes \
         );                                                                                        \
     }
-#define EXPORT_KERNELS(first, second)                                 \
-    Pack shared[(shim::MOST_SHARED + shim::GUARD) / sizeof(Pack)];    \
-    EXPORT_KERNEL(first) EXPORT_KERNEL(second)
+#define SHARED_MEMORY(Item) Item shared[(shim::MOST_SHARED + shim::GUARD) / sizeof(Item)];

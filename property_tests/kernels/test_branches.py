@@ -246,7 +246,7 @@ def test_the_dense_executor_warns_where_rounding_is_magnified():
 
 def test_generated_source_lists_the_dense_executors_equations():
     source = wl.generated_source(
-        wl.Network(CONV, wl.Sum([], [POOL]), wl.Flatten()), normal(1, 4, 1)
+        wl.Network(CONV, wl.Sum([], [POOL]), wl.Flatten()), normal(1, 4, 1), backend="numpy"
     )
     assert "dense executor" in source
     assert "layer 3 (flatten): K" in source

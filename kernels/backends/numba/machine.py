@@ -98,14 +98,14 @@ class NumbaMachine(machine.Machine):
         return np.asarray(laid_out)
 
     def between(self, left: Sparse, sheet: Array, right: Sparse) -> Array:
-        height, width = ((len(side.starts) - 1) // side.count for side in (left, right))
+        height, width = left.height, right.height
         result = np.empty((height, width))
         lanes = self._loops.WIDTH
         room = sheet.shape[1] + lanes, sheet.shape[1] * lanes, width * lanes
         self._loops.run_between(
             *(left.starts, left.columns, left.weights),
             *(right.starts, right.columns, right.weights),
-            *(left.count, sheet, result),
+            *(left.matrices, sheet, result),
             *(aligned(1, size, _DOUBLE)[0] for size in room),
         )
         return result

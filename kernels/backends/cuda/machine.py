@@ -1,0 +1,170 @@
+"""Sheets on a GPU: one generated CUDA kernel for each run, on the loops of sheets.cuh."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widelimit.kernels.backends import machine
+from widelimit.kernels.backends.cuda import source as cuda_source
+from widelimit.kernels.backends.machine import Margin, Sparse
+from widelimit.kernels.compiler.sheets import Run
+from widelimit.kernels.support import devices
+from widelimit.kernels.support.arrays import Array
+
+_DOUBLE = np.dtype(np.float64)
+_THREADS, _WARP = 256, 32
+_BLOCKS_ON_A_PROCESSOR = 64
+_SIDE_FOR_A_SHARE = 512
+
+# `left` is (rows, terms) and `right` is (terms, columns).
+_ENTRYWISE = """\
+{steps}
+extern "C" __global__ void __launch_bounds__(256) entrywise(
+    wide height, wide width, wide terms, wide shift, wide pinned,
+    const real* __restrict__ constants, const real* __restrict__ left_terms,
+    const real* __restrict__ right_terms, const bool* left_has_earlier,
+    const bool* right_has_earlier, {sheets}
+) {{
+    for_entries(height, width, left_has_earlier, {recurrent}, [&](wide row, wide column) {{
+        const wide entry = row * width + column;
+        const Terms left = {{left_terms + row * terms, 1}}, right = {{right_terms + column, width}};
+        real k[{registers}] = {{}};
+        {lines}
+    }});
+}}
+"""
+_BETWEEN = """\
+extern "C" __global__ void __launch_bounds__(256) between(
+    wide left_moves, const wide* left_starts, const wide* left_columns, const real* left_weights,
+    wide right_moves, const wide* right_starts, const wide* right_columns, const real* right_weights,
+    wide count, const real* sheet, wide sheet_width, real* result, wide height, wide width
+) {
+    const Sparse left = {left_moves ? left_starts : nullptr, left_columns, left_weights};
+    const Sparse right = {right_moves ? right_starts : nullptr, right_columns, right_weights};
+    sum_between(left, right, count, sheet, sheet_width, result, height, width);
+}
+"""
+
+
+def source(run: Run) -> list[str]:
+    """One translation unit. Its constants are arguments, so other networks may share it."""
+    formulas = [*dict.fromkeys(each.step.formula for each in run.steps)]
+    steps = [
+        cuda_source.function(formula, _DOUBLE).replace(" step(", f" step{number}(")
+        for number, formula in enumerate(formulas)
+    ]
+    reads = {f"read{n}": register for n, register in enumerate(run.reads.values())}
+    earlier = {f"earlier{n}": register for n, register in enumerate(run.earlier.values())}
+    writes = {f"written{n}": register for n, register in enumerate(run.writes.values())}
+
+    lines = [f"k[{register}] = {name}[entry];" for name, register in reads.items()]
+    for name, register in earlier.items():
+        condition = "left_has_earlier[row] && right_has_earlier[column]"
+        lines.append(f"if ({condition}) k[{register}] = {name}[entry - shift * (width + 1)];")
+    first_term = first_constant = 0
+    for _, step, pin in run.steps:
+        lines.append(
+            f"{'if (pinned) ' if pin else ''}k[{step.target}] = step{formulas.index(step.formula)}("
+            f"k[{step.source}], k[{step.other or 0}], left.from({first_term}), "
+            f"right.from({first_term}), constants + {first_constant});"
+        )
+        first_term += step.terms
+        first_constant += len(step.values)
+    lines += [f"{name}[entry] = k[{register}];" for name, register in writes.items()]
+    kernel = _ENTRYWISE.format(
+        steps="\n".join(steps),
+        sheets=", ".join(f"real* {name}" for name in (*reads, *earlier, *writes)),
+        recurrent="shift" if run.earlier.keys() & run.writes.keys() else "false",
+        registers=run.registers,
+        lines="\n        ".join(lines),
+    )
+    return [_unit(kernel)]
+
+
+def _unit(kernel: str) -> str:
+    here = Path(__file__)
+    headers = (here.with_name(name).read_text("utf-8") for name in ("steps.cuh", "sheets.cuh"))
+    return "\n".join(["typedef double real;\n", *headers, kernel])
+
+
+@functools.lru_cache(256)
+def _kernel(xp: Any, device: int, code: str, name: str) -> Any:
+    return xp.RawModule(code=code).get_function(name)
+
+
+def _launch(xp: Any, code: str, name: str, entries: int, arguments: Sequence[Any]) -> None:
+    device = xp.cuda.Device()
+    threads = min(-(-entries // _WARP) * _WARP, _THREADS, device.attributes["MaxThreadsPerBlock"])
+    most = _BLOCKS_ON_A_PROCESSOR * device.attributes["MultiProcessorCount"]
+    blocks = min(-(-entries // threads), most)
+    typed = tuple(np.int64(value) if isinstance(value, int) else value for value in arguments)
+    _kernel(xp, device.id, code, name)((blocks,), (threads,), typed, shared_mem=0)
+
+
+class _CompiledRun(machine.CompiledRun):
+    def __init__(self, run: Run, xp: Any) -> None:
+        self._xp = xp
+        (self._code,) = source(run)
+        values = [value for each in run.steps for value in each.step.values]
+        self._constants = xp.asarray(np.array(values, _DOUBLE))
+
+    def __call__(
+        self,
+        left: Margin,
+        right: Margin,
+        reads: Sequence[Array],
+        earlier: Sequence[Array],
+        writes: Sequence[Array],
+        *,
+        shift: int,
+        pinned: bool,
+    ) -> None:
+        height, terms = left.terms.shape
+        width = len(right.has_earlier)
+        arguments = (
+            *(height, width, terms, shift, pinned, self._constants),
+            *(left.terms, right.terms, left.has_earlier, right.has_earlier),
+            *(*reads, *earlier, *writes),
+        )
+        _launch(self._xp, self._code, "entrywise", height * width, arguments)
+
+
+class CudaMachine(machine.Machine):
+    def __init__(self) -> None:
+        self.xp = devices.for_backend("cupy")
+        self.side = _SIDE_FOR_A_SHARE * math.isqrt(devices.shares(self.xp))
+        self._between = _unit(_BETWEEN)
+
+    def compiled(self, run: Run) -> machine.CompiledRun:
+        return _CompiledRun(run, self.xp)
+
+    def terms(self, on_host: Array, *, left: bool) -> Any:
+        return self.xp.asarray(np.ascontiguousarray(on_host.T if left else on_host))
+
+    def between(self, left: Sparse, sheet: Array, right: Sparse) -> Array:
+        if left.matrices > 1:  # a filter's, with one entry in each row
+            return self._summed(left, sheet, right, moving=(True, True))
+        # A side at a time, so that the two rows' entries add and do not multiply.
+        halfway = self._summed(left, sheet, right, moving=(True, False))
+        return self._summed(left, halfway, right, moving=(False, True))
+
+    def _summed(
+        self, left: Sparse, sheet: Array, right: Sparse, moving: tuple[bool, bool]
+    ) -> Array:
+        sides = zip((left, right), moving, sheet.shape, strict=True)
+        shape = [side.height if moves else size for side, moves, size in sides]
+        result: Array = self.xp.empty(shape)
+        arguments = (
+            *(moving[0], left.starts, left.columns, left.weights),
+            *(moving[1], right.starts, right.columns, right.weights),
+            *(left.matrices, sheet, sheet.shape[1], result, *shape),
+        )
+        _launch(self.xp, self._between, "between", result.size, arguments)
+        return result
+
+
+MACHINE = CudaMachine
