@@ -9,12 +9,12 @@ from widelimit.kernels.expectations.activation_maps import Map, Range
 from widelimit.kernels.recursion import cancellation, conditioning, dense, equations
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import AttentionWeights, Equation
-from widelimit.kernels.recursion.expectation_steps import chosen_map
+from widelimit.kernels.recursion.expectation_steps import chosen_map, steps_before
 from widelimit.kernels.runtime import invariants
 from widelimit.kernels.runtime.float_range import FloatRange
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import blamed_on
-from widelimit.kernels.support.formulas.steps import Step
+from widelimit.kernels.support.formulas.steps import KERNEL, Step
 
 _DOUBLE = np.dtype(np.float64)
 
@@ -76,7 +76,9 @@ class DenseVariances:
             return ranges[equation]
 
         def steps_of(equation: Equation) -> Sequence[Step]:
-            return chosen_map(equation, range_of(equation), _DOUBLE).steps
+            # A state's variance is known apart. Unless it is pinned to that, chaos leads it away.
+            before = steps_before(KERNEL, pinned=equation.feedback is not None, jitter=0)
+            return [*before, *chosen_map(equation, range_of(equation), _DOUBLE).steps]
 
         def watching(equation: Equation) -> np.errstate:
             return limits.watching(not any(equation.moments))  # tables underflow harmlessly

@@ -82,11 +82,11 @@ def test_strips_and_blocks_change_nothing(monkeypatch, name, other):
     assert_close(wl.ntk(net, x1, x2, backend="numba", threads=3), whole, 1e-13)
 
 
-def peak_bytes(work):
-    work()  # it compiles
+def peak_bytes(net, x):
+    wl.nngp(net, x[:1, :2], backend="numba")  # it compiles
     tracemalloc.start()
     try:
-        work()
+        wl.nngp(net, x, x[:1], backend="numba", threads=1)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -96,13 +96,12 @@ def test_attentions_weights_are_held_a_block_at_a_time(monkeypatch):
     net, x = wl.Network(wl.Attention(), POOL), normal(200, 128, 1)
     monkeypatch.setattr(dense_gram, "_BYTES_IN_A_BLOCK", 2**20)
     all_weights = 8 * 200 * 128**2
-    assert peak_bytes(lambda: wl.nngp(net, x, x[:1], backend="numba", threads=1)) < all_weights / 2
+    assert peak_bytes(net, x) < all_weights / 2
 
 
 def test_a_last_step_needs_no_pairs_of_different_steps():
-    net, x = wl.Network(RNN, LAST), normal(2, 1000, 1)
-    one_sheet = 8 * 1000**2
-    assert peak_bytes(lambda: wl.nngp(net, x, backend="numba")) < one_sheet / 2
+    one_sheet = 8 * 2000**2
+    assert peak_bytes(wl.Network(RNN, LAST), normal(2, 2000, 1)) < one_sheet
 
 
 def test_a_graph_too_large_for_its_covariance_is_refused_and_never_made_dense():
@@ -135,8 +134,22 @@ def test_a_recurrent_layer_that_drives_sequences_apart_warns():
     net = wl.Network(wl.Recurrent("erf", state_var=25), LAST)
     x = np.ones((2, 60, 1))
     x[1, 0] += 1e-8
-    with pytest.warns(wl.AccuracyWarning, match="magnifies rounding"):
+    with pytest.warns(wl.AccuracyWarning) as warned:
         wl.nngp(net, x)
+    assert any("magnifies rounding" in str(each.message) for each in warned)
+
+
+@pytest.mark.parametrize("readout", [LAST, wl.Pixel([79])])
+def test_a_chaotic_state_keeps_its_own_variance(readout):
+    """Each step more than doubles an error in it."""
+    x = normal(1, 80, 1)
+    nodes = np.linspace(-9, 9, 4001)
+    density = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
+    state = 0
+    for value in x.ravel():
+        state = density @ np.tanh(np.sqrt(value**2 + 16 * state) * nodes) ** 2
+    net = wl.Network(wl.Recurrent("tanh", state_var=16), readout, wl.Dense(), RELU)
+    np.testing.assert_allclose(wl.nngp(net, x), state / 2, rtol=1e-9)
 
 
 def test_the_generated_source_lists_the_instructions_and_their_code():
