@@ -9,7 +9,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -115,6 +115,8 @@ def in_place(m, z):
         (lambda m, z: F.dropout(z, 0.5, m.training), [wl.Dropout(0.5)]),
         (lambda m, z: m.f(m.f(z).relu()), [TIED := wl.Dense(tie="f.weight"), RELU, TIED]),
         (lambda m, z: (z.softmax(1), m.f(z))[1], [DENSE]),
+        (lambda m, z: F.prelu(z, z.new_full([8], 0.25)), [wl.Activation("leaky_relu", slope=0.25)]),
+        (lambda m, z: z.atan().square(), [wl.Activation("atan(x)"), wl.Activation("x**2")]),
         (in_place, [wl.Residual(DENSE, RELU), wl.Scale(3)]),
     ],
 )
@@ -172,6 +174,55 @@ def test_an_rnn_is_read_by_its_output_or_its_last_state(batch_first, nonlinearit
     assert_is(read(rnn, shape, output=lambda out: out[1][-1]), *layers, wl.LastStep())
     last = read(rnn, shape, output=lambda out: out[0].select(int(batch_first), -1))
     assert_is(last, *layers, wl.LastStep())
+
+
+@given(
+    size=st.integers(3, 9),
+    window=st.integers(1, 4),
+    stride=st.integers(1, 3),
+    padding=st.integers(0, 2),
+    ceil_mode=st.booleans(),
+    kind=st.sampled_from(
+        [nn.MaxPool1d, nn.AvgPool1d, functools.partial(nn.AvgPool1d, count_include_pad=False)]
+    ),
+)
+def test_any_pool_is_refused_or_gives_pytorchs_values(
+    size, window, stride, padding, ceil_mode, kind
+):
+    assume(2 * padding <= window <= size)
+    pool = kind(window, stride, padding, ceil_mode=ceil_mode)
+    try:
+        net = bridge.from_module(pool, [size, 1], layout="channels_first")
+    except wl.InputError:
+        assert ceil_mode or 2 * padding not in (0, window - 1)
+        return
+    x = torch.tensor(normal(2, size, 1))
+    torch.testing.assert_close(bridge.to_module(net, [size, 1], width=1)(x), pool(x.mT).mT)
+
+
+@given(
+    size=st.integers(5, 9),
+    window=st.integers(1, 3),
+    stride=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    margins=st.tuples(st.integers(0, 4), st.integers(0, 4)),
+    mode=st.sampled_from(["constant", "circular", "replicate"]),
+)
+def test_any_padding_before_a_convolution_is_refused_or_read_exactly(
+    size, window, stride, dilation, margins, mode
+):
+    """With one channel for each position of its filter, a convolution's kernel is not random."""
+    layer = nn.Conv1d(1, window, window, stride, dilation=dilation, bias=False)
+    layer.weight.data = torch.eye(window, dtype=torch.float64)[:, None]
+    model = Model(lambda m, x: m.layer(F.pad(x, margins, mode)), layer=layer)
+    try:
+        net = bridge.from_module(model, [size, 1])
+    except wl.InputError:
+        assert mode == "replicate" or sum(margins) != (window - 1) * dilation or dilation > 1
+        return
+    x = normal(2, size, 1)
+    rows = model(torch.tensor(x).mT).mT.detach().numpy().reshape(-1, window)
+    assert_close(wl.nngp(net, x, backend="numpy"), rows @ rows.T / window, 1e-12)
 
 
 def future(size):
@@ -506,7 +557,8 @@ def test_what_cannot_be_read_is_refused_with_its_place_and_a_way_on(function, me
 
 
 @pytest.mark.parametrize(
-    "function", [lambda m, z: m.f(z.detach()), torch.no_grad()(lambda m, z: m.f(z))]
+    "function",
+    [lambda m, z: m.f(z.detach()), lambda m, z: m.f(z.data), torch.no_grad()(lambda m, z: m.f(z))],
 )
 def test_a_stopped_gradient_is_warned_of(function):
     with pytest.warns(wl.AccuracyWarning, match="NTK is not the model's"):

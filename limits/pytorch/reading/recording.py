@@ -142,8 +142,9 @@ class Recording(TorchDispatchMode):
         return call.function(labelled(moved), *settings).numpy()
 
     def _are_parameters(self, known: list[Array]) -> bool:
-        sources = [self.ledger.only_source(labels)[0] for labels in known if labels.min() > 0]
-        return len(sources) == len(known) and all(isinstance(each, Origin) for each in sources)
+        if not known or min(labels.min() for labels in known) <= 0:
+            return False
+        return all(isinstance(self.ledger.only_source(labels)[0], Origin) for labels in known)
 
     def _unread(self, cause: object) -> int:
         return self.ledger.add_unread(Unread(self.graph.place.refusal(cause), self.graph.progress))
@@ -154,7 +155,7 @@ class Recording(TorchDispatchMode):
 
     def left_pytorch(self, known: list[Array]) -> None:
         """Values with these labels became Python's numbers, or a shape, which no label follows."""
-        if self._are_parameters(known):
+        if not known or self._are_parameters(known):
             return
         if self.graph.place.in_hook:
             self.graph.caution(
@@ -191,7 +192,9 @@ class Methods(TorchFunctionMode):
         self, function: Any, types: Any, given: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _TO_PYTHON or name == "detach":
+        if name == "__get__":  # of a property
+            name = getattr(function.__self__, "__name__", "")
+        if name in _TO_PYTHON or name in ("detach", "data"):
             self._recording.saw_method(name, given[0])
         return function(*given, **(keywords or {}))
 
