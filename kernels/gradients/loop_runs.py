@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from widelimit.kernels.compiler.plan import planes_of
 from widelimit.kernels.compiler.stages import PACKED_PARTS, PLANES_IN_A_PART
 from widelimit.kernels.gradients.batches import Batch
 from widelimit.kernels.gradients.instructions import Instructions
+from widelimit.kernels.gradients.operations import Operations
+from widelimit.kernels.gradients.tables import Table
+from widelimit.kernels.recursion.equations import Equation
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
 
@@ -54,15 +59,23 @@ class _Part:
         (arena,) = runner.aligned(1, sums + listing.registers * (margin + length), _DOUBLE)
         return places, arena
 
-    def _to_parameters(self, arena: Array, batch: Batch) -> None:
+    def to_parameters(self, arena: Array, batch: Batch) -> None:
         slopes = self._instructions.slopes
         sums = arena[: LANES_OF_A_SUM * len(slopes)].reshape(-1, LANES_OF_A_SUM).sum(axis=1)
         for own, total in zip(slopes, sums.tolist(), strict=True):
             batch.in_parameters.add(own, total)
 
 
+class InTerms(NamedTuple):
+    """The gradients in each side's terms, and the arena that has those in the constants."""
+
+    first: Array
+    second: Array
+    arena: Array
+
+
 class Head(_Part):
-    """The layers after the readout, on matrices."""
+    """Entrywise steps on matrices, such as the layers after the readout."""
 
     def __init__(self, instructions: Instructions) -> None:
         super().__init__(instructions, lambda _: 1)
@@ -81,32 +94,59 @@ class Head(_Part):
             np.concatenate([np.empty((0, len(batch))), *(table[:, 0] for table in own)])
             for batch, own in zip((left, right), terms, strict=True)
         )
-        in_first, in_second = np.zeros_like(first), np.zeros_like(second)
-        rows = np.ascontiguousarray([first.T, in_first.T])
-        columns = min(self._columns, len(right) + -len(right) % self._loops.BLOCK)
-        places, arena = self._arena(0, columns)
-        for part in slices(0, len(right), columns):
-            width = part.stop - part.start
-            by_term, spread = runner.aligned(4 * len(first), columns, _DOUBLE).reshape(
-                2, 2, -1, columns
-            )
-            by_term[0, :, :width] = second[:, part]
-            some = np.ascontiguousarray(kernels[:, :, part])
-            self._loops.run_head(
-                *(self._listing.instructions, self._listing.constants, places, self._spans),
-                *(some, np.ascontiguousarray(cotangent[:, part]), rows, by_term),
-                *(np.empty(2, np.int64), spread, arena),
-            )
-            kernels[:, :, part] = some
-            in_first += rows[1].T
-            in_second[:, part] = by_term[1, :, :width]
+        found = self.on_terms(first, second[:, None], kernels, cotangent, back=True)
         if keep:
-            self._to_parameters(arena, left)
-            for side, (batch, gradient) in enumerate(((left, in_first), (right, in_second))):
-                tables = zip(self._instructions.tables, self._spans, terms[side], strict=False)
-                for pair, (_, count, start), own in tables:
-                    pair[side].pull_back(batch, own, gradient[start : start + count, None])
+            self.to_parameters(found.arena, left)
+            for side, (batch, gradient) in enumerate(((left, found.first), (right, found.second))):
+                for (table, rows), own in zip(self.tables(side), terms[side], strict=True):
+                    table.pull_back(batch, own, gradient[rows].reshape(own.shape))
         return kernels
+
+    def tables(self, side: int) -> list[tuple[Table, slice]]:
+        """Those of one side, each with its place among all the terms."""
+        tables = zip(self._instructions.tables, self._spans.tolist(), strict=False)
+        return [(pair[side], slice(start, start + count)) for pair, (_, count, start) in tables]
+
+    def on_terms(
+        self, first: Array, second: Array, kernels: Array, cotangent: Array, *, back: bool
+    ) -> InTerms:
+        """It overwrites `kernels` with their gradients, or if not `back`, `cotangent` with values.
+
+        `first` is (terms, rows), and `second` is (terms, bands of rows, columns).
+        """
+        count, bands, length = second.shape
+        instructions = self._listing.instructions
+        if not back:
+            instructions = instructions[: self._instructions.forward_count]
+        in_first, in_second = np.zeros(first.shape), np.empty(second.shape)
+        rows = np.ascontiguousarray([first.T, in_first.T])
+        columns = min(self._columns, length + -length % self._loops.BLOCK)
+        places, arena = self._arena(0, columns)
+        for part in slices(0, length, columns):
+            width = part.stop - part.start
+            memory = runner.aligned((bands + 1) * 2 * count, columns, _DOUBLE)
+            memory = memory.reshape(bands + 1, 2, count, columns)
+            by_term, spread = memory[:-1], memory[-1]
+            by_term[:, 0, :, :width] = second[:, :, part].swapaxes(0, 1)
+            some, ends = (np.ascontiguousarray(each[..., part]) for each in (kernels, cotangent))
+            self._loops.run_head(
+                *(instructions, self._listing.constants, places, self._spans),
+                *(some, ends, rows, by_term, np.empty(2, np.int64), spread, arena),
+            )
+            if back:
+                kernels[:, :, part] = some
+                in_first += rows[1].T
+                in_second[:, :, part] = by_term[:, 1, :, :width].swapaxes(0, 1)
+            else:
+                cotangent[:, part] = ends
+        return InTerms(in_first, in_second, arena)
+
+
+def head_of(equation: Equation, operations: Operations) -> Head:
+    """The operations of an equation with one operand."""
+    source = Node(label=equation.label, values=equation.values, rule=equation.rule)
+    node = replace(source, source=source)
+    return Head(Instructions([node], lambda _: operations, [source], [node]))
 
 
 class Body(_Part):
@@ -208,4 +248,4 @@ class Body(_Part):
                 *(self._shapes, self._parents, planes[some], data),
                 *(*rows, pairs, given, totals, *working_memory),
             )
-        self._to_parameters(arena, batch)
+        self.to_parameters(arena, batch)

@@ -7,6 +7,7 @@ import numpy as np
 
 from widelimit.kernels.gradients.batches import Batch, Group
 from widelimit.kernels.gradients.layouts import Grid
+from widelimit.kernels.gradients.loop_runs import head_of
 from widelimit.kernels.gradients.program import Program
 from widelimit.kernels.gradients.slots import Slots
 from widelimit.kernels.gradients.sweep import Sweep, rule_after_reading
@@ -14,7 +15,6 @@ from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 
 _ENTRIES_IN_A_TILE = 2**15  # of one covariance, which should stay in the cache
-_MORE_WITH_FEEDBACK = 8  # a step takes a small part of a covariance, and many calls
 _VALUES_IN_A_TILE = 2**23  # all that are kept for the way back
 
 
@@ -39,10 +39,11 @@ def have_one_in_common(left: Batch | Group, right: Batch | Group) -> bool:
 class SweptKernel:
     """The kernel's equations and their operations, which serve inputs of all shapes.
 
+    If it is `compiled`, its expectations, which take most of the time, have `heads` on Numba.
     SymPy's work is done here, since it is not safe on the threads.
     """
 
-    def __init__(self, program: Program, group: Group) -> None:
+    def __init__(self, program: Program, group: Group, *, compiled: bool) -> None:
         self.equations = program.of_kernel(program.recursion.equations, group)
         ranges = program.ranges
         self.operations = {
@@ -52,37 +53,44 @@ class SweptKernel:
             }
             for pinned in (False, True)
         }
+        self.heads = {
+            pinned: {
+                each: head_of(each, own)
+                for each, own in operations.items()
+                if compiled and each.functions and any(operation.tables for operation in own)
+            }
+            for pinned, operations in self.operations.items()
+        }
 
 
 class SweptPairs(Pairs):
-    """On NumPy, with all the pairs of pixels that the kernel needs at once."""
+    """With all the pairs of pixels that the kernel needs at once."""
 
     def __init__(self, kernel: SweptKernel, first: Group, second: Group) -> None:
         self._result = kernel.equations[-1]
-        self._operations = kernel.operations
+        self._kernel = kernel
         shapes = first.shapes, second.shapes
         self._slots = slots = Slots(kernel.equations, {self._result: None}, shapes)
 
         values = terms = 0  # for one pair, and for one input
-        for equation, operations in self._operations[have_one_in_common(first, second)].items():
+        for equation, operations in kernel.operations[have_one_in_common(first, second)].items():
             tables = {table for operation in operations for table in operation.tables}
             layout, count = slots.layouts[equation], len(slots.pairs[equation])
-            values += count * (1 + len(operations))
+            kept = 1 if equation in kernel.heads[False] else len(operations)
+            values += count * (1 + kept + (3 if equation.feedback else 0))
             length = max(layout.sizes) if isinstance(layout, Grid) else count
             terms += length * sum(table.count for table in tables)
         size = 8 * (values + 2 * terms) * hardware.cores()
         if size > hardware.FEW_BYTES:
             hardware.require_memory(size, "the gradient of one pair", "Use smaller inputs")
-        entries = _ENTRIES_IN_A_TILE
-        if any(equation.feedback for equation in slots.equations):
-            entries *= _MORE_WITH_FEEDBACK
         widest = max(len(pairs) for pairs in slots.pairs.values())
-        pairs = min(entries // widest, _VALUES_IN_A_TILE // values)
+        pairs = min(_ENTRIES_IN_A_TILE // widest, _VALUES_IN_A_TILE // values)
         self.tile = max(min(math.isqrt(pairs), _VALUES_IN_A_TILE // (terms + 1)), 1)
 
     def pull_back(self, left: Batch, right: Batch, cotangent: Array) -> None:
-        operations = self._operations[have_one_in_common(left, right)]
-        sweep = Sweep(self._slots, operations.__getitem__, left, right)
+        pinned = have_one_in_common(left, right)
+        operations, heads = self._kernel.operations[pinned], self._kernel.heads[pinned]
+        sweep = Sweep(self._slots, operations.__getitem__, left, right, heads)
         for _ in sweep.forward():
             pass
         seeds = {self._result: cotangent.transpose(2, 0, 3, 1)}  # all pairs lie in a grid

@@ -79,7 +79,7 @@ def pullback(
         tangent: Whether K is the NTK.
         inputs: Whether the gradients in the inputs are wanted.
         standard_width: For the NTK of the standard parameterisation.
-        backend: "numpy" for NumPy alone. The others use Numba, where planes can run the network.
+        backend: "numpy" for NumPy alone. The others use Numba too.
         threads: How many; one for each core by default.
         progress: Whether to show work that lasts over two seconds.
     """
@@ -204,7 +204,8 @@ def _all_tiles(
     if backend != "numpy" and program.graph and can_compile(program.graph):
         pairs_of: Callable[..., Pairs] = functools.partial(CompiledPairs, program, program.graph)
     else:
-        pairs_of = functools.partial(SweptPairs, SweptKernel(program, groups[0][0]))
+        kernel = SweptKernel(program, groups[0][0], compiled=backend != "numpy")
+        pairs_of = functools.partial(SweptPairs, kernel)
     sharing = -(-threads // len(meetings))  # the threads that one meeting must keep busy
     for first, second in meetings:
         pairs = pairs_of(first, second)

@@ -1,22 +1,26 @@
-"""One equation forward on NumPy's arrays, with what its way back needs.
+"""One equation forward, with what its way back needs.
 
 Its operands have been read at its own slots, and lie as layouts.py says.
 """
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import sympy as sp
 
 from widelimit.kernels.gradients.batches import Batch
 from widelimit.kernels.gradients.layouts import Layout
-from widelimit.kernels.gradients.operations import Operation, Operations
+from widelimit.kernels.gradients.loop_runs import Head, InTerms
+from widelimit.kernels.gradients.operations import SOURCE, Operation, Operations
 from widelimit.kernels.gradients.tables import Table
 from widelimit.kernels.recursion.equations import Moment
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code, rules
+from widelimit.kernels.support.formulas.adjoints import NO_SEED, Adjoint
 from widelimit.kernels.support.formulas.lowering import Formula, constants, left
 from widelimit.kernels.support.formulas.rules import k12
 
@@ -40,13 +44,18 @@ class Sides:
         if (side, table) not in self._tables:
             made = table.terms(self.batches[side], self.layout.sizes[side])
             self._tables[side, table] = made, self.layout.placed(made, side, alone=self.alone)
-        return _at(self._tables[side, table][1], rows)
+        placed = self._tables[side, table][1]
+        return placed if placed.shape[1] == 1 else placed[:, rows]  # one row may serve for all
 
-    def receive(self, side: int, table: Table, rows: slice, term: int, gradient: Array) -> None:
-        """Add to the gradient in one term, from that at each entry of those rows."""
+    def gradient_in(self, side: int, table: Table) -> Array:
+        """It lies as the table's terms do, and is there to be added to."""
         if (side, table) not in self._gradients:
             self._gradients[side, table] = np.zeros(self._tables[side, table][1].shape)
-        total = _at(self._gradients[side, table], rows)[term]
+        return self._gradients[side, table]
+
+    def receive(self, side: int, table: Table, term: int, gradient: Array) -> None:
+        """Add to the gradient in one term, from that at each entry."""
+        total = self.gradient_in(side, table)[term]
         spread = tuple(axis for axis, size in enumerate(total.shape) if size == 1)
         total += gradient.sum(axis=spread, keepdims=True)
 
@@ -55,11 +64,6 @@ class Sides:
         for (side, table), placed in self._gradients.items():
             gradient = self.layout.gathered(placed, side, alone=self.alone)
             table.pull_back(self.batches[side], self._tables[side, table][0], gradient)
-
-
-def _at(placed: Array, rows: slice) -> Array:
-    """Terms that are the same in all rows are held once."""
-    return placed if placed.shape[1] == 1 else placed[:, rows]
 
 
 class Run(abc.ABC):
@@ -76,7 +80,15 @@ class Run(abc.ABC):
 
 
 class Entrywise(Run):
-    """Operations on SOURCE and OTHER, which may be just some `rows` of the slots."""
+    """Operations on SOURCE and OTHER, which may be just some `rows` if it is not to be undone."""
+
+    @abc.abstractmethod
+    def slope(self) -> Array | None:
+        """Of each entry of the result, in the same entry of SOURCE. None stands for 0."""
+
+
+class OnArrays(Entrywise):
+    """By NumPy."""
 
     def __init__(
         self,
@@ -100,26 +112,34 @@ class Entrywise(Run):
         self.result = self._values[-1 if operations else 0]
 
     def undone(self, gradient: Array) -> Sequence[Array | None]:
+        return self._back(gradient, operands_only=False)
+
+    def slope(self) -> Array | None:
+        return self._back(np.ones(self.result.shape), operands_only=True)[SOURCE]
+
+    def _back(self, gradient: Array, *, operands_only: bool) -> Sequence[Array | None]:
         if not self._operations:
             return gradient, None
         in_values: list[Any] = [*[None] * (len(self._values) - 1), gradient]
         for operation in reversed(self._operations):
             seed = in_values.pop()
-            if seed is None or not operation.adjoint.targets:
+            if seed is None:
+                continue
+            formula, targets = _way_back(operation.adjoint, operands_only, guarded=not seed.all())
+            if not targets:
                 continue
             read = self._read(operation)
             read[: len(operation.kept)] = self._kept.get(operation, [])
-            results = _call(operation.adjoint.formula, operation, read, seed)
-            for target, found in zip(operation.adjoint.targets, results, strict=True):
-                if isinstance(target, rules.Constant):
+            results = _call(formula, operation, read, seed)
+            for target, found in zip(targets, results, strict=True):
+                if isinstance(target, str):
                     in_parameters = self._sides.batches[0].in_parameters
-                    in_parameters.add(operation.slopes[target.name], float(found.sum()))
-                elif target.is_Indexed:
-                    side = 0 if target.base == left else 1
-                    term = operation.first_term + int(target.indices[0])
-                    self._sides.receive(side, operation.tables[side], self._rows, term, found)
+                    in_parameters.add(operation.slopes[target], float(found.sum()))
+                elif isinstance(target, _Term):
+                    table, term = operation.tables[target.side], operation.first_term + target.term
+                    self._sides.receive(target.side, table, term, found)
                 else:
-                    operand = operation.operands[0 if target == k12 else 1]
+                    operand = operation.operands[target]
                     in_values[operand] = added(in_values[operand], found)
         return in_values
 
@@ -133,36 +153,87 @@ class Entrywise(Run):
         return read
 
 
-class FedBack(Run):
-    """An equation with feedback: forward through time, and then back through it."""
+class OnLoops(Entrywise):
+    """Compiled, for SOURCE alone, between two batches. It runs forward again on its way back.
 
-    def __init__(self, operations: Operations, operands: Sequence[Any], sides: Sides) -> None:
-        assert operations.feeding is not None
-        source, other = operands
-        self.result = np.empty(sides.shape)
-        self._steps = []
-        for front in sides.layout.fronts():
-            rows = front.rows
-            earlier = np.zeros(source[rows].shape)
-            earlier[front.later] = self.result[front.earlier]
-            feeding = Entrywise(operations.feeding, (source[rows], earlier), sides, rows)
-            read = feeding.result, None if other is None else other[rows]
-            step = Entrywise(operations, read, sides, rows)
-            self.result[rows] = step.result
-            self._steps.append((front, feeding, step))
+    A covariance is a matrix to the loops, with terms for each row. Those for each column are the
+    same in all rows of a grid, and otherwise in the rows of one slot.
+    """
+
+    def __init__(
+        self, head: Head, operands: Sequence[Any], sides: Sides, rows: slice = slice(None)
+    ) -> None:
+        self._head = head
+        self._sides = sides
+        self._source = source = operands[SOURCE]
+        self._shape = math.prod(source.shape[:2]), math.prod(source.shape[2:])
+        first, second = (
+            np.concatenate([sides.terms(side, table, rows) for table, _ in head.tables(side)])
+            for side in (0, 1)
+        )
+        self._terms = first.reshape(len(first), -1), second.reshape(*second.shape[:2], -1)
+        self.result = np.empty(source.shape)
+        self._run(self.result, back=False)
 
     def undone(self, gradient: Array) -> Sequence[Array | None]:
-        gradient = np.array(gradient)  # later steps add to it
-        in_source, in_other = np.zeros((2, *gradient.shape))
-        for front, feeding, step in reversed(self._steps):
-            in_fed, in_others = step.undone(gradient[front.rows])
-            if in_others is not None:
-                in_other[front.rows] = in_others
-            if in_fed is not None:
-                in_source[front.rows], in_earlier = feeding.undone(in_fed)
-                assert in_earlier is not None
-                gradient[front.earlier] += in_earlier[front.later]
-        return in_source, in_other
+        in_source, found = self._run(np.array(gradient, order="C"), back=True)
+        self._head.to_parameters(found.arena, self._sides.batches[0])
+        for side, in_terms in enumerate((found.first, found.second)):
+            for table, terms in self._head.tables(side):
+                total = self._sides.gradient_in(side, table)
+                total += in_terms[terms].reshape(total.shape)
+        return in_source, None
+
+    def slope(self) -> Array:
+        return self._run(np.ones(self.result.shape), back=True)[0]
+
+    def _run(self, ends: Array, *, back: bool) -> tuple[Array, InTerms]:
+        k = np.array(self._source, order="C")
+        matrices = k.reshape(1, *self._shape), ends.reshape(self._shape)
+        return k, self._head.on_terms(*self._terms, *matrices, back=back)
+
+
+class FedBack(Run):
+    """An equation with feedback.
+
+    Only its values, and the gradient in them, must go a step at a time. Once they are known it is
+    entrywise, so its adjoint runs on all steps at once.
+    """
+
+    def __init__(
+        self,
+        feeding: Operations,
+        entrywise: Callable[..., Entrywise],
+        operands: Sequence[Any],
+        sides: Sides,
+    ) -> None:
+        source, other = operands
+        self._fronts = list(sides.layout.fronts())
+        self.result = np.empty(sides.shape)
+        earlier = np.zeros(sides.shape)
+        for rows, later, before in self._fronts:
+            earlier[rows][later] = self.result[before]
+            fed = OnArrays(feeding, (source[rows], earlier[rows]), sides, rows)
+            read = fed.result, None if other is None else other[rows]
+            self.result[rows] = entrywise(read, sides, rows).result
+        self._feeding = OnArrays(feeding, (source, earlier), sides)
+        self._whole = entrywise((self._feeding.result, other), sides)
+        self._state_var = feeding[0].constants["state_var"]
+
+    def undone(self, gradient: Array) -> Sequence[Array | None]:
+        in_fed, in_other = self._whole.undone(self._with_later_steps(gradient))
+        return None if in_fed is None else self._feeding.undone(in_fed)[SOURCE], in_other
+
+    def _with_later_steps(self, gradient: Array) -> Array:
+        """Each entry's gradient, with what it gets through those that follow it."""
+        slope = self._whole.slope()
+        if slope is None:
+            return gradient
+        total = np.array(gradient)
+        for rows, later, before in reversed(self._fronts):
+            passed = np.where(total[rows] == 0, 0, total[rows] * slope[rows])
+            total[before] += self._state_var * passed[later]
+        return total
 
 
 class OwnMixing(Run):
@@ -190,6 +261,34 @@ def added(first: Array | None, second: Array | None) -> Array | None:
     if first is None or second is None:
         return second if first is None else first
     return np.asarray(first + second)
+
+
+class _Term(NamedTuple):
+    side: int
+    term: int
+
+
+@functools.cache
+def _way_back(
+    adjoint: Adjoint, operands_only: bool, *, guarded: bool
+) -> tuple[Formula, list[int | str | _Term]]:
+    """Its formula, and its targets: an operand's number, a constant's name, or a term.
+
+    Unless it is `guarded`, it saves the time of looking for a seed of 0.
+    """
+    targets: list[int | str | _Term] = []
+    results = []
+    for target, result in zip(adjoint.targets, adjoint.formula.result, strict=True):
+        if target in (k12, rules.other):
+            targets.append(0 if target == k12 else 1)
+        elif operands_only:
+            continue
+        elif target.is_Indexed:
+            targets.append(_Term(0 if target.base == left else 1, int(target.indices[0])))
+        else:
+            targets.append(target.name)
+        results.append(result if guarded else result.xreplace({NO_SEED: sp.false}))
+    return Formula.of_needed(list(adjoint.formula.lines), sp.Tuple(*results)), targets
 
 
 def _call(formula: Formula, operation: Operation, read: list[Any], seed: Any = None) -> Any:

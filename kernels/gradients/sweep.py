@@ -4,15 +4,26 @@ It serves every recursion, and is the reference for the compiled loops. A covari
 layouts.py says.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy as sp
 
 from widelimit.kernels.gradients.batches import Batch
 from widelimit.kernels.gradients.layouts import Layout, times
+from widelimit.kernels.gradients.loop_runs import Head
 from widelimit.kernels.gradients.operations import Operations, after_its_sum
-from widelimit.kernels.gradients.runs import Entrywise, FedBack, OwnMixing, Run, Sides, added
+from widelimit.kernels.gradients.runs import (
+    Entrywise,
+    FedBack,
+    OnArrays,
+    OnLoops,
+    OwnMixing,
+    Run,
+    Sides,
+    added,
+)
 from widelimit.kernels.gradients.slots import Slots, has_own_maps
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
 from widelimit.kernels.support.arrays import Array
@@ -27,7 +38,10 @@ def rule_after_reading(equation: Equation) -> sp.Expr:
 
 
 class Sweep:
-    """The batch `left` against `right`. If that is None, each input meets itself alone."""
+    """The batch `left` against `right`. If that is None, each input meets itself alone.
+
+    Between two batches, the equations that have `heads` run on those compiled loops.
+    """
 
     def __init__(
         self,
@@ -35,7 +49,9 @@ class Sweep:
         operations_of: Callable[[Equation], Operations],
         left: Batch,
         right: Batch | None,
+        heads: Mapping[Equation, Head] | None = None,
     ) -> None:
+        self._heads = heads or {}
         self._slots = slots
         self._operations_of = operations_of
         self._batches = left, right
@@ -85,9 +101,13 @@ class Sweep:
     def _run(self, equation: Equation, operands: list[Any], sides: Sides) -> Run:
         if has_own_maps(equation):
             return OwnMixing(equation.moments, operands[0], sides)
-        if equation.feedback:
-            return FedBack(self._operations_of(equation), operands, sides)
-        return Entrywise(self._operations_of(equation), operands, sides)
+        operations = self._operations_of(equation)
+        entrywise: Callable[..., Entrywise] = functools.partial(OnArrays, operations)
+        if equation in self._heads and sides.layout.rows:
+            entrywise = functools.partial(OnLoops, self._heads[equation])
+        if operations.feeding is not None:
+            return FedBack(operations.feeding, entrywise, operands, sides)
+        return entrywise(operands, sides)
 
 
 def _moved(k: Array, matrix: Any, before: Layout, after: Layout) -> Array:

@@ -235,15 +235,19 @@ def head(
 ) -> None:
     """From `cotangent` to the gradients in `kernels`, in their place, a row at a time.
 
-    `left` is (2, inputs, terms) and `right` is (2, terms, columns), with columns made up to whole
-    blocks: the terms, and their gradients. `spread` is working memory, like `right`.
+    `left` is (2, rows, terms) and `right` is (bands, 2, terms, columns), with columns made up to
+    whole blocks: the terms, and their gradients. The rows are cut evenly into the bands. `spread`
+    is working memory, like one band's. Instructions that stop at the result put it in `cotangent`.
     """
-    width, columns = cotangent.shape[1], right.shape[2]
-    distances[0] = distances[1] = right[0].size
+    width, columns = cotangent.shape[1], right.shape[3]
+    distances[0] = distances[1] = spread[0].size
+    goes_back = instructions[-1, KIND] != READ_OUT
     for row in range(len(cotangent)):
+        band = right[row * len(right) // len(cotangent)]
         for term in range(left.shape[2]):
             _fill(spread[0, term], 0, columns, left[0, row, term])
-            _fill(spread[1, term], 0, columns, 0.0)
+            if goes_back:
+                _fill(spread[1, term], 0, columns, 0.0)
         for number in range(len(instructions)):
             instruction = instructions[number]
             kind, first = instruction[KIND], places[instruction[PLACES]]
@@ -254,7 +258,10 @@ def head(
             elif kind == SEED:
                 assign(arena[first:], cotangent[row], width)
                 _fill(arena, first + width, first + columns, 0.0)
-            elif kind != READ_OUT:
+            elif kind == READ_OUT:
+                if not goes_back:
+                    assign(cotangent[row], arena[first:], width)
+            else:
                 term = (spans[instruction[TABLE], TERM_START] + instruction[FIRST_TERM]) * columns
                 arguments = (
                     columns,
@@ -262,14 +269,14 @@ def head(
                     address_of(places, instruction[PLACES]),
                     address_of(distances, 0),
                     address_of(spread, term),
-                    address_of(right, term),
+                    address_of(band, term),
                     address_of(constants, instruction[CONSTANTS]),
                 )
                 call(instruction[ADDRESS], arguments)
-        for term in range(left.shape[2]):
+        for term in range(left.shape[2] if goes_back else 0):
             left[1, row, term] = total_of(spread[1, term, :width])
 
 
 if not __package__:  # cache.py has loaded it
     run_body = compiled(body, "q2 r1 q1 q2 q2 q2 q4 i1 r3 r3 q2 r2 r2 I3 I3 q3 q2 q1 r3 r3 r1")
-    run_head = compiled(head, "q2 r1 q1 q2 r3 r2 r3 r3 q1 r3 r1")
+    run_head = compiled(head, "q2 r1 q1 q2 r3 r2 r3 r4 q1 r3 r1")

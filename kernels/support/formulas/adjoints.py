@@ -20,6 +20,7 @@ from widelimit.kernels.support.formulas.lowering import (
 )
 
 seed = sp.Symbol("seed", real=True)  # the gradient in the formula's result
+NO_SEED = sp.Eq(seed, 0)
 _sine, _cosecant = sp.symbols("sine cosecant", real=True)  # of the correlation's angle
 _GUARDS = (clip, saturate, nonnegative)  # they mend rounding, so their slope is 1
 _Lines = list[tuple[sp.Symbol, sp.Expr]]
@@ -79,7 +80,7 @@ def of_lines(
     """From lines, and the gradient in each target in terms of them and of `seed`."""
     present = {target: value for target, value in gradients.items() if value != 0}
     # Where nothing depends on an entry, a slope that is not finite must not spread from it.
-    results = (sp.Piecewise((0, sp.Eq(seed, 0)), (value, True)) for value in present.values())
+    results = (sp.Piecewise((0, NO_SEED), (value, True)) for value in present.values())
     return Adjoint(Formula.of_needed(list(lines), sp.Tuple(*results)), tuple(present))
 
 
