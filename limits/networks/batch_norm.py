@@ -34,6 +34,8 @@ def batch_norm(layer: nn.BatchNorm, place: Place) -> tuple[Step, Shape]:
 def _normalised(label: str, y: Array, run: RunState) -> Array:
     if run.probe:
         run.probe.spreads[label] = float(abs(y - y[:, :1, :1]).max())
+        if run.probe.batches is not None:
+            run.probe.batches[label] = y
     return standardised(y, _INPUTS_AND_PIXELS, run)
 
 

@@ -39,6 +39,7 @@ def attention(layer: nn.Attention, place: Place) -> tuple[Step, Shape]:
         assembly.stays_random = assembly.stays_random or place.labelled.label
     to_values = matrix(replace(plain, weight_var=layer.weight_var), place, width)[0]
     scale = layer.score_var / divisor
+    label = place.labelled.label
 
     pairs = math.prod(before.pixels) ** 2
     assembly.needs_array(2 * layer.heads * pairs)
@@ -54,7 +55,8 @@ def attention(layer: nn.Attention, place: Place) -> tuple[Step, Shape]:
         if run.probe:
             own_scores = scale * (queries * keys).sum(axis=4)
             largest = math.sqrt((own_scores**2).mean(axis=(2, 3)).max())
-            run.probe.scores[place.labelled.label] = layer.heads, largest
+            noted = layer.heads, largest  # inputs of another shape may have come before
+            run.probe.scores[label] = max(run.probe.scores.get(label, noted), noted)
         attend = _attended if run.direction is None else _attended_with_slopes
         z = attend(scale * queries, keys, by_head(to_values(y, run)), layer.causal)
         return z.swapaxes(2, 3).reshape(*z.shape[:2], -1, width)

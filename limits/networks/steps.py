@@ -68,6 +68,7 @@ class Probe:
     sizes: list[Array] = field(default_factory=list)  # each (inputs, pixels or 1)
     by_input: bool = False  # whether each input has errors of its own, as a batch norm needs
     spreads: dict[str, float] = field(default_factory=dict)  # that reach each batch norm
+    batches: dict[str, Array] | None = None  # all that reaches each, if it is kept
     # For each attention layer: its heads, and the largest rms over an input of its own scores.
     scores: dict[str, tuple[int, float]] = field(default_factory=dict)
 

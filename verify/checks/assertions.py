@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from numpy.typing import ArrayLike
-
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.model.network import Network
 from widelimit.verify.checks.check_formula import check_formula
 from widelimit.verify.checks.check_kernel import Claimed, check_kernel
@@ -13,7 +12,7 @@ from widelimit.verify.engine.claim import Verdict
 
 def assert_kernel(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     claimed: Claimed,
     *,
     seed: int = 0,
@@ -24,7 +23,7 @@ def assert_kernel(
 
     Args:
         net: Any network.
-        x: N inputs, as (N, *pixels, channels).
+        x: N inputs, as (N, *pixels, channels), or a list of graphs or of sequences.
         claimed: An (N, N) matrix, a function that makes one from `x` or from `x, x`, or a formula.
         seed: It fixes every network, so the test cannot be flaky.
         kernel: Which kernel of `net` is claimed: "nngp" or "ntk".
@@ -42,13 +41,13 @@ def assert_kernel(
 
 
 def assert_sampler(
-    net: Network, x: ArrayLike, sampler: Sampler, *, seed: int = 0, **options: Any
+    net: Network, x: InputsLike, sampler: Sampler, *, seed: int = 0, **options: Any
 ) -> None:
     """Fail, naming the entries, unless `check_sampler` confirms `sampler`.
 
     Args:
         net: A network that has an exact kernel.
-        x: N inputs, as (N, *pixels, channels).
+        x: N inputs, as (N, *pixels, channels), or a list of graphs or of sequences.
         sampler: `sampler(x, width, seed)` returns one network's outputs, as (N,) or (N, outputs).
         seed: It fixes the seeds that the sampler is given.
         **options: Those of `check_sampler`, such as `tolerance` and `max_draws`.

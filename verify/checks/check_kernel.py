@@ -11,20 +11,21 @@ import numpy as np
 import sympy as sp
 from numpy.typing import ArrayLike
 
-from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.inputs import InputsLike, as_inputs, copy_of, is_ragged
+from widelimit.kernels.model.network import Network, every_layer
 from widelimit.kernels.runtime.covariance import is_tangent
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction, shown, variance, whole_number
 from widelimit.kernels.support.progress import Progress
-from widelimit.limits.networks.finite import FiniteNetwork, hidden_layers
+from widelimit.limits.networks.finite import hidden_layers
 from widelimit.limits.networks.tangent import require_tangent_kernel
-from widelimit.limits.sampling import control_variates
+from widelimit.limits.sampling import control_variates, ragged
 from widelimit.limits.sampling.monte_carlo import monte_carlo
 from widelimit.verify.checks import claimed_formula
 from widelimit.verify.engine import decide, sequential, structure
 from widelimit.verify.engine.claim import Verdict
+from widelimit.verify.engine.copies import first_copies
 from widelimit.verify.engine.effort import EFFORTS, Effort
 from widelimit.verify.engine.ladders import Ladders
 from widelimit.verify.engine.preconditions import samples
@@ -41,7 +42,7 @@ Claimed: TypeAlias = ArrayLike | Callable[..., ArrayLike] | sp.Basic
 
 def check_kernel(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     claimed: Claimed,
     *,
     seed: int,
@@ -67,9 +68,11 @@ def check_kernel(
 
     Args:
         net: Any network.
-        x: N inputs of one shape, as (N, *pixels, channels).
+        x: N inputs, as (N, *pixels, channels), or a list of N graphs or of N inputs whose pixels
+            differ. A function is given such inputs as a list.
         claimed: An (N, N) matrix, or a function that makes one from `x` or from `x, x`. If `net`
-            keeps P pixels, it is (N P, N P). It may have at most 256 rows. Or a formula for the
+            keeps pixels, it has a row for each. N times the most that an input keeps may be at
+            most 256. Or, for arrays of one shape, a formula for the
             whole network's K(x, y): SymPy, text, or what `derive`, `symbolic_kernel` or
             `kernel_map` returns. In it k12 is the mean of x y over an input's values, k11 that of
             x^2 and k22 that of y^2. It may also use the symbols of `symbolic_kernel`.
@@ -95,32 +98,28 @@ def check_kernel(
         >>> check_kernel(net, [[1.0]], [[0.5]], seed=0, tolerance=0.05).verdict
         'confirmed'
     """
-    inputs = few_inputs(x, net)
+    inputs = few_inputs(x, net, any_shapes=True)
     tangent = is_tangent(kernel)
     kernel = "ntk" if tangent else "nngp"
     tolerance = fraction("tolerance", tolerance)
     error_rate = fraction("error_rate", error_rate)
     seed = whole_number("seed", seed, least=0)
     effort = effort_for(tolerance, _budget(budget))
-    each = rows_per_input(net, inputs)
+    counts = row_counts(net, inputs)
     if tangent:
-        require_tangent_kernel(FiniteNetwork(net, inputs.shape[1:], 1))
+        require_tangent_kernel(ragged.network_on(net, inputs, 1))
     devices.resolve(backend)
     if claimed_formula.is_formula(claimed):
-        if any(structure.dropout_rates(net)):
-            raise InputError(
-                "with dropout, an input's variance is not its covariance with an equal input, so "
-                "no one formula gives the kernel. Pass a matrix"
-            )
+        _require_a_function_of_two_arrays(net, inputs)
         claimed = claimed_formula.matrix(claimed, inputs)
-    matrix = _matrix(claimed, inputs, each)
+    matrix = _matrix(claimed, inputs, counts)
 
     with hardware.using(threads), Progress("budget", effort.budget, show=progress) as bar:
         try:
-            distinct, copies = _distinct(inputs, net)
-            ladders = Ladders(distinct, effort, (seed,), backend, bar)
+            kept, copies = _distinct(inputs, net)
+            ladders = Ladders(inputs[kept], effort, (seed,), backend, bar)
             if hidden_layers(net):
-                rows = (each * copies[:, None] + np.arange(each)).ravel()
+                rows = ragged.own_rows(counts[kept], copies)
                 found = _with_hidden_layers(ladders, net, kernel, rows, matrix, error_rate)
             else:
                 ladders.require_precision(net, has_limit=False)
@@ -140,8 +139,8 @@ def check_kernel(
     )
 
 
-def few_inputs(x: ArrayLike, net: Network | None) -> Array:
-    inputs: Array = devices.on_host(as_inputs(x, "x", net))
+def few_inputs(x: InputsLike, net: Network | None, *, any_shapes: bool = False) -> Array:
+    inputs: Array = devices.on_host(as_inputs(x, "x", net, ragged=any_shapes))
     if len(inputs) > MAX_INPUTS:
         raise InputError(
             f"x has {len(inputs):,} inputs; the limit is {MAX_INPUTS}. A formula's mistakes show "
@@ -150,15 +149,36 @@ def few_inputs(x: ArrayLike, net: Network | None) -> Array:
     return inputs
 
 
-def rows_per_input(net: Network, x: Array) -> int:
-    """Those of its kernel. A network that does not fit `x`, or has too many, is refused."""
-    each = FiniteNetwork(net, x.shape[1:], 1).rows_per_input
-    if each * len(x) > MAX_INPUTS:
+def row_counts(net: Network, x: Array) -> Array:
+    """Each input's in its kernel. A network that does not fit `x`, or has too many, is refused."""
+    counts = ragged.row_counts(net, x)
+    most = int(counts.max())
+    if most * len(x) > MAX_INPUTS:
+        up_to = "up to " if counts.min() < most else ""
         raise InputError(
-            f"the network keeps {each:,} pixels of each of {len(x):,} inputs, so its kernel has "
-            f"{each * len(x):,} rows; the limit is {MAX_INPUTS}. Use fewer or smaller inputs"
+            f"the network keeps {up_to}{most:,} pixels of each of {len(x):,} inputs, so its kernel "
+            f"has {up_to}{most * len(x):,} rows; the limit is {MAX_INPUTS}. Use fewer or smaller "
+            "inputs"
         )
-    return each
+    return counts
+
+
+def for_the_user(x: Array) -> Any:
+    """A copy of the checked inputs, as an array or else as a list."""
+    copy = copy_of(x, "x")
+    return list(copy) if is_ragged(x) else copy
+
+
+def _require_a_function_of_two_arrays(net: Network, x: Array) -> None:
+    if any(structure.dropout_rates(net)):
+        cause = "with dropout, an input's variance is not its covariance with an equal input"
+    elif any(layer.couples_inputs for layer in every_layer(net)):
+        cause = "with batch norm, an entry depends on all the inputs"
+    elif is_ragged(x):
+        cause = "a formula is in the values of two arrays of one shape, which these inputs are not"
+    else:
+        return
+    raise InputError(f"{cause}, so no one formula gives the kernel. Pass a matrix")
 
 
 def effort_for(tolerance: float, budget: float) -> Effort:
@@ -183,13 +203,10 @@ def relative(values: Array, kernel: Array) -> Array:
 
 
 def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
-    """The inputs without repeats, which rounding could part, and where each input is among them."""
+    """The inputs that are no repeats, which rounding could part, and each one's place among them."""
     if structure.dropout_rates(net):  # each input has its own mask
-        return x, np.arange(len(x))
-    rows = x.reshape(len(x), -1)
-    _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-    kept, copies = np.unique(firsts[groups.ravel()], return_inverse=True)
-    return x[kept], copies
+        return np.arange(len(x)), np.arange(len(x))
+    return np.unique(first_copies(x, net), return_inverse=True)
 
 
 def _with_hidden_layers(
@@ -224,7 +241,7 @@ class _Reference:
         self._tangent = tangent
         self._claimed = claimed
         self._entries = np.ix_(rows, rows)
-        self._distinct_rows = len(np.unique(rows))
+        self._distinct_rows = len(ladders.x) * ragged.network_on(net, ladders.x, 1).rows_per_input
         # Entries of a blank output that are not 0, but are as small as the others' rounding
         self.rounded = np.zeros(claimed.shape, bool)
 
@@ -297,13 +314,13 @@ def _budget(budget: float) -> float:
         ) from None
 
 
-def _matrix(claimed: Any, x: Array, rows_per_input: int) -> Array:
+def _matrix(claimed: Any, x: Array, row_counts: Array) -> Array:
     if callable(claimed):
         try:
             inspect.signature(claimed).bind(x)
-            arguments = [x.copy()]
+            arguments = [for_the_user(x)]
         except TypeError:
-            arguments = [x.copy(), x.copy()]
+            arguments = [for_the_user(x), for_the_user(x)]
         claimed = claimed(*arguments)
     if isinstance(claimed, sp.MatrixBase) and not claimed.free_symbols:
         claimed = np.real_if_close(np.array(claimed, complex))
@@ -312,9 +329,13 @@ def _matrix(claimed: Any, x: Array, rows_per_input: int) -> Array:
         matrix = np.asarray(claimed)  # its shape is refused below
     else:
         matrix = as_inputs(claimed, "the claimed kernel")
-    rows = len(x) * rows_per_input
+    rows = int(row_counts.sum())
     if matrix.shape != (rows, rows):
-        kept = f" and the network keeps {rows_per_input} pixels" if rows_per_input > 1 else ""
+        kept = ""
+        if row_counts.min() < row_counts.max():
+            kept = f" and the network keeps {rows} pixels in all"
+        elif rows > len(x):
+            kept = f" and the network keeps {row_counts[0]} pixels"
         raise InputError(
             f"the claimed kernel has shape {matrix.shape}, but x has {len(x)} inputs{kept}, so it "
             f"must be ({rows}, {rows})"

@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
 from widelimit.kernels.exact import nngp
+from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction, shown, whole_number
 from widelimit.kernels.support.progress import Progress
-from widelimit.limits.networks.finite import FiniteNetwork, hidden_layers
-from widelimit.verify.checks.check_kernel import effort_for, few_inputs, relative, rows_per_input
+from widelimit.limits.networks.finite import hidden_layers
+from widelimit.limits.sampling import ragged
+from widelimit.verify.checks.check_kernel import effort_for, few_inputs, for_the_user, relative, row_counts
 from widelimit.verify.engine import decide, sequential
 from widelimit.verify.engine.claim import Verdict
 from widelimit.verify.engine.ladders import Ladders
@@ -23,7 +26,7 @@ from widelimit.verify.engine.rungs import SECOND_LOOK
 from widelimit.verify.engine.sequential import KernelCheck
 from widelimit.verify.engine.undecidable import UndecidableError, blaming
 
-Sampler = Callable[[Array, int, int], ArrayLike]
+Sampler = Callable[[Any, int, int], ArrayLike]
 
 _SEEDS = 2**32  # as many as every library takes
 _QUARTILE = float(special.ndtri(0.75))
@@ -38,7 +41,7 @@ _ADVICE = "Return more outputs from each call, or use a wider tolerance or a lar
 
 def check_sampler(
     net: Network,
-    x: ArrayLike,
+    x: InputsLike,
     sampler: Sampler,
     *,
     seed: int,
@@ -59,11 +62,12 @@ def check_sampler(
 
     Args:
         net: A network that has an exact kernel.
-        x: N inputs of one shape, as (N, *pixels, channels).
+        x: N inputs, as (N, *pixels, channels), or a list of N graphs or of N inputs whose pixels
+            differ. The sampler is given such inputs as a list.
         sampler: `sampler(x, width, seed)` returns one random network's outputs, as (N,) or
-            (N, outputs). More outputs mean fewer calls. If `net` keeps P pixels, there are N P
-            rows, in C order. At each width that is asked for, a concat's shares are whole numbers
-            of channels, or very nearly.
+            (N, outputs). More outputs mean fewer calls. If `net` keeps pixels, there is a row
+            for each, in C order. At each width that is asked for, a concat's shares are whole
+            numbers of channels, or very nearly, and so are the heads of attention.
         seed: It fixes the seeds that the sampler is given.
         tolerance: For each entry of the covariance, relative to the diagonal, and for each mean,
             in standard deviations.
@@ -78,14 +82,15 @@ def check_sampler(
         InputError: If `net` has no exact kernel on `x`, or the sampler's outputs have the wrong
             shape, are not finite or ignore the seed.
     """
-    inputs = few_inputs(x, net)
+    inputs = few_inputs(x, net, any_shapes=True)
     tolerance = fraction("tolerance", tolerance)
     error_rate = fraction("error_rate", error_rate)
     seed = whole_number("seed", seed, least=0)
     max_draws = whole_number("max_draws", max_draws)
     if not callable(sampler):
         raise InputError(f"sampler must be a function f(x, width, seed); got {shown(sampler)}")
-    rows = len(inputs) * rows_per_input(net, inputs)
+    counts = row_counts(net, inputs)
+    rows = int(counts.sum())
     limit = nngp(net, inputs, backend="numpy", progress=progress)
     # The differences are the covariance's rows, then a row of means, then one of central masses.
     differences = rows * (rows + 2)
@@ -96,7 +101,8 @@ def check_sampler(
         seeds = (n % _SEEDS for n in itertools.count(ladders.seed_for("sampler")))
 
         def ladder(widening: int) -> sequential.Ladder:
-            widths = _widths(ladders, net, limit, widening)
+            repeated = ragged.repeated_rows(counts)
+            widths = _widths(ladders, net, limit[np.ix_(repeated, repeated)], widening)
             streams = [_Stream(sampler, inputs, width, seeds, limit, bar) for width in widths]
 
             def estimate(counts: list[int]) -> list[samples.Mean]:
@@ -151,7 +157,7 @@ def _widths(ladders: Ladders, net: Network, limit: Array, widening: int) -> list
     if widening > 1:
         widths.insert(0, narrowest // SECOND_LOOK)
     with blaming(ladders.need):
-        if FiniteNetwork(net, ladders.x.shape[1:], widths[-1]).normals > _MOST_WEIGHTS:
+        if ragged.network_on(net, ladders.x, widths[-1]).normals > _MOST_WEIGHTS:
             raise UndecidableError(
                 f"at width {widths[-1]:,} the sampler would draw over {_MOST_WEIGHTS:,} weights"
             )
@@ -210,7 +216,8 @@ class _Stream:
 
     def _call(self) -> Array:
         seed = next(self._seeds)
-        outputs = np.array(devices.on_host(self._sampler(self._x.copy(), self._width, seed)))
+        x = for_the_user(self._x)
+        outputs = np.array(devices.on_host(self._sampler(x, self._width, seed)))
         self._bar.advance(1)
         is_shaped = outputs.ndim in (1, 2) and len(outputs) == self._rows and outputs.size > 0
         if not (is_shaped and outputs.dtype.kind in "biuf"):

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.layers import Layer
+from widelimit.kernels.model.network import Network, with_layers_changed
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
+from widelimit.limits.sampling.ragged import network_on
+from widelimit.verify.engine.copies import first_copies
 from widelimit.verify.engine.decide import FEWEST_DRAWS
 from widelimit.verify.engine.network_draws import Ensembles
 from widelimit.verify.engine.preconditions import shares
@@ -76,6 +79,9 @@ class Ladders(Ensembles):
                 if width < needs.greatest.width:
                     continue
             narrowest = rungs_from(width, explicit=needs.explicit)[0]
+            if network_on(network, self.x, width).stays_random:  # which no width would lessen
+                steady = with_layers_changed(network, _with_steady_scores)
+                narrowest = dataclasses.replace(narrowest, network=steady)
             (pilot,) = self.draw({pilot_of(narrowest): 4 * FEWEST_DRAWS})
             found = max(fluctuation(pilot.kernels, limit), fluctuation_of_diagonal(pilot.tangents))
             if found <= self.effort.fluctuation:
@@ -89,12 +95,11 @@ class Ladders(Ensembles):
 
         With `has_limit`, the inputs must also be told apart by a kernel in float64.
         """
-        shape = self.x.shape[1:]
         width = min(math.ceil(units / shares.narrowest(network)), max(units, _HOPELESS_WIDTH))
-        finite = FiniteNetwork(network, shape, width)
+        finite = network_on(network, self.x, width)
         while len(self.x) * finite.largest_array > _GAUGE_VALUES and width > _NARROWEST_GAUGE:
             width //= 2
-            finite = FiniteNetwork(network, shape, width)
+            finite = network_on(network, self.x, width)
 
         def gauge(finite: FiniteNetwork) -> preconditions.Needs:
             self._require_memory(finite, width)
@@ -110,8 +115,8 @@ class Ladders(Ensembles):
             )
 
         if finite.normals > _GAUGE_WEIGHTS:
-            distinct = len(np.unique(self.x, axis=0))  # the gauge leaves copies out
-            found = gauge(FiniteNetwork(network, shape, width, span=distinct))
+            distinct = len(np.unique(first_copies(self.x, network)))  # the gauge has no copies
+            found = gauge(network_on(network, self.x, width, span=distinct))
             if not found.explicit:
                 return found
         return gauge(finite)
@@ -121,6 +126,13 @@ class Ladders(Ensembles):
         need = self.needs(network, 1, has_limit=has_limit).greatest
         if need.width:
             raise UndecidableError(need.cause, need.advice)
+
+
+def _with_steady_scores(layer: Layer) -> Layer:
+    """Attention with sqrt scaling becomes that with linear scaling."""
+    if "scaling" not in layer.settings():
+        return layer
+    return layer.from_keys(layer.type_name, layer.settings() | {"scaling": "linear"})
 
 
 def _rising_widths(least: int) -> Iterator[int]:

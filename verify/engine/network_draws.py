@@ -1,12 +1,9 @@
 """Finite networks on a few inputs, drawn within a budget. Nothing here knows an exact kernel."""
 
 import hashlib
-import math
-from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.model.inputs import shapes_of
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
@@ -15,11 +12,12 @@ from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.sampling import control_variates
 from widelimit.limits.sampling.drawing import TANGENT_PASSES, runs_on
 from widelimit.limits.sampling.ensemble import Draws, Ensemble
+from widelimit.limits.sampling.ragged import network_on
 from widelimit.verify.engine.backpropagated import BackpropagatedEnsemble
 from widelimit.verify.engine.decide import FEWEST_DRAWS
 from widelimit.verify.engine.effort import Effort
 from widelimit.verify.engine.rungs import Rung
-from widelimit.verify.engine.sampled import RaggedEnsemble, SampledEnsemble
+from widelimit.verify.engine.sampled import SampledEnsemble
 from widelimit.verify.engine.undecidable import UndecidableError
 
 _PILOT_SHARE = 0.25  # of the budget
@@ -83,19 +81,12 @@ class Ensembles:
             self._ensembles[rung] = self._new_ensemble(rung)
         return self._ensembles[rung]
 
-    @property
-    def _is_ragged(self) -> bool:
-        return len(shapes_of(self.x)) > 1
-
     def _new_ensemble(self, rung: Rung) -> Ensemble:
         network = self._finite_network(rung)
         self._require_memory(network, rung.width, tangent=rung.tangent)
         seed = self.seed_for((rung.network.to_dict(), rung.widths, rung.stream, rung.tail_index))
         if rung.sampled:
             return SampledEnsemble(network, self.x, seed, model=rung.network, backend=self.backend)
-        if self._is_ragged:
-            keys: dict[str, Any] = {"xp": runs_on(self.backend), "tangent": rung.tangent}
-            return RaggedEnsemble(network, self.x, seed, model=rung.network, **keys)
         if rung.backpropagated:
             return BackpropagatedEnsemble(network, self.x, seed, statistics=None)
         return Ensemble(
@@ -112,16 +103,16 @@ class Ensembles:
 
     def _finite_network(self, rung: Rung) -> FiniteNetwork:
         """With explicit weights or, where they are many, within the span of its inputs."""
-        arguments = (rung.network, max(shapes_of(self.x), key=math.prod), rung.widths, rung.outputs)
-        explicit = FiniteNetwork(*arguments)
-        if rung.explicit or rung.law or rung.stratified or rung.backpropagated or self._is_ragged:
+        arguments = (rung.network, self.x, rung.widths, rung.outputs)
+        explicit = network_on(*arguments)
+        if rung.explicit or rung.law or rung.stratified or rung.backpropagated:
             return explicit
         most_weights: float = self.effort.explicit_weights
         if rung.stream.startswith(("pilot", "control")):
             most_weights /= 4  # they need only the right law, which the span gives at less cost
         if rung.in_span or explicit.normals > most_weights:
             slopes = len(self.x) if rung.tangent else 0
-            return FiniteNetwork(*arguments, span=len(self.x) + slopes)
+            return network_on(*arguments, span=len(self.x) + slopes)
         return explicit
 
     def _require_memory(self, network: FiniteNetwork, width: int, *, tangent: bool = False) -> None:

@@ -12,14 +12,16 @@ from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Inputs, Model, Seed, Tangent, Threads
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
 from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.model.model_file import load_model
+from widelimit.kernels.model.network import keeps_pixels
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction
 from widelimit.limits.networks.finite import FiniteNetwork
 from widelimit.limits.sampling.width_terms import COVERAGE, Estimate, MeasuredTerms, measure_terms
-from widelimit.verify.checks.check_kernel import check_kernel, few_inputs, rows_per_input
+from widelimit.verify.checks.check_kernel import check_kernel, few_inputs, row_counts
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Verdict
 
@@ -48,9 +50,10 @@ def check(
     data = reader.read(x)
     claimed = read_npy(kernel)
     rows = reader.chosen(data, x)
-    inputs = few_inputs(reader.prepared(data, rows, network, x).x, network)
-    each = rows_per_input(network, inputs)
-    if claimed.shape == (each * len(data.x),) * 2:  # any other shape is refused as it is
+    inputs = few_inputs(reader.prepared(data, rows, network, x).x, network, any_shapes=True)
+    each = row_counts(network, inputs).max()
+    is_whole = claimed.shape == (each * len(data.x),) * 2  # any other shape is refused as it is
+    if is_whole and not (is_ragged(inputs) and keeps_pixels(network)):
         kept = np.arange(len(claimed)).reshape(-1, each)[rows].ravel()
         claimed = claimed[np.ix_(kept, kept)]
     result = check_kernel(

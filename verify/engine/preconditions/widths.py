@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from widelimit.kernels.model.inputs import by_shape, shapes_of
 from widelimit.kernels.model.network import Network, program_of
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.finite import FiniteNetwork
-from widelimit.limits.networks.rounding import lost_pixel
+from widelimit.limits.networks.rounding import LostPixel, lost_batch, lost_pixel
 from widelimit.limits.networks.steps import Probe
-from widelimit.verify.engine import structure
-from widelimit.verify.engine.preconditions import responses, shares
+from widelimit.limits.sampling.ragged import network_on
+from widelimit.verify.engine import copies, structure
+from widelimit.verify.engine.preconditions import batches, responses, shares
 from widelimit.verify.engine.preconditions.compounds import Compounds
 from widelimit.verify.engine.preconditions.firing import (
     CAUTION,
@@ -63,16 +65,20 @@ def needs(
     With `tangent`, they are for the NTK, in which the activations' slopes count too.
     """
     # Copies of an input are left out, so that rounding cannot pass for a distance between them.
-    numbers = np.sort(np.unique(x.reshape(len(x), -1), axis=0, return_index=True)[1])
+    numbers = np.unique(copies.first_copies(x, network))
     generator = np.random.default_rng(seed)
-    across_pixels = structure.mixes_pixels(network)
+    across_pixels = structure.mixes_pixels(network) or len(shapes_of(x)) > 1
     draw = _Draw(finite, generator.standard_normal((1, finite.normals)), x[numbers], numbers)
     with np.errstate(all="ignore"):
         activations, output_sds = draw.run(slopes=tangent)
         if beyond := _beyond_float64([output_sds, *(each.sds for each in activations)], numbers):
             return Needs(beyond)
 
-        noise = generator.standard_normal(draw.x.shape)
+        is_flat = bool(finite.batch_norms and _same_throughout(network, x, SPAN_RESOLUTION))
+        if is_flat and (lost := _same_throughout(network, x, resolution)):
+            return Needs(lost, explicit=True)
+
+        noise = generator.standard_normal(copies.as_rows(draw.x).shape)
         cancels = across_pixels and draw.cancelling(noise * 10 * SPAN_RESOLUTION).size > 0
         if cancels and (lost := _lost_to_rounding(draw, noise, output_sds, resolution)):
             return Needs(lost, explicit=True)
@@ -81,7 +87,7 @@ def needs(
                 return Needs(lost, explicit=True)
             if _slopes_cancel(network, draw, noise * 10 * SPAN_RESOLUTION, generator):
                 cancels = True
-        if lost_pixel(network, finite, x, SPAN_RESOLUTION):
+        if _lost_pixel(network, finite, x, SPAN_RESOLUTION):
             cancels = True
             if lost := _magnified_rounding(network, finite, x, resolution):
                 return Needs(lost, explicit=True)
@@ -96,9 +102,13 @@ def needs(
         compounds = Compounds(program_of(network), activations, each_pixel=singled_out)
         rarities = [_dropout(rate, growth) for rate in structure.dropout_rates(network)]
         rarities += compounds.needs
-        rarities += _for_scores(draw, generator)
+        probe = Probe(0, generator, batches={})
+        finite.forward(draw.x, draw.normals, probe=probe)
+        rarities += _for_scores(probe)
+        if tangent and probe.batches:
+            rarities += [batches.for_slopes(*each) for each in probe.batches.items()]
         judged = [(each, singled_out or growth.is_steep_after(each)) for each in reached]
-        judged += [(probe, singled_out or growth.is_steep) for probe in compounds.probes]
+        judged += [(each, singled_out or growth.is_steep) for each in compounds.probes]
         judged += [(each.slope, each_pixel) for each, each_pixel in judged if each.slope]
         tails = []
         units = []
@@ -107,7 +117,7 @@ def needs(
             for_mean, for_fluctuation = activation.tails(tolerance / 2, each_pixel=each_pixel)
             tails.append(for_mean.over(_FIRST_LOOK))
             units.append(for_fluctuation)
-        parting = growth.parting(x[numbers], resolution, across_pixels)
+        parting = growth.parting(copies.as_rows(draw.x), resolution, across_pixels)
         explicit = growth.needs_explicit_weights(across_pixels, copies=len(numbers) < len(x))
 
     firing = max([*(need.over(fluctuation) for need in rarities), *tails, Need()])
@@ -115,7 +125,7 @@ def needs(
     return Needs(
         firing.over(narrowest),
         parting.over(fluctuation * narrowest),
-        explicit or cancels,
+        explicit or cancels or is_flat,
         max([*units, *rarities, Need()]).over(narrowest),
     )
 
@@ -142,7 +152,8 @@ class _Draw(NamedTuple):
                 gauged = gauged.with_slope(function, values)
             activations.append(gauged)
 
-        features = self.finite.forward(self.x * (1 + change), self.normals, watch=watch).features
+        x = copies.changed(self.x, change)
+        features = self.finite.forward(x, self.normals, watch=watch).features
         lengths = rms(features[0]) * math.sqrt(features.shape[-1])
         sds = np.hypot(lengths, math.sqrt(self.finite.bias_var))
         return activations, sds.reshape(len(self.x), -1)
@@ -181,11 +192,11 @@ def _slopes_cancel(
     """
     finite = draw.finite
     if not finite.explicit:  # the span would add more than the change does
-        finite = FiniteNetwork(network, draw.x.shape[1:], _EXPLICIT_WIDTH)
+        finite = network_on(network, draw.x, _EXPLICIT_WIDTH)
     normals, direction = generator.standard_normal((2, 1, finite.normals))
     before, after = (
         rms(finite.tangent_pass(x, normals, direction)[1].features[0]).reshape(len(x), -1)
-        for x in (draw.x, draw.x * (1 + change))
+        for x in (draw.x, copies.changed(draw.x, change))
     )
     lost = draw.numbers[(after > 2 * before).any(axis=1)]
     if not lost.size:
@@ -198,12 +209,30 @@ def _magnified_rounding(
     network: Network, finite: FiniteNetwork, x: Array, resolution: float
 ) -> Need | None:
     """Nor will any, if one pixel does so and is then scaled up."""
-    lost = lost_pixel(network, finite, x, resolution)
+    lost = _lost_pixel(network, finite, x, resolution)
     if lost is None:
         return None
     label, index = lost
     cause = f"a pixel of input {index} cancels, and {label} magnifies what rounding left"
     return Need(math.inf, cause, "Leave it out, or add a bias before that layer.")
+
+
+def _lost_pixel(
+    network: Network, finite: FiniteNetwork, x: Array, resolution: float
+) -> LostPixel | None:
+    for indices, _ in by_shape(x):
+        if lost := lost_pixel(network, finite, x[indices], resolution):
+            return lost._replace(input_index=int(indices[lost.input_index]))
+    return None
+
+
+def _same_throughout(network: Network, x: Array, resolution: float) -> Need | None:
+    """No width will do if a batch norm scales up differences between inputs that are below the resolution."""
+    label = lost_batch([(network_on(network, x, _EXPLICIT_WIDTH), x)], resolution, np)
+    if label is None:
+        return None
+    cause = f"what reaches {label} hardly differs between inputs or pixels, but by rounding"
+    return Need(math.inf, cause, "Give inputs that differ more.")
 
 
 def _step_by_step(
@@ -217,13 +246,11 @@ def _step_by_step(
     return found
 
 
-def _for_scores(draw: _Draw, generator: np.random.Generator) -> list[Need]:
+def _for_scores(probe: Probe) -> list[Need]:
     """A score s of attention has a variance of 2 s^2 over the size of a head.
 
     The softmax is not linear in that noise until it is small, however large or small s is.
     """
-    probe = Probe(0, generator)
-    draw.finite.forward(draw.x, draw.normals, probe=probe)
     return [
         Need(
             2 * heads * size * size,
