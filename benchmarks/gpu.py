@@ -122,6 +122,33 @@ def compare(xp, name, kernel, dtype, count, batches):
     xp.get_default_memory_pool().free_all_blocks()
 
 
+def problems_on_sheets():
+    """Each is a name, a network and its inputs."""
+    generator = np.random.default_rng(0)
+    tokens = generator.normal(size=(1024, 64, 32))
+    yield "`encoder2`, 1,024 of 64 tokens", common.model("encoder2"), tokens
+    rnn = wl.Network(wl.Recurrent("erf", bias_var=0.01), wl.LastStep(), wl.Dense())
+    yield "An erf RNN, 4,096 of 64 steps", rnn, generator.normal(size=(4096, 64, 32))
+    graphs = []
+    for nodes in generator.integers(10, 70, 1000):
+        edges = np.triu(generator.random((nodes, nodes)) < 4 / nodes, 1)
+        graphs.append(wl.Graph(generator.normal(size=(nodes, 3)), edges | edges.T))
+    yield "`gntk3`, 1,000 of 10 to 69 nodes", common.model("gntk3"), graphs
+
+
+def compare_on_sheets(name, net, x):
+    """The whole NTK, from the host's arrays and back, beside the Numba back end on all cores."""
+    kernels, seconds = [], []
+    for backend in ("cupy", "numba"):
+        run = functools.partial(wl.ntk, net, x, backend=backend, progress=False)
+        kernels.append(run())  # it compiles
+        seconds.append(min(timeit.repeat(run, number=1, repeat=2)))
+    difference = np.abs(kernels[0] - kernels[1]).max() / np.abs(kernels[1]).max()
+    if not difference < PROMISES["ntk", "float64"]:
+        raise SystemExit(f"{name}: the kernels differ by {difference:.1e}")
+    common.row(name, *(f"{each:.2f}" for each in seconds), f"{difference:.0e}")
+
+
 def conformance():
     """The exit status of the tests that use a GPU. Most of their time goes to compiling."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
@@ -150,3 +177,7 @@ if __name__ == "__main__":
     for model, sizes in COUNTS.items():
         for kind, real in itertools.product(("nngp", "ntk"), ("float64", "float32")):
             compare(cupy, model, kind, real, *sizes)
+    print(f"\n{common.hardware()}")
+    common.header("NTK of", "Seconds on the GPU", "Seconds on the host", "Difference")
+    for problem in problems_on_sheets():
+        compare_on_sheets(*problem)

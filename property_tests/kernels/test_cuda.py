@@ -17,9 +17,11 @@ from widelimit.verify.suite.run import run
 from emulator import device
 from emulator.arrays import copied_to_host
 from emulator.kernels import launches
-from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal
+from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal, random_graphs
 
-MODELS = sorted((Path(__file__).parents[2] / "benchmarks/models").glob("*.json"))
+FOLDER = Path(__file__).parents[2] / "benchmarks/models"
+ON_SHEETS = [FOLDER / "encoder2.json", FOLDER / "gntk3.json"]
+MODELS = sorted({*FOLDER.glob("*.json")} - {*ON_SHEETS})
 reference_models = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 
@@ -62,6 +64,15 @@ def test_nvrtc_compiles_every_layer_and_the_route_for_large_images(nvrtc):
     large = source.replace("IN_SHARED = true", "IN_SHARED = false")
     assert not compile_for_an_h100(nvrtc, large.replace("unsigned offset", "long long offset"))
     assert "undefined" in compile_for_an_h100(nvrtc, source.replace("threadIdx", "thread"))
+
+
+def test_nvrtc_compiles_what_runs_on_sheets(nvrtc, emulated):
+    recurrent = wl.Network(wl.Recurrent("tanh"), wl.Conv([3]), wl.GlobalAvgPool())
+    for net in (*map(wl.load_model, ON_SHEETS), recurrent):
+        wl.ntk(net, random_graphs([3, 2]), backend="cupy")
+    assert {launch.name for launch in launches} == {"entrywise", "between"}
+    for code in {launch.code for launch in launches}:
+        assert not compile_for_an_h100(nvrtc, code)
 
 
 def assert_agrees(net, x, function=wl.nngp, dtype="float64"):

@@ -17,7 +17,13 @@ from widelimit.kernels.support.errors import InputError, fraction, shown, whole_
 from widelimit.kernels.support.progress import Progress
 from widelimit.limits.networks.finite import hidden_layers
 from widelimit.limits.sampling import ragged
-from widelimit.verify.checks.check_kernel import effort_for, few_inputs, for_the_user, relative, row_counts
+from widelimit.verify.checks.check_kernel import (
+    effort_for,
+    few_inputs,
+    for_the_user,
+    relative,
+    row_counts,
+)
 from widelimit.verify.engine import decide, sequential
 from widelimit.verify.engine.claim import Verdict
 from widelimit.verify.engine.ladders import Ladders

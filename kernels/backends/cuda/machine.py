@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256) entrywise(
 ) {{
     for_entries(height, width, left_has_earlier, {recurrent}, [&](wide row, wide column) {{
         const wide entry = row * width + column;
-        const Terms left = {{left_terms + row * terms, 1}}, right = {{right_terms + column, width}};
+        const Terms left = {{left_terms, row * terms, 1}}, right = {{right_terms, column, width}};
         real k[{registers}] = {{}};
         {lines}
     }});
@@ -86,9 +85,8 @@ def source(run: Run) -> list[str]:
 
 
 def _unit(kernel: str) -> str:
-    here = Path(__file__)
-    headers = (here.with_name(name).read_text("utf-8") for name in ("steps.cuh", "sheets.cuh"))
-    return "\n".join(["typedef double real;\n", *headers, kernel])
+    types = "typedef double real;\ntypedef long long offset;\n"
+    return "\n".join([types, cuda_source.with_loops("sheets.cuh"), kernel])
 
 
 @functools.lru_cache(256)

@@ -7,7 +7,6 @@ share their code, so depth adds nothing to compile.
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +65,7 @@ class TranslationUnit:
             f"typedef {'unsigned' if in_shared else 'long long'} offset;\n"
             f"constexpr int {', '.join(f'{name} = {size}' for name, size in sizes.items())};\n"
             f"constexpr bool IN_SHARED = {str(in_shared).lower()};\n",
-            Path(__file__).with_name("loops.cuh").read_text(encoding="utf-8"),
+            cuda_source.with_loops("loops.cuh"),
             self._steps.code,
             _switch("run_level(int kind, const Level& level, const Pass& pass)", self._levels),
             _switch(

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import sympy as sp
@@ -34,6 +35,12 @@ _CUDA = Dialect(
         "Piecewise": "({1} ? {0} : {2})",
     },
 )
+
+
+def with_loops(name: str) -> str:
+    """What the steps use, and then the loops of the header with that name."""
+    headers = (Path(__file__).with_name(each) for each in ("steps.cuh", name))
+    return "\n".join(header.read_text(encoding="utf-8") for header in headers)
 
 
 def summand(formula: Formula, value: str, first_term: int, first_constant: int) -> str:

@@ -11,11 +11,9 @@ from widelimit.cli.data.arrays import read_npy
 from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Inputs, Model, Seed, Tangent, Threads
 from widelimit.kernels.corrections.finite_width import FiniteWidth, finite_width
-from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.model.inputs import is_ragged
+from widelimit.kernels.model.inputs import as_inputs, is_ragged
 from widelimit.kernels.model.model_file import load_model
-from widelimit.kernels.model.network import keeps_pixels
-from widelimit.kernels.model.network import Network
+from widelimit.kernels.model.network import Network, keeps_pixels
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, fraction
