@@ -40,8 +40,9 @@ class Piece:
         return math.prod(self.shape(value))
 
     def moment(self, moment: Moment) -> Any:
-        found = self.prepared.batch.moments[moment]
-        if not sparse.issparse(found):
+        found: Any = self.prepared.batch.moments[moment]
+        is_of_graphs: bool = sparse.issparse(found)
+        if not is_of_graphs:
             return found[self.part]
         nodes = found.shape[0] // len(self.prepared.batch.x)
         own = slice(self.part.start * nodes, self.part.stop * nodes)
@@ -120,7 +121,8 @@ class Strip:
             terms = self._machine.terms(found.terms[:, at], left=side == LEFT)
             return Margin(terms, xp.asarray(found.has_earlier[at]))
         if isinstance(found, Sparse):
-            return Sparse(*map(xp.asarray, found[:3]), found.matrices)
+            starts, columns, weights = map(xp.asarray, found[:3])
+            return Sparse(starts, columns, weights, found.matrices)
         if isinstance(instruction, sheets.PixelSum):
             return [*map(xp.asarray, found)]
         return xp.asarray(found[at])

@@ -13,8 +13,8 @@ from . import arrays, device, kernels
 # Only names that CuPy has too.
 _COPYING = """
     arange ascontiguousarray broadcast_arrays broadcast_to concatenate diag diagonal eye full
-    full_like linspace matmul moveaxis ones ones_like repeat stack take take_along_axis tile tri where
-    zeros zeros_like
+    full_like linspace matmul moveaxis ones ones_like repeat stack take take_along_axis tile tri
+    where zeros zeros_like
 """
 _COMPUTING = """
     abs all any arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort cbrt ceil clip copysign

@@ -203,7 +203,7 @@ def relative(values: Array, kernel: Array) -> Array:
 
 
 def _distinct(x: Array, net: Network) -> tuple[Array, Array]:
-    """The inputs that are no repeats, which rounding could part, and each one's place among them."""
+    """The inputs that are no repeats, which rounding could part, and the place of each."""
     if structure.dropout_rates(net):  # each input has its own mask
         return np.arange(len(x)), np.arange(len(x))
     return np.unique(first_copies(x, net), return_inverse=True)

@@ -38,8 +38,10 @@ extern "C" __global__ void __launch_bounds__(256) entrywise(
 """
 _BETWEEN = """\
 extern "C" __global__ void __launch_bounds__(256) between(
-    wide left_moves, const wide* left_starts, const wide* left_columns, const real* left_weights,
-    wide right_moves, const wide* right_starts, const wide* right_columns, const real* right_weights,
+    wide left_moves, const wide* left_starts, const wide* left_columns,
+    const real* left_weights,
+    wide right_moves, const wide* right_starts, const wide* right_columns,
+    const real* right_weights,
     wide count, const real* sheet, wide sheet_width, real* result, wide height, wide width
 ) {
     const Sparse left = {left_moves ? left_starts : nullptr, left_columns, left_weights};

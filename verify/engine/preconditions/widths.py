@@ -227,7 +227,7 @@ def _lost_pixel(
 
 
 def _same_throughout(network: Network, x: Array, resolution: float) -> Need | None:
-    """No width will do if a batch norm scales up differences between inputs that are below the resolution."""
+    """No width will do if a batch norm scales up differences that are below the resolution."""
     label = lost_batch([(network_on(network, x, _EXPLICIT_WIDTH), x)], resolution, np)
     if label is None:
         return None
