@@ -58,7 +58,7 @@ def assert_is_as_stated(value, comment):
     for shape in map(ast.literal_eval, shapes):
         for part in parts or (value if isinstance(value, tuple) else [value]):
             assert part.shape == shape
-            assert np.isfinite(part).all()
+            assert np.isfinite(part.tolist()).all()  # a tensor may require a gradient
     return bool(verdicts or numbers or attributes or shapes)
 
 

@@ -56,7 +56,7 @@ def _header():
 
 @functools.cache
 def _library(code):
-    names = re.findall(r"__global__ .* (\w+)\($", code, re.MULTILINE)
+    names = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\(", code)
     exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
     memory = "Pack" if "__shared__ Pack" in code else "char"
     source, header = f"{code}\nSHARED_MEMORY({memory})\n{exports}", _header()

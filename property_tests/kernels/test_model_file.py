@@ -326,7 +326,7 @@ HUGE = [repeat(15_000, DENSE)]
         ({"type": "resize", "scale_factor": 2}, "the 'shape' of its result"),
         ({"type": "Upsample"}, "Did you mean 'resize'"),
         ({"type": "deconv"}, "Did you mean 'conv_transpose'"),
-        ({"type": "batch_norm"}, "there is no batch_norm"),
+        ({"type": "BatchNorm2d"}, "Did you mean 'batch_norm'"),
         (CONV | {"type": "conv_transpose", "output_padding": 1}, "leave out 'output_padding'"),
         (CONV | {"type": "conv_transpose", "filters": 64}, "no width"),
         (join("sum", HUGE, HUGE, "never read"), "the limit is 20,000"),

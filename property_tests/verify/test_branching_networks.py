@@ -218,7 +218,7 @@ def test_the_command_picks_the_rows_of_the_inputs_that_it_picks(widelimit):
     assert widelimit(*command.split())[0] == 0
 
 
-def test_inputs_of_different_sizes_are_refused():
-    net = wl.Network(CONV, RELU, wl.GlobalAvgPool(), DENSE)
-    with pytest.raises(wl.InputError, match="needs inputs of one shape"):
-        check_kernel(net, [normal(4, 1), normal(5, 1)], np.eye(2))
+def test_inputs_of_different_sizes_are_checked():
+    net, x = wl.Network(CONV, RELU, wl.GlobalAvgPool(), DENSE), [normal(4, 1), normal(5, 1)]
+    for factor, verdict in (1, "confirmed"), (1.2, "refuted"):
+        assert check_kernel(net, x, factor * nngp(net, x), tolerance=0.05).verdict == verdict

@@ -131,6 +131,8 @@ def kept_in_reverse(_, place):
 def padded_to_one_size(arrays, *_):
     """As is usual in batches: zeros make all the inputs of a list as large as the largest."""
     (x,) = arrays
+    if isinstance(x[0], wl.Graph):
+        return arrays
     most = np.max([each.shape for each in x], axis=0)
     return [np.array([np.pad(each, [(0, n) for n in most - each.shape]) for each in x])]
 
