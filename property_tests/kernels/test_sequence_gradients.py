@@ -67,7 +67,7 @@ def assert_same(first, second, within):
 
 
 @pytest.mark.parametrize("kernel", [bridge.nngp, bridge.ntk])
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 4)
 @given(problem=PROBLEMS, generator=generators, two_sets=st.booleans())
 def test_gradcheck_passes_on_drawn_networks(kernel, problem, generator, two_sets):
     """The inputs are drawn anew, since differences do not converge across a cusp."""

@@ -36,7 +36,8 @@ def on_graphs(normalize, readout):
 
 
 def encoder(causal):
-    block = wl.Residual(wl.Attention(weight_var=2, causal=causal, heads=3))
+    """Large scores need wide networks, and so minutes."""
+    block = wl.Residual(wl.Attention(score_var=0.3, weight_var=2, causal=causal, heads=2))
     return wl.Network(DENSE, wl.PositionEmbedding(), block, RELU, wl.KeepPixels(), DENSE)
 
 
@@ -88,8 +89,8 @@ def test_a_wrong_entry_is_named_by_its_own_row():
 @pytest.mark.parametrize("kernel", EXACT)
 def test_sqrt_attention_is_checked_though_it_stays_random(kernel):
     x = normal(2, 2, 3)
-    net = wl.Network(wl.Attention(score_var=3, scaling="sqrt", heads=2), wl.KeepPixels())
-    for score_var, verdict in (3, "confirmed"), (1e-9, "refuted"):
+    net = wl.Network(wl.Attention(score_var=1.5, scaling="sqrt"), wl.KeepPixels())
+    for score_var, verdict in (1.5, "confirmed"), (1e-9, "refuted"):
         limits = dict(zip(EXACT, sqrt_attention_kernels(x, score_var, causal=False), strict=True))
         assert check(net, x, limits[kernel], kernel=kernel).verdict == verdict
 
