@@ -67,6 +67,18 @@ class Machine(abc.ABC):
     xp: Any
     side: int  # how many rows and columns suit a sheet
 
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """A contiguous sheet, with any contents."""
+        sheet: Array = self.xp.empty(shape)
+        return sheet
+
+    def release(self, sheet: Array) -> None:  # noqa: B027
+        """Nothing reads it any more, so `empty` may give its memory again."""
+
+    def multiply(self, a: Array, b: Array, out: Array) -> None:
+        """out[n] = a[n] @ b[n]. The entries of a row of `out` are adjacent."""
+        self.xp.matmul(a, b, out=out)
+
     @abc.abstractmethod
     def compiled(self, run: Run) -> CompiledRun:
         """Code that is generated from the run's steps."""

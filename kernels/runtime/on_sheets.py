@@ -1,7 +1,7 @@
 """Tiles of a kernel on sheets: a program's instructions, between two strips of inputs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,18 @@ class OnSheets:
                 for instruction in program.body:
                     sides = left[instruction, LEFT][back], right[instruction, RIGHT][back]
                     held |= self._made(instruction, *sides, held, before, pinned=pinned)
+                self._release(before.values())
             for instruction in program.head:
                 sides = left[instruction, LEFT], right[instruction, RIGHT]
                 held |= self._made(instruction, *sides, held, None, pinned=pinned)
-                for equation in program.done_with[instruction]:
-                    del held[equation]
-        return np.asarray(devices.on_host(held[program.result]))
+                self._release(map(held.pop, program.done_with[instruction]))
+        result = np.array(devices.on_host(held[program.result]))
+        self._release(held.values())
+        return result
+
+    def _release(self, finished: Iterable[Array]) -> None:
+        for sheet in finished:
+            self._machine.release(sheet)
 
     def _made(
         self,
@@ -57,11 +63,10 @@ class OnSheets:
         pinned: bool,
     ) -> _Sheets:
         """The new sheets. In a body, `before` has those of the step before, if there was one."""
-        xp = self._machine.xp
         if not isinstance(instruction, Run):
             return {instruction.equation: self._one_sheet(instruction, left, right, held)}
         shape = len(left.has_earlier), len(right.has_earlier)
-        made = {equation: xp.empty(shape) for equation in instruction.writes}
+        made = {equation: self._machine.empty(shape) for equation in instruction.writes}
         # At a body's first step no pair has an earlier one, so any sheet serves.
         sources = {**held, **made, **(before or {})}
         self._compiled[instruction](
@@ -91,11 +96,17 @@ class OnSheets:
         if isinstance(left, Sparse) and isinstance(right, Sparse):
             return self._machine.between(left, sheet, right)
         # Attention on one side alone has no map on the other.
-        if not isinstance(left, Sparse):
-            sheet = _rows_attended(left, sheet)
-        if not isinstance(right, Sparse):
-            sheet = _columns_attended(right, sheet)
-        return sheet
+        result = self._machine.empty(sheet.shape)
+        if isinstance(right, Sparse):
+            _attend_rows(self._machine, left, sheet, result)
+        elif isinstance(left, Sparse):
+            _attend_columns(self._machine, right, sheet, result)
+        else:
+            halfway = self._machine.empty(sheet.shape)
+            _attend_rows(self._machine, left, sheet, halfway)
+            _attend_columns(self._machine, right, halfway, result)
+            self._machine.release(halfway)
+        return result
 
 
 def _spans(matrices: Sequence[Array]) -> Iterator[tuple[Array, slice]]:
@@ -104,20 +115,16 @@ def _spans(matrices: Sequence[Array]) -> Iterator[tuple[Array, slice]]:
     return zip(matrices, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
 
 
-def _rows_attended(matrices: Sequence[Array], sheet: Array) -> Array:
-    xp = devices.of(sheet)
-    result: Array = xp.empty_like(sheet)
+def _attend_rows(machine: Machine, matrices: Sequence[Array], sheet: Array, result: Array) -> None:
     for weights, rows in _spans(matrices):
         shape = *weights.shape[:2], sheet.shape[1]
-        xp.matmul(weights, sheet[rows].reshape(shape), out=result[rows].reshape(shape))
-    return result
+        machine.multiply(weights, sheet[rows].reshape(shape), out=result[rows].reshape(shape))
 
 
-def _columns_attended(matrices: Sequence[Array], sheet: Array) -> Array:
-    xp = devices.of(sheet)
-    result: Array = xp.empty_like(sheet)
+def _attend_columns(
+    machine: Machine, matrices: Sequence[Array], sheet: Array, result: Array
+) -> None:
     for weights, columns in _spans(matrices):
         shape = len(sheet), *weights.shape[:2]
         read, written = (each[:, columns].reshape(shape).swapaxes(0, 1) for each in (sheet, result))
-        xp.matmul(read, weights.swapaxes(1, 2), out=written)
-    return result
+        machine.multiply(read, weights.swapaxes(1, 2), out=written)

@@ -4,6 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import sparse
 
 import widelimit as wl
@@ -80,6 +82,17 @@ def test_strips_and_blocks_change_nothing(monkeypatch, name, other):
     monkeypatch.setattr(NumbaMachine, "side", 2 if "stepwise" in name else 7)
     monkeypatch.setattr(dense_gram, "_BYTES_IN_A_BLOCK", 1500)
     assert_close(wl.ntk(net, x1, x2, backend="numba", threads=3), whole, 1e-13)
+
+
+@given(st.tuples(*[st.integers(1, 37)] * 3), st.booleans())
+def test_small_products_are_numpys_and_touch_nothing_else(sizes, transposed):
+    height, inner, width = sizes
+    a = normal(2, height, inner)
+    b = normal(2, width, inner).swapaxes(1, 2) if transposed else normal(2, inner, width)
+    whole, expected = np.ones((2, height + 1, 2, width + 1))
+    expected[:-1, :, :-1] = (a @ b).swapaxes(0, 1)
+    NumbaMachine().multiply(a, b, whole[:-1, :, :-1].swapaxes(0, 1))
+    assert_close(whole, expected, 1e-14)
 
 
 def peak_bytes(net, x):

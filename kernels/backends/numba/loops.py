@@ -309,14 +309,15 @@ def assign(target: Any, source: Any, count: int) -> None:
 def compiled(function: Any, arrays: str) -> Any:
     """Compile for C-ordered arrays, each written as NumPy's code for its type and then its rank.
 
-    The code r is DTYPE, and rank 0 is a plain number.
+    The code r is DTYPE, and rank 0 is a plain number. D is float64 with any strides.
     """
     kinds = {"r": DTYPE, "q": "int64", "i": "int32", "I": "uint32", "d": "float64"}
-    kinds["?"] = "boolean"
+    kinds |= {"?": "boolean", "D": "float64"}
     arguments = []
     for code, rank in map(tuple, arrays.split()):
         number = getattr(types, kinds[code])
-        arguments.append(types.Array(number, int(rank), "C") if rank != "0" else number)
+        layout = "A" if code == "D" else "C"
+        arguments.append(types.Array(number, int(rank), layout) if rank != "0" else number)
     return njit(types.void(*arguments), cache=True, **_OPTIONS)(function)
 
 

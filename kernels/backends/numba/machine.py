@@ -1,6 +1,8 @@
 """Sheets on a CPU: generated SIMD steps, which sheet_loops.py calls for a row at a time."""
 
 import functools
+import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,9 +37,19 @@ def _address(formula: Formula) -> int:
     return int(runner.load(_source_of(formula)).step.address)
 
 
+class _Memory(threading.local):
+    """What a thread uses again. New memory is mapped a page at a time, which is slow."""
+
+    def __init__(self) -> None:
+        self.sheets: dict[int, Array] = {}  # by the id of the array that owns each one's memory
+        self.free: list[Array] = []
+        self.scratch = functools.cache(lambda rows, columns: aligned(rows, columns, _DOUBLE))
+
+
 class _CompiledRun(machine.CompiledRun):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, memory: _Memory) -> None:
         self._run = run
+        self._memory = memory
         table = []
         constants: list[float] = []
         places: list[int] = []
@@ -72,7 +84,7 @@ class _CompiledRun(machine.CompiledRun):
             *(self._with_pins if pinned else self._without_pins, *self._tables),
             *(addresses, len(reads), len(earlier), shift),
             *(left.terms, right.terms, left.has_earlier, right.has_earlier),
-            aligned(self._run.registers, _CHUNK, _DOUBLE),
+            self._memory.scratch(self._run.registers, _CHUNK),
         )
 
 
@@ -82,9 +94,34 @@ class NumbaMachine(machine.Machine):
 
     def __init__(self) -> None:
         self._loops = runner.sheet_loops()
+        self._memory = _Memory()
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        entries, memory = math.prod(shape), self._memory
+        if entries > _CHUNK**2:
+            return np.empty(shape)
+        if memory.free:
+            room = memory.free.pop()
+        else:
+            (room,) = aligned(1, _CHUNK**2, _DOUBLE, np.empty)
+            memory.sheets[id(room.base)] = room
+        return room[:entries].reshape(shape)
+
+    def release(self, sheet: Array) -> None:
+        room = self._memory.sheets.get(id(sheet.base))
+        if room is not None:
+            self._memory.free.append(room)
+
+    def multiply(self, a: Array, b: Array, out: Array) -> None:
+        if b.shape[1] > _CHUNK:
+            super().multiply(a, b, out)
+            return
+        # On matrices that stay in the cache, BLAS takes up to twice as long.
+        panel, sums = self._memory.scratch(2, _CHUNK * self._loops.PANEL)
+        self._loops.run_products(a, b, out, panel, sums)
 
     def compiled(self, run: Run) -> machine.CompiledRun:
-        return _CompiledRun(run)
+        return _CompiledRun(run, self._memory)
 
     def terms(self, on_host: Array, *, left: bool) -> Array:
         if left:
@@ -99,7 +136,7 @@ class NumbaMachine(machine.Machine):
 
     def between(self, left: Sparse, sheet: Array, right: Sparse) -> Array:
         height, width = left.height, right.height
-        result = np.empty((height, width))
+        result = self.empty((height, width))
         lanes = self._loops.WIDTH
         room = sheet.shape[1] + lanes, sheet.shape[1] * lanes, width * lanes
         self._loops.run_between(

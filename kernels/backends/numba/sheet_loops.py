@@ -19,6 +19,7 @@ from widelimit.kernels.backends.numba.loops import (
 )
 
 ADDRESS, CONSTANTS, PLACES, FIRST_TERM = range(4)  # columns of the table of steps
+PANEL = 2 * WIDTH  # the columns of a product that are summed at once
 
 
 @intrinsic
@@ -157,6 +158,47 @@ def between(
                 result[top + lane, column] = sums[np.uint64(column * WIDTH + lane)]
 
 
+@inner_loop
+def four_rows(a: Any, top: int, panel: Any, sums: Any) -> None:
+    """Those of `a` from `top`, times a `panel` of two vectors a row. The last row may repeat."""
+    last = len(a) - 1
+    a0, a1, a2, a3 = a[top], a[min(top + 1, last)], a[min(top + 2, last)], a[min(top + 3, last)]
+    s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = real(0)  # in registers
+    for inner in range(a.shape[1]):
+        first, second = load(panel, inner * PANEL), load(panel, inner * PANEL + WIDTH)
+        w0, w1, w2, w3 = real(a0[inner]), real(a1[inner]), real(a2[inner]), real(a3[inner])
+        s0, t0 = s0 + w0 * first, t0 + w0 * second
+        s1, t1 = s1 + w1 * first, t1 + w1 * second
+        s2, t2 = s2 + w2 * first, t2 + w2 * second
+        s3, t3 = s3 + w3 * first, t3 + w3 * second
+    for number, total in enumerate((s0, t0, s1, t1, s2, t2, s3, t3)):
+        store(sums, number * WIDTH, total)
+
+
+def products(a: Any, b: Any, out: Any, panel: Any, sums: Any) -> None:
+    """out[n] = a[n] @ b[n], where the entries of a row of `out` are adjacent.
+
+    `panel` has room for PANEL columns of `b`, and `sums` for four rows of as many.
+    """
+    count, height, width = out.shape
+    for n in range(count):
+        for start in range(0, width, PANEL):
+            columns = min(PANEL, width - start)
+            for inner in range(b.shape[1]):
+                row = b[n, inner, start:]
+                if row.strides[0] == 8:
+                    copy(address_of(panel, inner * PANEL), address_of(row, 0), columns)
+                else:
+                    for column in range(columns):
+                        panel[inner * PANEL + column] = row[column]
+            for top in range(0, height, 4):
+                four_rows(a[n], top, panel, sums)
+                for below in range(min(4, height - top)):
+                    target = address_of(out[n, top + below], start)
+                    copy(target, address_of(sums, below * PANEL), columns)
+
+
 if not __package__:  # cache.py has loaded it
     run_entrywise = compiled(entrywise, "q2 d1 q1 q1 q1 q0 q0 q0 d2 d1 ?1 ?1 d2")
     run_between = compiled(between, "q1 q1 d1 q1 q1 d1 q0 d2 d2 d1 d1 d1")
+    run_products = compiled(products, "D3 D3 D3 d1 d1")
