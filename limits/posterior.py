@@ -31,8 +31,7 @@ from widelimit.kernels.support.errors import (
 from widelimit.limits.bayesian.importance import PriorDraws
 from widelimit.limits.bayesian.problem import Problem
 from widelimit.limits.networks.channels import Width, ends_in_dense, hidden_layers
-from widelimit.limits.networks.finite import FiniteNetwork
-from widelimit.limits.sampling.drawing import on_every_shape
+from widelimit.limits.networks.finite import FiniteNetwork, on_every_shape
 
 if TYPE_CHECKING:
     from widelimit.limits.pytorch.nuts import Chains

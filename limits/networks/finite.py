@@ -43,6 +43,8 @@ from widelimit.limits.networks.steps import (
 )
 from widelimit.limits.networks.weighted import Weighted
 
+ARRAYS_IN_AN_ACTIVATION = 6  # that are alive at once
+
 
 class Pass(NamedTuple):
     """Given the last hidden layer, outputs have covariance K_n = bias_var + features features^T.
@@ -264,6 +266,24 @@ def _as_values(x: Array, normals: Array) -> Array:
 
 def _adjacencies(x: Array) -> list[object] | None:
     return [graph.adjacency for graph in x] if are_graphs(x) else None
+
+
+def on_every_shape(
+    net: Network,
+    shapes: list[tuple[int, ...]],
+    width: Width,
+    outputs: int = 1,
+    span: int | None = None,
+) -> list[FiniteNetwork]:
+    """The network on inputs of each shape. One row of normals serves them all, or it is refused."""
+    networks = [FiniteNetwork(net, shape, width, outputs, span) for shape in shapes]
+    first = networks[0]
+    for network in networks:
+        first.require_same_weights(network)
+    if all(network.positions == first.positions for network in networks):
+        return networks
+    most = {name: max(each.positions[name] for each in networks) for name in first.positions}
+    return [FiniteNetwork(net, shape, width, outputs, span, positions=most) for shape in shapes]
 
 
 def conditional_kernels(bias_var: float, features: Array) -> Array:

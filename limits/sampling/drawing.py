@@ -1,9 +1,6 @@
 """Draw finite networks in blocks and run them in batches, within the memory that is free."""
 
-import contextlib
 import functools
-import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,31 +18,24 @@ from widelimit.kernels.model.inputs import (
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import (
-    AccuracyWarning,
-    InputError,
-    one_of,
-    shown,
-    whole_number,
-)
+from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
 from widelimit.kernels.support.progress import Progress
 from widelimit.limits.networks.batch_norm import WholeBatch, together
-from widelimit.limits.networks.finite import FiniteNetwork, Width
+from widelimit.limits.networks.finite import (
+    ARRAYS_IN_AN_ACTIVATION,
+    FiniteNetwork,
+    Width,
+    on_every_shape,
+)
 from widelimit.limits.networks.normals import Block, block_size, in_tables
-from widelimit.limits.networks.rounding import NARROW, lost_batch, lost_pixel
 from widelimit.limits.networks.tangent import FiniteTangent
-from widelimit.limits.networks.weighted import distance_added_by_span
+from widelimit.limits.sampling import cautions
 
 Summary = TypeVar("Summary")
 
 VALUES_IN_A_BATCH = 2**18
 TANGENT_PASSES = 3  # the cost of a tangent pass, in forward passes
 _ARRAYS_IN_A_PRODUCT = 4  # that are alive at once
-_ARRAYS_IN_AN_ACTIVATION = 6
-_ROUNDINGS = 10  # that a sum may gather
-# A slope is divided by the spread of m values. E spread^-k is finite only for k < m - 1.
-_LEAST_BATCH_FOR_NTK = 6
-_CLEAR = 10  # times its error, for a pixel to be right to 1% in its square
 
 
 def batches(rows: Array, values_in_a_row: int, room: int = 0) -> Iterator[Array]:
@@ -122,29 +112,11 @@ class _SameShape(NamedTuple):
         batch = max(inputs * largest, min(VALUES_IN_A_BATCH, draws * count * largest))
         # An activation or a mask has more arrays alive than a product, but no patches.
         pointwise = (
-            _ARRAYS_IN_AN_ACTIVATION * batch * network.largest_output // network.largest_array
+            ARRAYS_IN_AN_ACTIVATION * batch * network.largest_output // network.largest_array
         )
         held = batch * network.most_held // network.largest_array
         masks = 4 * pointwise if network.mask_keys else 0  # they are made of 64-bit integers
         return itemsize * (held + max(_ARRAYS_IN_A_PRODUCT * batch, pointwise)) + masks
-
-
-def on_every_shape(
-    net: Network,
-    shapes: list[tuple[int, ...]],
-    width: Width,
-    outputs: int = 1,
-    span: int | None = None,
-) -> list[FiniteNetwork]:
-    """The network on inputs of each shape. One row of normals serves them all, or it is refused."""
-    networks = [FiniteNetwork(net, shape, width, outputs, span) for shape in shapes]
-    first = networks[0]
-    for network in networks:
-        first.require_same_weights(network)
-    if all(network.positions == first.positions for network in networks):
-        return networks
-    most = {name: max(each.positions[name] for each in networks) for name in first.positions}
-    return [FiniteNetwork(net, shape, width, outputs, span, positions=most) for shape in shapes]
 
 
 class Drawing:
@@ -218,9 +190,10 @@ class Drawing:
         self.bias_var = kernel.bias_var
         self._settings = net, self.network.widths, outputs, draws, seed, weight_free, backend, dtype
         self._require_end()
-        self._warn_of_rounding(net)
+        runs = [(group.network, group.x) for group in self._groups]
+        cautions.warn_of_rounding(net, runs, self.dtype, self.xp)
         if tangent:
-            self._warn_of_small_batches()
+            cautions.warn_of_small_batches(runs)
 
     def _require_end(self) -> None:
         each = self.network.normals
@@ -236,66 +209,6 @@ class Drawing:
                 f"these inputs takes more than the limit of {hardware.MAX_WORK:.1e} operations. "
                 "Use a smaller width, or fewer inputs or draws"
             )
-
-    def _warn_of_small_batches(self) -> None:
-        for label, shape in self.network.batch_norms.items():
-            count = sum(
-                len(x) * math.prod(network.batch_norms[label].pixels)
-                for _, x, network, _ in self._groups
-            )
-            if shape.moves and 1 < count < _LEAST_BATCH_FOR_NTK:
-                warnings.warn(
-                    f"{label} takes its statistics over only {count} values, so the NTK or the "
-                    "variance of its estimate is infinite, and the standard error means nothing. "
-                    f"Give {_LEAST_BATCH_FOR_NTK} or more",
-                    AccuracyWarning,
-                    stacklevel=2,
-                )
-                return
-
-    def _warn_of_rounding(self, net: Network) -> None:
-        limits = np.finfo(self.dtype)
-        advice = "Add a bias before that layer"
-        if self.dtype != np.float64:
-            advice += ", or use float64"
-        error = _ROUNDINGS * float(limits.eps)
-        if not self.network.explicit:
-            advice += ", or leave weight_free out"
-            error = distance_added_by_span(self.dtype)
-
-        if label := self._lost_batch(net, _CLEAR * error):
-            warnings.warn(
-                f"{label} magnifies rounding: what reaches it hardly differs between inputs or "
-                "pixels, so the finite networks may be far off. Give inputs that differ more",
-                AccuracyWarning,
-                stacklevel=2,
-            )
-            return
-        for _, x, network, _ in self._groups:
-            if lost := lost_pixel(net, network, x, _CLEAR * error, smallest=float(limits.tiny)):
-                warnings.warn(
-                    f"{lost.label} magnifies rounding: at some pixel, what reaches it has "
-                    f"cancelled or underflowed, so the finite networks may be far off. {advice}",
-                    AccuracyWarning,
-                    stacklevel=2,
-                )
-                return
-
-    def _lost_batch(self, net: Network, resolution: float) -> str | None:
-        if not self.network.batch_norms:
-            return None
-        networks = [group.network for group in self._groups]
-        inputs = [group.x for group in self._groups]
-        with contextlib.suppress(InputError):  # no narrow network has the shares of some concats
-            networks = on_every_shape(net, [x[0].shape for x in inputs], NARROW)
-        values = sum(len(x) * each.largest_array for each, x in zip(networks, inputs, strict=True))
-        devices.require_memory(
-            self.xp,
-            8 * _ARRAYS_IN_AN_ACTIVATION * values,
-            "running all these inputs at once, as batch norm must,",
-            "Use fewer or smaller inputs",
-        )
-        return lost_batch(list(zip(networks, inputs, strict=True)), resolution, self.xp)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -351,7 +264,7 @@ class Drawing:
         total = 0
         for _, x, network, _ in self._groups:
             sizes = [shape.size for shape in network.batch_norms.values()]
-            total += len(x) * (sum(sizes) + _ARRAYS_IN_AN_ACTIVATION * max(sizes))
+            total += len(x) * (sum(sizes) + ARRAYS_IN_AN_ACTIVATION * max(sizes))
         return 2 * total if self._tangent else total
 
     def _columns(self, field: str) -> int:

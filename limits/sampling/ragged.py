@@ -15,9 +15,8 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.limits.networks.batch_norm import WholeBatch, together
-from widelimit.limits.networks.finite import FiniteNetwork, Pass, Width
+from widelimit.limits.networks.finite import FiniteNetwork, Pass, Width, on_every_shape
 from widelimit.limits.networks.steps import Observer, Probe, SlopeObserver, Watcher
-from widelimit.limits.sampling.drawing import on_every_shape
 
 
 def network_on(

@@ -10,9 +10,8 @@ from widelimit.kernels.exact import nngp, ntk
 from widelimit.kernels.model.inputs import as_object_array
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array
-from widelimit.limits.networks.finite import FiniteNetwork, Pass
+from widelimit.limits.networks.finite import FiniteNetwork, Pass, on_every_shape
 from widelimit.limits.sampling import cubature
-from widelimit.limits.sampling.drawing import on_every_shape
 from widelimit.verify.claims.layers import by_cubature, by_sampling, cases
 from widelimit.verify.claims.layers.by_cubature import MARGINS, Averaged
 from widelimit.verify.claims.layers.cases import Case, Table
