@@ -6,7 +6,7 @@ import pytest
 import widelimit as wl
 
 from helpers import assert_close, edited, normal
-from referee import PlainRecursion
+from plain_recursion import PlainRecursion
 
 
 def without_gelu(table):

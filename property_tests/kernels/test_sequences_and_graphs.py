@@ -19,8 +19,8 @@ from widelimit.kernels.recursion import covariances, own_maps
 from widelimit.verify.checks.strategies import generators
 
 from helpers import assert_close, edited, normal, toml
+from plain_recursion import PlainRecursion
 from planting import changed_result, replaced
-from referee import PlainRecursion
 
 RELU = wl.Activation("relu")
 DENSE = wl.Dense(weight_var=1.5, bias_var=0.1)
