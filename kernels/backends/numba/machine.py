@@ -116,7 +116,8 @@ class NumbaMachine(machine.Machine):
         if b.shape[1] > _CHUNK:
             super().multiply(a, b, out)
             return
-        # On matrices that stay in the cache, BLAS takes up to twice as long.
+        # On such small matrices BLAS is level with this on AVX2, but can take twice as long
+        # on AVX-512.
         panel, sums = self._memory.scratch(2, _CHUNK * self._loops.PANEL)
         self._loops.run_products(a, b, out, panel, sums)
 
