@@ -5,6 +5,7 @@ The coefficients are fitted here, from the expression itself, to the rounding er
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mpmath
@@ -15,6 +16,7 @@ from numpy.polynomial.polynomial import polyadd, polymul, polysub
 from widelimit.kernels.support.formulas.lowering import Formula, correlation
 
 _NODES = 36
+_ROUNDINGS_OF_AN_ARC = 32  # in the NTK, whose promise is the looser
 _size, _gap, _root = sp.symbols("size gap root", positive=True)
 ROOT_OF_GAP = sp.sqrt(_gap)  # where a gap is 0, or between a rounding error and 1
 _Lines = list[tuple[sp.Symbol, sp.Expr]]
@@ -62,6 +64,27 @@ def by_the_sine(formula: Formula, eps: float) -> Formula:
         {sp.acos(correlation): sp.Piecewise((acute, ratio > 0), (sp.pi - acute, True))}
     )
     return Formula(Formula.of_needed(lines, result).lines, result, formula.terms)
+
+
+@functools.cache
+def with_one_arc(slope: Formula, value: Formula, eps: float) -> tuple[Formula, Formula] | None:
+    """Two maps of one covariance, of which the second reads the angle that the first has found.
+
+    None unless both are arc-cosine kernels of the same correlation.
+    """
+    if not all(each.result.has(sp.acos(correlation)) for each in (slope, value)):
+        return None
+    if (slope.lines[0], slope.terms[0]) != (value.lines[0], value.terms[0]):
+        return None
+    # The polynomial's error vanishes with the angle, so equal inputs stay exact.
+    first, second = (
+        by_the_sine(replace(each, lines=slope.lines), _ROUNDINGS_OF_AN_ARC * eps)
+        for each in (slope, value)
+    )
+    # Beside its arc the correlation is only a factor, and so needs no holding.
+    results = [each.result.xreplace({correlation: slope.lines[0][0]}) for each in (first, second)]
+    lines = Formula.of_needed([*dict(first.lines + second.lines).items()], sp.Tuple(*results)).lines
+    return Formula(lines, results[0], slope.terms), Formula((), results[1], value.terms)
 
 
 def _one_polynomial(shape: sp.Expr, eps: float) -> tuple[_Lines, sp.Expr] | None:

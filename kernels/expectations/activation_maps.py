@@ -3,12 +3,20 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import sympy as sp
 
-from widelimit.kernels.expectations import faithful, form_steps, guards, rounding, series
+from widelimit.kernels.expectations import (
+    angle_series,
+    faithful,
+    form_steps,
+    guards,
+    rounding,
+    series,
+)
 from widelimit.kernels.expectations.closed_form import closed_form, stored
 from widelimit.kernels.expectations.uncertainty import Uncertainty
 from widelimit.kernels.model.functions.pieces import is_scale_free
@@ -22,6 +30,7 @@ from widelimit.kernels.support.locks import fork_safe_lock
 
 # Relative to the diagonal, by bytes in a float: the error aimed at, and the one that is warned of.
 AIM = {8: 2e-11, 4: 1e-6}
+_AIM_IN_THE_ANGLE = {8: 1e-10, 4: 1e-6}
 PROMISE = {8: 1e-9, 4: 1e-4}
 TANGENT_SLACK = {8: 100, 4: 1}  # the slope is rougher than the function, so its series is slower
 _ROUNDING = {8: 1e-11, 4: 1e-5}  # that a closed form may have
@@ -29,6 +38,7 @@ _LEAST_OCTAVE = 1074  # the smallest float is 2 to minus this
 _NARROW_GAP = 4  # octaves
 _LARGE_OCTAVE = 6  # above it, a series is no better than a closed form near correlation +-1
 _GUARDED_FROM = 0.5  # of the promise
+_RARE = 0.02  # of the variances
 ROUGH = 1e6  # a slack that is enough to find the range of the variances further on
 
 # A closed form's terms cancel against a blank input only to within rounding.
@@ -50,6 +60,8 @@ class Range:
     octaves: frozenset[int]
     has_zero: bool = False
     peak: float = 1  # the largest
+    counts: Counter[int] = field(default_factory=Counter, compare=False)  # in each octave
+    bulk: int | None = None  # see `in_a_long_job`
 
     @classmethod
     def of(cls, variances: Array) -> "Range":
@@ -59,8 +71,20 @@ class Range:
         if not positive.size:
             return cls(frozenset(), has_zero=True, peak=0)
         counts = xp.bincount(xp.frexp(positive)[1] + (_LEAST_OCTAVE - 1))
-        octaves = frozenset((xp.flatnonzero(counts) - _LEAST_OCTAVE).tolist())
-        return cls(octaves, positive.size < variances.size, float(positive.max()))
+        places = xp.flatnonzero(counts)
+        octaves = (places - _LEAST_OCTAVE).tolist()
+        in_each = Counter(dict(zip(octaves, counts[places].tolist(), strict=True)))
+        has_zero = positive.size < variances.size
+        return cls(frozenset(octaves), has_zero, float(positive.max()), in_each)
+
+    def in_a_long_job(self) -> "Range":
+        """With the octave that few variances exceed, which asks for the series in the angle."""
+        above = 0
+        for octave in sorted(self.counts, reverse=True):
+            above += self.counts[octave]
+            if above > _RARE * self.counts.total():
+                return replace(self, bulk=octave)
+        return self
 
     @property
     def low(self) -> int:
@@ -79,7 +103,7 @@ class Range:
             found.add(low)
             if high - low <= _NARROW_GAP:
                 found.update(range(low, high))
-        return Range(frozenset(found), self.has_zero)
+        return Range(frozenset(found), self.has_zero, bulk=self.bulk)
 
     def __str__(self) -> str:
         return f"variances from {2.0**self.low:.2g} to {2.0**self.high * 2:.2g}"
@@ -89,6 +113,7 @@ class Range:
             self.octaves | other.octaves,
             self.has_zero or other.has_zero,
             max(self.peak, other.peak),
+            self.counts + other.counts,
         )
 
 
@@ -193,7 +218,8 @@ def _best(function: sp.Expr, variances: Range | None, dtype: np.dtype, slack: fl
                 return candidates[-1]
     variances = variances or Range(frozenset(range(-4, 4)), has_zero=True)
     try:
-        candidates.append(_by_series(function, variances, dtype, slack))
+        short = _in_the_angle(function, variances, dtype, slack)
+        candidates.append(short or _by_series(function, variances, dtype, slack))
     except InputError:
         if not candidates:
             raise
@@ -207,6 +233,21 @@ def _by_series(function: sp.Expr, variances: Range, dtype: np.dtype, slack: floa
     octaves = sorted(variances.octaves)
     steps, uncertainty = series.steps(function, octaves, aim, eps, thin=slack < ROUGH)
     return Map(function, steps, uncertainty)
+
+
+def _in_the_angle(function: sp.Expr, variances: Range, dtype: np.dtype, slack: float) -> Map | None:
+    """None unless the job is long enough, and the series needs no guard."""
+    if variances.bulk is None or not variances.octaves:
+        return None
+    aim = slack * _AIM_IN_THE_ANGLE[dtype.itemsize]
+    eps = float(np.finfo(dtype).eps)
+    octaves = sorted(variances.octaves)
+    found = angle_series.steps(
+        function, octaves, variances.bulk, aim, eps, has_zero=variances.has_zero
+    )
+    if found is None or found[1].worst > _tolerable(dtype, slack):
+        return None
+    return Map(function, *found)
 
 
 def _closed(function: sp.Expr, form: sp.Expr, variances: Range, dtype: np.dtype) -> Map:

@@ -6,7 +6,9 @@ w (x - t)_+^k / k!, each facing away from 0. What is left is smooth enough for t
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,7 +35,7 @@ from widelimit.kernels.support.time_limit import within
 HIGHEST_ORDER = 6
 _MOST_KINKS = 6  # every pair of them is a step
 _OUT_OF_REACH = 12  # standard deviations
-_NODES, _WEIGHTS = (half[10:] for half in np.polynomial.legendre.leggauss(20))
+_LAGUERRE_TERMS = 29  # each gains a factor of 3, and these reach the rounding of float64
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Kink:
     distance: float  # from 0
     facing: int  # 1 or -1
     weights: tuple[float, ...]  # by order
+
+    def times(self, factor: float, facing: int) -> "Kink":
+        """factor S(facing x)."""
+        weights = tuple(factor * weight for weight in self.weights)
+        return Kink(self.distance, facing * self.facing, weights)
 
     def at(self, x: Array) -> Array:
         """S at those points."""
@@ -71,6 +78,14 @@ class Kink:
         weights = [weight * sd**k for k, weight in enumerate(self.weights)]
         terms: Array = xp.where(felt, xp.stack([distance, *weights]), 0)
         return terms
+
+    def at_edge(self, variances: Array) -> Array:
+        """With h the distance in standard deviations: the normal density there, and P(0 < z < h)."""
+        xp = devices.of(variances)
+        h = self.terms(variances)[0]
+        density = xp.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+        found: Array = xp.stack([density, devices.special(xp).erf(h / math.sqrt(2)) / 2])
+        return found
 
     def slopes(self, variances: Array) -> Array:
         """The derivatives of the `terms` in the variance, and 0 where that is 0."""
@@ -122,12 +137,42 @@ def find(function: sp.Expr, order: int) -> tuple[Kink, ...]:
     return tuple(found)
 
 
+def term_count(first: Kink, second: Kink) -> int:
+    """How many rows `terms_of_both` has."""
+    return sum(1 + len(kink.weights) + (2 if kink.distance else 0) for kink in (first, second))
+
+
 def terms_of_both(first: Kink, second: Kink, variances: Array) -> Array:
     """The rows that `formula` reads on either side."""
-    both: Array = devices.of(variances).concatenate(
-        [first.terms(variances), second.terms(variances)]
-    )
+    rows = [first.terms(variances), second.terms(variances)]
+    rows += [kink.at_edge(variances) for kink in (first, second) if kink.distance]
+    both: Array = devices.of(variances).concatenate(rows)
     return both
+
+
+def slopes_of_both(first: Kink, second: Kink, variances: Array) -> Array:
+    """Their derivatives in the variance. Those of `at_edge` are 0, as `adjoint` covers them."""
+    found = np.zeros((term_count(first, second), *variances.shape))
+    rows = np.concatenate([first.slopes(variances), second.slopes(variances)])
+    found[: len(rows)] = rows
+    return found
+
+
+def distinct_pairs(found: Sequence[Kink]) -> list[tuple[Kink, Kink]]:
+    """Pairs whose expectations add up to that of all the kinks with each other.
+
+    Mirroring both units changes no expectation, so the kinks of an odd or an even function need
+    only half of their pairs.
+    """
+    pairs: list[tuple[Kink, Kink]] = []
+    for first, second in itertools.product(found, repeat=2):
+        mirrored = [(first.times(sign, -1), second.times(sign, -1)) for sign in (1, -1)]
+        twins = [pair for pair in mirrored if pair in pairs]
+        if twins:
+            pairs[pairs.index(twins[0])] = first.times(2, 1), second
+        else:
+            pairs.append((first, second))
+    return pairs
 
 
 def formula(first: Kink, second: Kink) -> Formula:
@@ -135,8 +180,7 @@ def formula(first: Kink, second: Kink) -> Formula:
 
     `other` is the correlation, and `orientation` is the product of the two facings.
     """
-    at_zero = first.distance == second.distance == 0
-    return _formula(len(first.weights), len(second.weights), at_zero=at_zero)
+    return _formula(_kind(first), _kind(second))
 
 
 def adjoint(first: Kink, second: Kink) -> Adjoint:
@@ -145,8 +189,18 @@ def adjoint(first: Kink, second: Kink) -> Adjoint:
     Its lines have slopes that are infinite at correlation +-1 and cancel. So the derivatives come
     from the table of moments itself, in which each lowers an order (Price's theorem).
     """
-    at_zero = first.distance == second.distance == 0
-    return _adjoint(len(first.weights), len(second.weights), at_zero=at_zero)
+    return _adjoint(_kind(first), _kind(second))
+
+
+class _Kind(NamedTuple):
+    """What a kink's code depends on."""
+
+    weights: int  # how many
+    at_zero: bool
+
+
+def _kind(kink: Kink) -> _Kind:
+    return _Kind(len(kink.weights), kink.distance == 0)
 
 
 class _Moments(NamedTuple):
@@ -165,30 +219,62 @@ class _Moments(NamedTuple):
         return sp.Add(*(a * b * self.F[m - down_left, n - down_right] for (m, n), (a, b) in terms))
 
 
+class _Point(NamedTuple):
+    """A number of standard deviations, with the normal density there and P(0 < z < it)."""
+
+    at: sp.Expr
+    density: sp.Expr
+    centre: sp.Expr
+
+
 @functools.cache
-def _formula(first: int, second: int, *, at_zero: bool) -> Formula:
-    moments = _moments(first, second, at_zero=at_zero)
+def _formula(first: _Kind, second: _Kind) -> Formula:
+    moments = _moments(first, second)
     return Formula.of_needed(moments.lines, k12 + moments.weighted(0, 0))
 
 
 @functools.cache
-def _adjoint(first: int, second: int, *, at_zero: bool) -> Adjoint:
-    moments = _moments(first, second, at_zero=at_zero)
+def _adjoint(first: _Kind, second: _Kind) -> Adjoint:
+    moments = _moments(first, second)
     slopes = {k12: sp.S.One, rules.other: orientation * moments.weighted(1, 1)}
-    if not at_zero:
+    if not first.at_zero:
         slopes[left[0]] = -moments.weighted(1, 0)
-        slopes[right[first + 1]] = -moments.weighted(0, 1)
+    if not second.at_zero:
+        slopes[right[first.weights + 1]] = -moments.weighted(0, 1)
     for orders, (a, b) in moments.weights.items():
         slopes[a] = slopes.get(a, 0) + b * moments.F[orders]
         slopes[b] = slopes.get(b, 0) + a * moments.F[orders]
     return adjoints.of_lines(moments.lines, {each: seed * slopes[each] for each in slopes})
 
 
-def _moments(first: int, second: int, *, at_zero: bool) -> _Moments:
-    """For two kinks with that many weights, by Stein's lemma.
+def _edges(first: _Kind, second: _Kind) -> tuple[_Point, _Point]:
+    """The two kinks' places, in the rows of `terms_of_both`."""
+    h = g = _Point(sp.S.Zero, 1 / sp.sqrt(2 * sp.pi), sp.S.Zero)
+    row = 2 + first.weights + second.weights
+    if not first.at_zero:
+        h = _Point(left[0], left[row], left[row + 1])
+        row += 2
+    if not second.at_zero:
+        g = _Point(right[first.weights + 1], right[row], right[row + 1])
+    return h, g
 
-    The terms are those of the first kink and then of the second.
+
+@functools.cache
+def _arctangent_series() -> list[sp.Expr]:
+    """The series of atan(r) / r in r^2, with weights that make it converge for any |r| <= 1.
+
+    They are those that turn Taylor's series of exp(-y) into the first terms of its Laguerre series,
+    (2/3) sum of L_n(2 y) / 3^n, which is off by less than exp(y) / 3^terms.
     """
+    weights = [
+        sum(sp.Rational(2 * 2**k * math.comb(n, k), 3 * 3**n) for n in range(k, _LAGUERRE_TERMS))
+        for k in range(_LAGUERRE_TERMS)
+    ]
+    return [weight * (-1) ** k / (2 * k + 1) for k, weight in enumerate(weights)]
+
+
+def _moments(first: _Kind, second: _Kind) -> _Moments:
+    """By Stein's lemma. The terms are those of the first kink and then of the second."""
     lines: list[tuple[sp.Symbol, sp.Expr]] = []
 
     def name(value: sp.Expr) -> sp.Expr:
@@ -197,53 +283,63 @@ def _moments(first: int, second: int, *, at_zero: bool) -> _Moments:
         lines.append((sp.Symbol(f"part{len(lines)}"), value))
         return lines[-1][0]
 
-    def density(z: sp.Expr) -> sp.Expr:
-        return name(sp.exp(-(z**2) / 2) / sp.sqrt(2 * sp.pi))
+    def point(z: sp.Expr) -> _Point:
+        scaled = name(z / sp.sqrt(2))
+        density = name(sp.exp(-(scaled**2)) / sp.sqrt(2 * sp.pi))
+        return _Point(z, density, name(sp.erf(scaled) / 2))
 
-    def centre(z: sp.Expr) -> sp.Expr:  # P(0 < N(0, 1) < z)
-        return name(sp.erf(z / sp.sqrt(2)) / 2)
+    def triangle(a: _Point, b: _Point) -> sp.Expr:
+        """Nicholson's V: the normal measure of the triangle (0, 0), (a, 0), (a, b).
 
-    def triangle(a: sp.Expr, b: sp.Expr) -> sp.Expr:
-        """Nicholson's V: the normal measure of the triangle (0, 0), (a, 0), (a, b)."""
-        if a == 0:
+        With r = b / a, it is the sum over k of (-1)^k r^(2k + 1) / (2k + 1) / (2 pi), each term
+        times the chance that a Poisson count of mean a^2 / 2 exceeds k (Owen 1956).
+        """
+        if a.at == 0:
             return sp.S.Zero
-        flat = sp.Abs(b) < sp.Abs(a)
-        long = name(sp.Piecewise((a, flat), (b, True)))
-        safe = name(sp.Piecewise((long, sp.Abs(long) > 0), (1, True)))
-        ratio = name(sp.Piecewise((b, flat), (a, True)) / safe)
-        spreads = (name(1 + sp.Float(node**2, 17) * ratio**2) for node in _NODES)
-        parts = ((1 - sp.exp(-(long**2) * spread / 2)) / spread for spread in spreads)
-        weighted = (sp.Float(w, 17) * part for w, part in zip(_WEIGHTS, parts, strict=True))
-        area = name(ratio / (2 * sp.pi) * sum(weighted))
-        return name(sp.Piecewise((area, flat), (centre(a) * centre(b) - area, True)))
+        flat = sp.Abs(b.at) < sp.Abs(a.at)
 
-    h, g = (sp.S.Zero, sp.S.Zero) if at_zero else (left[0], right[first + 1])
+        def chosen(if_flat: sp.Expr, otherwise: sp.Expr) -> sp.Expr:
+            return name(sp.Piecewise((if_flat, flat), (otherwise, True)))
+
+        long, short = chosen(a.at, b.at), chosen(b.at, a.at)
+        ratio = name(short / name(sp.Piecewise((long, sp.Abs(long) > 0), (1, True))))
+        square, mean = name(ratio**2), name(short**2 / 2)
+        *coefficients, whole = _arctangent_series()
+        below = whole  # the same sum, with the chances of a count up to k, over that of 0
+        for k, coefficient in reversed(list(enumerate(coefficients))):
+            whole = name(coefficient + square * whole)
+            below = name(whole + name(mean / (k + 1)) * below)
+        none = sp.sqrt(2 * sp.pi) * chosen(a.density, b.density)
+        area = name(ratio * (whole - none * below) / (2 * sp.pi))
+        return chosen(area, a.centre * b.centre - area)
+
+    h, g = _edges(first, second)
     c = name(orientation * rules.other)
     s = name(sp.sqrt(nonnegative((1 - c) * (1 + c))) + sp.Float(1e-17))
 
-    def given(edge: sp.Expr, beyond: sp.Expr, count: int) -> tuple[sp.Expr, list[sp.Expr]]:
+    def given(edge: _Point, beyond: _Point, count: int) -> tuple[_Point, list[sp.Expr]]:
         """F with a delta function at `edge`, for each order of the other factor."""
-        mean = name(c * edge - beyond)
-        score = name(mean / s)
-        weight = density(edge)
-        moments = [name(sp.S.Half + centre(score))]
+        mean = name(c * edge.at - beyond.at)
+        score = point(name(mean / s))
+        moments = [name(sp.S.Half + score.centre)]
         for k in range(1, count):
-            before = s**2 * moments[-2] if k > 1 else s * density(score)
+            before = s**2 * moments[-2] if k > 1 else s * score.density
             moments.append(name((mean * moments[-1] + before) / k))
-        return score, [weight * moment for moment in moments]
+        return score, [edge.density * moment for moment in moments]
 
-    score_h, at_h = given(h, g, second)
-    score_g, at_g = given(g, h, first)
-    orthant = triangle(h, -score_h) + triangle(g, -score_g) - (centre(h) + centre(g)) / 2
+    score_h, at_h = given(h, g, second.weights)
+    score_g, at_g = given(g, h, first.weights)
+    orthant = -triangle(h, score_h) - triangle(g, score_g) - (h.centre + g.centre) / 2
     F = {(0, 0): name(orthant + sp.S.Half - sp.acos(c) / (2 * sp.pi))}  # Nicholson (1943)
     F |= {(-1, n): value for n, value in enumerate(at_h)}
     F |= {(m, -1): value for m, value in enumerate(at_g)}
-    for m, n in np.ndindex(first, second):
+    orders = list(np.ndindex(first.weights, second.weights))
+    for m, n in orders:
         if m:
-            F[m, n] = name((F[m - 2, n] + c * F[m - 1, n - 1] - h * F[m - 1, n]) / m)
+            F[m, n] = name((F[m - 2, n] + c * F[m - 1, n - 1] - h.at * F[m - 1, n]) / m)
         elif n:
-            F[0, n] = name((F[0, n - 2] + c * F[-1, n - 1] - g * F[0, n - 1]) / n)
+            F[0, n] = name((F[0, n - 2] + c * F[-1, n - 1] - g.at * F[0, n - 1]) / n)
     # The density itself is infinite at correlation +-1, at the cusp of two jumps.
-    F[-1, -1] = name(sp.Piecewise((density(h) * density(score_h) / s, sp.Abs(c) < 1), (0, True)))
-    weights = {(m, n): (left[1 + m], right[first + 2 + n]) for m, n in np.ndindex(first, second)}
+    F[-1, -1] = name(sp.Piecewise((h.density * score_h.density / s, sp.Abs(c) < 1), (0, True)))
+    weights = {(m, n): (left[1 + m], right[first.weights + 2 + n]) for m, n in orders}
     return _Moments(lines, F, weights)

@@ -76,7 +76,7 @@ def steps(
             target = CHAIN
     if target == _RESULT:
         found.append(Step(lower(sp.S.Zero), CORRELATION, _RESULT))
-    found += itertools.starmap(_adding_kinks, itertools.product(series.kinks, repeat=2))
+    found += itertools.starmap(_adding_kinks, kinks.distinct_pairs(series.kinks))
     return tuple(found), error
 
 
@@ -84,7 +84,7 @@ def _adding_kinks(first: kinks.Kink, second: kinks.Kink) -> Step:
     """The step that adds E[S1(u) S2(v)] to the result."""
     constants = {"orientation": first.facing * second.facing}
     table = functools.partial(kinks.terms_of_both, first, second)
-    rows = range(2 + len(first.weights) + len(second.weights))
+    rows = range(kinks.term_count(first, second))
     return Step(kinks.formula(first, second), _RESULT, _RESULT, CORRELATION, constants, table, rows)
 
 

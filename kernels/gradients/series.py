@@ -113,9 +113,9 @@ def _add_chain(
 def _of_kinks(moment: Moment, first: Kink, second: Kink) -> Table:
     return OfVariance(
         moment,
-        2 + len(first.weights) + len(second.weights),
+        kinks.term_count(first, second),
         functools.partial(kinks.terms_of_both, first, second),
-        lambda variances, _: np.concatenate([first.slopes(variances), second.slopes(variances)]),
+        lambda variances, _: kinks.slopes_of_both(first, second, variances),
     )
 
 

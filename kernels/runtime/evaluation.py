@@ -22,7 +22,7 @@ from widelimit.kernels.support.progress import Progress
 
 MATRIX_TILE = 512  # for the work that is done on matrices: inputs without pixels, and the head
 _VALUES_IN_A_PASS = 2**16  # of inputs, when computing their variances
-_TERMS_IN_A_PASS = 2**20
+_TERMS_IN_A_PASS = 2**22
 
 
 class Terms(NamedTuple):

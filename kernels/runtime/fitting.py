@@ -1,5 +1,6 @@
 """Fit the plan to the inputs: to the variances that reach each activation, and to the promise."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from widelimit.kernels.compiler.graph import Graph, Node
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import activation_maps
-from widelimit.kernels.model.functions.pieces import is_scale_free
+from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.recursion import conditioning
 from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.runtime import memory, probe
@@ -23,6 +24,8 @@ from widelimit.kernels.support.progress import Progress
 _DOUBLE = np.dtype(np.float64)
 _PINNED_FROM = {8: 1e-12, 4: 1e-5}  # a bound on rounding, by bytes in a float
 _STORED_GAIN = 100  # up to which a stored closed form needs no examination
+# The entries of one activation from which the series in the angle repays its fit.
+LONG_JOB, LONG_JOB_WITH_A_KINK = 2**24, 2**20
 
 
 def fitted_plan(
@@ -53,7 +56,8 @@ def fitted_plan(
     memory.require_room(plan, devices.for_backend(backend))
     if not any(node.functions for node in graph.nodes):
         return plan
-    plan, ranges = _with_ranges(plan, sides, backend, progress)
+    pairs = len(sides[0].x) * (1 if diagonal else len(sides[-1].x))
+    plan, ranges = _with_ranges(plan, sides, backend, progress, pairs)
     bound = plan.bound(ranges)
     if plan.dtype != _DOUBLE and not _is_within_promise(plan, bound):
         plan = plan.changed(dtype=_DOUBLE)
@@ -68,10 +72,10 @@ def fitted_plan(
 
 
 def _with_ranges(
-    plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool
+    plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool, pairs: int
 ) -> tuple[Plan, dict[Node, activation_maps.Range]]:
     """The plan with every step in place, and the ranges of all maps that depend on the scale."""
-    plan = _surveyed(plan, sides, backend, progress)
+    plan = _surveyed(plan, sides, backend, progress, pairs)
     stored = {
         node: node.functions[0]
         for node in plan.graph.nodes
@@ -84,11 +88,13 @@ def _with_ranges(
         gains = (conditioning.slope(stored[node], peaks[node]).gain for node in stored)
         if max(gains) <= _STORED_GAIN:
             return plan, peaks | dict(plan.ranges)
-    plan = _surveyed(plan.changed(wary=True, ranges={}), sides, backend, progress)
+    plan = _surveyed(plan.changed(wary=True, ranges={}), sides, backend, progress, pairs)
     return plan, dict(plan.ranges)
 
 
-def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool) -> Plan:
+def _surveyed(
+    plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool, pairs: int
+) -> Plan:
     xp = devices.for_backend(backend)
 
     def in_body(inputs: Inputs) -> Variances:
@@ -104,6 +110,9 @@ def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool)
                 for node, seen in variances.ranges.items():
                     found[node] = found.get(node, seen) | seen
                 bar.advance(1)
+        for node in found:
+            if _is_long(plan.graph, node, pairs):
+                found[node] = found[node].in_a_long_job()
         if plan.dtype != _DOUBLE and _is_too_steep(plan, plan.bound(found)):
             return plan.changed(ranges=found, dtype=_DOUBLE)  # spares fitting the maps twice
         return plan.changed(ranges=found)
@@ -117,6 +126,15 @@ def _surveyed(plan: Plan, sides: Sequence[Inputs], backend: str, progress: bool)
             lambda inputs: job.variances(inputs)[0], min(job.part_size, 4096), job.sharers
         )
     return plan
+
+
+def _is_long(graph: Graph, node: Node, pairs: int) -> bool:
+    assert node.functions is not None
+    entries = pairs * math.prod(node.shape) ** (2 if graph.crosses_pixels else 1)
+    if pieces(node.functions[0]).edges:
+        return entries >= LONG_JOB_WITH_A_KINK
+    # In the head, the terms of Mehler's series stay in the cache, and it is the quicker.
+    return bool(node.shape) and entries >= LONG_JOB
 
 
 def _at_the_largest(

@@ -31,6 +31,7 @@ _CUDA = Dialect(
         "clip": "held({}, 1)",
         "saturate": "held({}, edge)",
         "squared": "squared({}, {})",
+        "bilinear": "bilinear({}, {}, left, right, coefficients)",
         "KroneckerDelta": "real({} == {})",
         "Piecewise": "({1} ? {0} : {2})",
     },

@@ -17,6 +17,18 @@ INLINE real squared(real value, real times) {
     return value;
 }
 
+// See bilinear_forms.py, which has the layout of `list`.
+INLINE real bilinear(real t, real wanted, const Terms& left, const Terms& right, const real* list) {
+    real total = 0;
+    for (int count = wanted > 0 ? int(*list++) : 0; count > 0; count--) {
+        const int i = int(*list++), j = int(*list++);
+        real value = 0;
+        for (int length = int(*list++); length > 0; length--) value = value * t + *list++;
+        total += value * (left[i] * right[j] + left[j] * right[i]);
+    }
+    return total;
+}
+
 INLINE real held(real value, real edge) { return fabs(value) > edge ? copysign(real(1), value) : value; }
 
 // Of 0, or of a number between a rounding error and 1. sqrt() branches for the ends of the range of

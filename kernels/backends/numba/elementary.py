@@ -67,7 +67,8 @@ def _erf(limits: np.finfo) -> Formula:
             (near, _size * small),
             (inverse, 1 / (1 + _size) - 0.3125),  # centred, so that the terms do not cancel
             *second,
-            (_value, _choose(near, _size < 1, 1 - sp.exp(-_square) * large)),
+            # Of the argument itself, so that the compiler can share it with a normal density.
+            (_value, _choose(near, _size < 1, 1 - sp.exp(-(argument**2)) * large)),
         ),
         _signed,
     )

@@ -84,6 +84,17 @@ def where(context: Any, condition: Any, value: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def in_any(context: Any, condition: Any) -> Any:
+    """Whether it holds in some lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bits = builder.bitcast(values[0], ir.IntType(condition.count))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(condition), emit
+
+
+@intrinsic
 def power_of_two(context: Any, lanes: Any) -> Any:
     """Of whole numbers within the range of normal exponents."""
 

@@ -269,7 +269,6 @@ def head(
     left: Any,
     right: Any,
     results: Any,
-    spread: Any,
     buffers: Any,
 ) -> None:
     """Apply the steps to `kernels` in place, a row at a time.
@@ -282,16 +281,12 @@ def head(
             assign(buffers[results[result]], kernels[result, row], kernels.shape[2])
         for step in range(len(steps)):
             start = steps[step, TERM_START]
-            for term in range(steps[step, TERMS]):
-                value = real(left[row, start + term])
-                for column in range(0, columns, WIDTH):
-                    store(spread, term * columns + column, value)
             arguments = (
                 columns,
                 address_of(buffers, 0),
                 address_of(places, steps[step, PLACES]),
                 0,
-                address_of(spread, 0),
+                address_of(left, row * left.shape[1] + start),
                 address_of(right, start * columns),
                 address_of(constants, steps[step, CONSTANTS]),
             )
@@ -323,4 +318,4 @@ def compiled(function: Any, arrays: str) -> Any:
 
 if not __package__:  # cache.py has loaded it. backward_loops.py imports it, for its parts
     run_body = compiled(body, "q2 r1 q1 q2 q4 i1 r2 r2 q2 q1 r3 q0 d2 I3 I3 q2 q2 r2 r3")
-    run_head = compiled(head, "q2 r1 q1 r3 r2 r2 q1 r2 r2")
+    run_head = compiled(head, "q2 r1 q1 r3 r2 r2 q1 r2")

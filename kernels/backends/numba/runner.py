@@ -13,6 +13,7 @@ import numpy as np
 from widelimit.kernels.backends import packing, runner
 from widelimit.kernels.backends.numba import source as numba_source
 from widelimit.kernels.backends.numba.source import Operation
+from widelimit.kernels.backends.polynomials import with_one_arc
 from widelimit.kernels.compiler.graph import Node
 from widelimit.kernels.compiler.plan import Placed, Plan, row_length
 from widelimit.kernels.compiler.planes import Plane
@@ -20,6 +21,7 @@ from widelimit.kernels.compiler.stages import PACKED_PARTS, Part, Route
 from widelimit.kernels.model.primitives import Filter
 from widelimit.kernels.support import cache
 from widelimit.kernels.support.arrays import Array, slices
+from widelimit.kernels.support.formulas.lowering import Formula
 from widelimit.kernels.support.formulas.printing import LARGEST_UNROLLED_FILTER, is_long
 from widelimit.kernels.support.formulas.steps import KERNEL
 
@@ -30,6 +32,7 @@ _BYTES_KEPT = 2**26  # of pooled covariances
 _BYTES_KEPT_AT_MOST, _FEW_PAIRS = 2**28, 16
 _WORK_IN_A_CALL = 2**30  # a fraction of a second, so that Ctrl-C is prompt
 _LARGEST_TILE = 128
+_FLOATS_IN_AVX_512 = 16
 _MANY_TERMS = 64
 _LONGEST_RUN = 9  # one more than the narrowest block
 
@@ -72,26 +75,34 @@ def sheet_loops() -> ModuleType:
 
 
 def _groups(steps: Sequence[Placed], slots: Sequence[int] = ()) -> Iterator[list[Placed]]:
-    """Each step alone, but a filter shares its loop with a closed-form activation that follows.
+    """The steps that share each loop. On small planes each is alone, as that is least to compile.
 
-    One waits on loads and the other on multiplications. Small planes would not repay compiling.
+    Elsewhere a layer's steps share one, and weights share theirs with a closed form that follows.
+    A filter does so only with AVX-512, since the two need more than 16 registers.
     """
     nodes = [list(own) for _, own in itertools.groupby(steps, lambda placed: placed.node.number)]
     nodes.reverse()
     while nodes:
         own = nodes.pop()
         node = own[0].node
-        is_large = isinstance(node.reads, Filter) and slots and slots[node.level] >= FUSED_SLOTS
-        if is_large and nodes and _is_short_map(nodes[-1], after=own[-1]):
-            yield own + nodes.pop()
-        else:
+        is_large = not node.shape or slots[node.level] >= FUSED_SLOTS
+        is_filter = isinstance(node.reads, Filter)
+        if not is_large or not (is_filter or node.weights or _is_short_map(own)):
             yield from ([placed] for placed in own)
+            continue
+        has_room = not node.shape or (is_filter and _floats_in_a_register() >= _FLOATS_IN_AVX_512)
+        if node.weights and has_room and nodes and _can_follow(nodes[-1], after=own[-1]):
+            own += nodes.pop()
+        yield own
 
 
-def _is_short_map(steps: list[Placed], after: Placed) -> bool:
+def _can_follow(steps: list[Placed], after: Placed) -> bool:
     """A loop has one level, and its terms lie together."""
-    if steps[0].node.level != after.node.level or steps[0].span.start != after.span.stop:
-        return False
+    is_next = steps[0].node.level == after.node.level and steps[0].span.start == after.span.stop
+    return is_next and _is_short_map(steps)
+
+
+def _is_short_map(steps: list[Placed]) -> bool:
     is_map = any(node.functions for node, _, _ in steps)
     return is_map and not any(step.table or is_long(step.formula) for _, step, _ in steps)
 
@@ -109,7 +120,7 @@ def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
     copied: list[int] = []
     registers: dict[int, int] = {}
     values: list[float] = []
-    for node, step, _ in group:
+    for (node, step, _), formula in zip(group, _sharing_arcs(group, dtype), strict=True):
         reads = step.source
         if node.windows:
             if step.source not in copied:
@@ -120,15 +131,28 @@ def _loop(group: Sequence[Placed], dtype: np.dtype) -> _Loop:
             for register in (reads, step.target, reads if step.other is None else step.other)
         )
         unrolled, run = unrolling(node) if "filter_size" in step.constants else (None, 1)
-        operations.append(
-            Operation(step.formula, unrolled, run, source, target, other, terms, len(values))
-        )
+        places = source, target, other, terms, len(values)
+        operations.append(Operation(formula, unrolled, run, *places, in_one_row=not node.shape))
         values += step.values
         terms += step.terms
     # What an activation leaves in the registers below KERNEL is of use to it alone.
     kept = {registers[s.target] for _, s, _ in group if s.target >= KERNEL or len(group) == 1}
     text = numba_source.source(tuple(operations), tuple(sorted(kept)), dtype)
     return _Loop(text, list(registers), values, copied)
+
+
+def _sharing_arcs(group: Sequence[Placed], dtype: np.dtype) -> list[Formula]:
+    """The steps' formulas, where ReLU's map takes its arc cosine from that of its slope."""
+    formulas = [step.formula for _, step, _ in group]
+    with_lines = [number for number, formula in enumerate(formulas) if formula.lines]
+    if len(with_lines) != 2 or not group[with_lines[0]].node.is_slope:
+        return formulas
+    slope, value = with_lines
+    if group[slope].step.source == group[value].step.source:
+        eps = float(np.finfo(dtype).eps)
+        if shared := with_one_arc(formulas[slope], formulas[value], eps):
+            formulas[slope], formulas[value] = shared
+    return formulas
 
 
 def unrolling(node: Node) -> tuple[int | None, int]:
@@ -277,16 +301,12 @@ class NumbaRunner(runner.Runner):
             )
 
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
-        most_terms = self._head.steps[:, self._loops.TERMS].max(initial=0)
         columns = len(right) + -len(right) % self._loops.BLOCK
         by_term = aligned(right.shape[1], columns, self.dtype)
         by_term[:, : len(right)] = right.T
         buffers = aligned(self._registers, columns, self.dtype)
-        self._loops.run_head(
-            *(*self._head.on(buffers), kernels, left, by_term, self._results),
-            aligned(most_terms, columns, self.dtype),
-            buffers,
-        )
+        program = self._head.on(buffers)
+        self._loops.run_head(*program, kernels, left, by_term, self._results, buffers)
         return kernels
 
     def body_bytes(self, inputs: int, pairs: int) -> int:
@@ -306,7 +326,7 @@ class NumbaRunner(runner.Runner):
 
     def head_bytes(self, height: int, width: int) -> int:
         columns: int = width + self._loops.BLOCK
-        return (2 * self._head_terms + self._registers) * columns * self.dtype.itemsize
+        return (self._head_terms + self._registers) * columns * self.dtype.itemsize
 
 
 RUNNER = NumbaRunner

@@ -1,7 +1,7 @@
 """A few steps as the source of one SIMD loop over the slots of a plane."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import sympy as sp
 from widelimit.kernels.backends.numba import elementary
 from widelimit.kernels.backends.polynomials import without_arcs
 from widelimit.kernels.support.formulas import lowering, rules
+from widelimit.kernels.support.formulas.bilinear_forms import HEADER, bilinear
 from widelimit.kernels.support.formulas.lowering import (
     SATURATION,
     Formula,
@@ -122,9 +123,11 @@ def module(
     eps = float(np.finfo(dtype).eps)
     if any(formula.expressions.has(saturate) for formula in formulas):
         lines = [f"edge = real({1 - SATURATION * eps!r})", *lines]
-    registers = "lanes.REGISTERS_IN_A_BLOCK // 2" if narrow else "lanes.REGISTERS_IN_A_BLOCK"
+    registers = "lanes.REGISTERS_IN_A_BLOCK"
+    if narrow or any(map(is_long, formulas)):
+        registers += " // 2"
     return _TEMPLATE.format(
-        registers=1 if any(map(is_long, formulas)) else registers,
+        registers=registers,
         dtype=dtype.name,
         functions="".join(functions.values()),
         body="\n    ".join(lines),
@@ -165,6 +168,10 @@ def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
         if name in constants(formula)
     ]
     body = []
+    for form in formula.result.atoms(bilinear):
+        variable, wanted, _ = map(dialect.code, form.args)
+        body += _bilinear(variable, wanted, first + len(scalars), element)
+        formula = replace(formula, result=formula.result.xreplace({form: lowering.total}))
     if total is not None and operation.unrolled and operation.run > 1:
         # The sum separates: down the rows from memory, and then along them within registers.
         starts = [rules.window[n] for n in range(0, operation.unrolled, operation.run)]
@@ -186,7 +193,60 @@ def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
         add = [*read_positions(total), f"total = total + {dialect.code(total.function)}"]
         body += ["total = real(0)", *_loop(index, f"length{suffix}", add)]
     before += read_positions(formula.expressions)
+    formula, factors = _with_constant_factors(formula, suffix)
+    before += [f"{name} = {dialect.code(factor)}" for factor, name in factors.items()]
     return before, body + dialect.body(formula, f"k{operation.target} =")
+
+
+def _with_constant_factors(formula: Formula, suffix: str) -> tuple[Formula, dict[sp.Expr, sp.Expr]]:
+    """Names for the constants' products and reciprocals in its result, which precede the loop."""
+    factors: dict[sp.Expr, sp.Expr] = {}
+
+    def is_constant(factor: sp.Expr) -> bool:
+        base, _ = factor.as_base_exp()
+        return isinstance(base, rules.Constant) or base == rules.coefficients[0]
+
+    def named(*parts: sp.Expr) -> sp.Expr:
+        constant, rest = sp.sift(parts, is_constant, binary=True)
+        factor = sp.Mul(*constant)
+        if factor.is_Mul or factor.is_Pow:
+            factor = factors.setdefault(factor, sp.Symbol(f"factor{len(factors)}{suffix}"))
+        return sp.Mul(factor, *rest)
+
+    return replace(formula, result=formula.result.replace(sp.Mul, named)), factors
+
+
+def _bilinear(
+    variable: str, wanted: str, start: int, element: Callable[[str, str], str]
+) -> list[str]:
+    """Lines that leave the form in `total`. Two polynomials at once keep the multipliers busy."""
+
+    def added(name: str, place: str) -> list[str]:
+        products = (f"{element('left', a)} * {element('right', b)}" for a, b in ("ij", "ji"))
+        return [
+            f"i = int(constants[{place}])",
+            f"j = int(constants[{place} + 1])",
+            f"total = total + {name} * ({' + '.join(products)})",
+        ]
+
+    two = {"first": "at", "second": "at + size"}
+    horner = [f"{name} = {name} * t + real(constants[{two[name]} + n])" for name in two]
+    each_two = [
+        f"size = {HEADER} + int(constants[at + 2])",
+        *(f"{name} = real(constants[{two[name]} + {HEADER}])" for name in two),
+        *_loop("n", f"{HEADER + 1}, size", horner),
+        *added("first", two["first"]),
+        *added("second", two["second"]),
+        "at += 2 * size",
+    ]
+    return [
+        f"t = {variable}",
+        f"wanted = {wanted} > real(0)",
+        "total = real(0)",
+        f"at = {start + 1}",
+        *_loop("_", f"int(constants[{start}]) // 2 if in_any(wanted) else 0", each_two),
+        "total = where(wanted, total, real(0))",
+    ]
 
 
 def _pairwise(terms: list[str]) -> str:

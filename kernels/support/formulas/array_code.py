@@ -12,7 +12,7 @@ import sympy as sp
 
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.formulas import rules
+from widelimit.kernels.support.formulas import bilinear_forms, rules
 from widelimit.kernels.support.formulas.lowering import SATURATION, Formula, constants
 from widelimit.kernels.support.formulas.printing import Dialect
 from widelimit.kernels.support.formulas.rules import k12
@@ -31,6 +31,7 @@ ARRAYS = Dialect(
         "clip": "xp.clip({}, -1.0, 1.0)",
         "saturate": "saturate({})",
         "squared": "{} ** 2**{}",
+        "bilinear": "bilinear({}, {}, left, right, coefficients)",
         "KroneckerDelta": "({} == {})",
         "Piecewise": "xp.where({1}, {0}, {2})",
         "Sum": "sum({} for {} in range({}))",
@@ -56,6 +57,7 @@ def source(formula: Formula, names: Sequence[str]) -> str:
 @functools.cache
 def function(formula: Formula, names: tuple[str, ...], xp: Any = np) -> Callable[..., Any]:
     namespace: dict[str, Any] = {"xp": xp, "special": devices.special(xp)}
+    namespace["bilinear"] = bilinear_forms.on_arrays
     exec(SATURATE + source(formula, names), namespace)  # the printer passes on no user's text
     compiled: Callable[..., Any] = namespace["step"]
     return compiled
