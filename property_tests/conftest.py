@@ -1,5 +1,7 @@
+import ctypes
 import shutil
 import sys
+from importlib import metadata
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -64,6 +66,15 @@ def real_cupy():
     if missing := devices.what_is_missing():
         pytest.skip(f"only a real GPU can show this, and that {missing}")
     return devices.for_backend("cupy")
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    try:
+        files = metadata.files("nvidia-cuda-nvrtc-cu12")
+    except metadata.PackageNotFoundError:
+        pytest.skip("NVRTC comes with the test extra on Linux")
+    return ctypes.CDLL(next(f.locate() for f in files if f.name.startswith("libnvrtc.so")))
 
 
 @pytest.fixture

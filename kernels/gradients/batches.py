@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from widelimit.kernels.backends.cuda.sparse_matrix import for_arrays_of
 from widelimit.kernels.expectations import means
 from widelimit.kernels.gradients import one_sided
 from widelimit.kernels.gradients.own_moments import OwnMoment
@@ -25,6 +26,7 @@ from widelimit.kernels.model.primitives import Sizes
 from widelimit.kernels.recursion import equations, own_maps
 from widelimit.kernels.recursion.equations import Moment
 from widelimit.kernels.recursion.readings import Reading
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 
 
@@ -71,7 +73,7 @@ class Batch:
         self._values = values
         self._known: dict[Moment, Array] = {}  # each after those that it is made of
         self._waiting: dict[Moment, Array] = {}  # gradients that have not yet reached an own moment
-        self._matrices: dict[Moment, Any] = {}  # as own_maps.py has them
+        self._matrices: dict[tuple[Moment, Any], Any] = {}  # as own_maps.py has them, by device
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -92,15 +94,15 @@ class Batch:
 
     def times(self, matrix: Moment, array: Array) -> Array:
         """Each input's own matrix times its part of the array, which is (inputs, pixels, ...)."""
-        return own_maps.times(self._own_matrices(matrix), array)
+        return own_maps.times(self._own_matrices(matrix, devices.of(array)), array)
 
     def undo_times(self, matrix: Moment, array: Array, gradient: Array) -> Array:
         """The gradient in the array, from that in the product. Attention's weights get theirs."""
-        matrices = self._own_matrices(matrix)
+        matrices = self._own_matrices(matrix, devices.of(array))
         if isinstance(matrix, equations.Adjacency):
             return own_maps.times(matrices.T, gradient)
         before, after = (each.reshape(*each.shape[:2], -1) for each in (array, gradient))
-        self.receive(matrix, np.moveaxis(after @ before.swapaxes(1, 2), 0, -1))
+        self.receive(matrix, np.moveaxis(devices.on_host(after @ before.swapaxes(1, 2)), 0, -1))
         return own_maps.times(matrices.swapaxes(1, 2), gradient)
 
     def settle(self) -> None:
@@ -126,15 +128,15 @@ class Batch:
         if self.group.in_x is not None and self.in_x is not None:
             self.group.in_x[self.part] += self.in_x.reshape(-1, *self.group.x.shape[1:])
 
-    def _own_matrices(self, matrix: Moment) -> Any:
-        if matrix in self._matrices:
-            return self._matrices[matrix]
+    def _own_matrices(self, matrix: Moment, xp: Any) -> Any:
+        if (matrix, xp) in self._matrices:
+            return self._matrices[matrix, xp]
         if isinstance(matrix, equations.Adjacency):
             nodes = slice(self.part.start * self.x.shape[1], self.part.stop * self.x.shape[1])
-            self._matrices[matrix] = self.group.adjacencies[matrix][nodes, nodes]
+            found = for_arrays_of(xp, self.group.adjacencies[matrix][nodes, nodes])
         else:
-            self._matrices[matrix] = np.ascontiguousarray(np.moveaxis(self.moment(matrix), -1, 0))
-        return self._matrices[matrix]
+            found = xp.asarray(np.ascontiguousarray(np.moveaxis(self.moment(matrix), -1, 0)))
+        return self._matrices.setdefault((matrix, xp), found)
 
     def _computed(self, moment: Moment, first: Array, *others: Array) -> Any:
         match moment:

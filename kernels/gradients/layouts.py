@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from widelimit.kernels.backends.cuda.sparse_matrix import for_arrays_of
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code
 
@@ -30,11 +32,15 @@ class Front(NamedTuple):
 
 
 class Layout(abc.ABC):
-    """The slots are the rows and columns in C order. The two values have `sizes` pixels."""
+    """The slots are the rows and columns in C order. The two values have `sizes` pixels.
+
+    The arrays that it takes and gives are those of `xp`. Inputs are `alone` only on the host.
+    """
 
     rows: int
     columns: int
     sizes: tuple[int, int]
+    xp: Any
 
     def by_slot(self, k: Array) -> Array:
         """As (slots, left inputs, right inputs)."""
@@ -43,7 +49,7 @@ class Layout(abc.ABC):
     def laid_out(self, by_slot: Array) -> Array:
         """The inverse of `by_slot`."""
         k = by_slot.reshape(self.rows, self.columns, *by_slot.shape[1:])
-        return np.ascontiguousarray(k.swapaxes(1, 2))
+        return contiguous(k.swapaxes(1, 2))
 
     @abc.abstractmethod
     def placed(self, table: Array, side: int, *, alone: bool) -> Array:
@@ -69,14 +75,15 @@ class Layout(abc.ABC):
 class Grid(Layout):
     """All pairs, with a row for each left pixel. No term is copied, and NumPy's loops are long."""
 
-    def __init__(self, sizes: tuple[int, int]) -> None:
+    def __init__(self, sizes: tuple[int, int], xp: Any) -> None:
+        self.xp = xp
         self.rows, self.columns = self.sizes = sizes
 
     def placed(self, table: Array, side: int, *, alone: bool) -> Array:
         if side == 0:
             return table[:, :, :, None, None]
         if alone:
-            return np.ascontiguousarray(table.swapaxes(1, 2))[:, None, :, :, None]
+            return contiguous(table.swapaxes(1, 2))[:, None, :, :, None]
         return table[:, None, None]
 
     def gathered(self, placed: Array, side: int, *, alone: bool) -> Array:
@@ -88,18 +95,18 @@ class Grid(Layout):
 
     def inner_products(self, first: Array, second: Array, *, alone: bool) -> Array:
         if alone:
-            products = array_code.input_kernel(first, second)
-            return np.ascontiguousarray(products.swapaxes(0, 1))[..., None]
+            products: Array = array_code.input_kernel(first, second)
+            return contiguous(products.swapaxes(0, 1))[..., None]
         products = array_code.input_kernel(_by_pixel(first), _by_pixel(second))
-        return np.asarray(products.reshape(self.rows, len(first), self.columns, len(second)))
+        return products.reshape(self.rows, len(first), self.columns, len(second))
 
     def in_channels(self, gradient: Array, partner: Array, side: int, *, alone: bool) -> Array:
         if alone:
             matrices = gradient[..., 0].swapaxes(0, 1)
             return np.asarray((matrices.swapaxes(1, 2) if side else matrices) @ partner)
         matrix = gradient.reshape(math.prod(gradient.shape[:2]), -1)
-        found = (matrix.T if side else matrix) @ _by_pixel(partner)
-        return np.asarray(found.reshape(self.sizes[side], -1, partner.shape[-1]).swapaxes(0, 1))
+        found: Array = (matrix.T if side else matrix) @ _by_pixel(partner)
+        return found.reshape(self.sizes[side], -1, partner.shape[-1]).swapaxes(0, 1)
 
     def fronts(self) -> Iterator[Front]:
         yield Front(slice(0, 1), slice(0), slice(0))
@@ -110,13 +117,16 @@ class Grid(Layout):
 class Listed(Layout):
     """Some pairs, with a row for each. They are numbered as in slots.py."""
 
-    def __init__(self, pairs: Array, sizes: tuple[int, int]) -> None:
+    def __init__(self, pairs: Array, sizes: tuple[int, int], xp: Any) -> None:
+        self.xp = xp
         self.rows, self.columns, self.sizes = len(pairs), 1, sizes
         self._pairs = pairs
         self._pixels = np.divmod(pairs, sizes[1])
+        self._indices = [*map(xp.asarray, self._pixels)]
+        self._sums: dict[int, Any] = {}  # for `_to_pixels`, by side
 
     def placed(self, table: Array, side: int, *, alone: bool) -> Array:
-        at_slots = table.take(self._pixels[side], axis=1)
+        at_slots = table.take(self._indices[side], axis=1)
         return at_slots[:, :, None, None] if side and not alone else at_slots[..., None, None]
 
     def gathered(self, placed: Array, side: int, *, alone: bool) -> Array:
@@ -126,8 +136,9 @@ class Listed(Layout):
     def inner_products(self, first: Array, second: Array, *, alone: bool) -> Array:
         first, second = self._at_slots(first, 0), self._at_slots(second, 1)
         if alone:
-            return np.asarray(array_code.input_kernel(first[:, :, None], second[:, :, None]))
-        return np.asarray(array_code.input_kernel(first, second)[:, :, None])
+            first, second = first[:, :, None], second[:, :, None]
+        products: Array = array_code.input_kernel(first, second)
+        return products if alone else products[:, :, None]
 
     def in_channels(self, gradient: Array, partner: Array, side: int, *, alone: bool) -> Array:
         matrices, channels = gradient[:, :, 0], self._at_slots(partner, 1 - side)
@@ -144,22 +155,33 @@ class Listed(Layout):
         starts = np.flatnonzero(np.diff(left, prepend=-1)).tolist()
         for start, stop in itertools.pairwise([*starts, self.rows]):
             later = np.flatnonzero(follows[start:stop])
-            yield Front(slice(start, stop), later, before[start + later])
+            yield Front(slice(start, stop), *map(self.xp.asarray, (later, before[start + later])))
 
     def _at_slots(self, x: Array, side: int) -> Array:
         """As (slots, inputs, channels)."""
-        return np.asarray(x.swapaxes(0, 1)[self._pixels[side]])
+        at_slots: Array = x.swapaxes(0, 1)[self._indices[side]]
+        return at_slots
 
     def _to_pixels(self, at_slots: Array, side: int) -> Array:
         """The sum over the slots that hold each pixel on that side."""
-        entries = np.ones(self.rows), (self._pixels[side], np.arange(self.rows))
-        return times(sparse.csr_array(entries, shape=(self.sizes[side], self.rows)), at_slots)
+        if side not in self._sums:
+            entries = np.ones(self.rows), (self._pixels[side], np.arange(self.rows))
+            matrix = sparse.csr_array(entries, shape=(self.sizes[side], self.rows))
+            self._sums[side] = for_arrays_of(self.xp, matrix)
+        return times(self._sums[side], at_slots)
+
+
+def contiguous(array: Array) -> Array:
+    """In C order, on the device where it lies."""
+    found: Array = devices.of(array).ascontiguousarray(array)
+    return found
 
 
 def times(matrix: Any, array: Array) -> Array:
     """The matrix, along the first axis."""
     flat = array.reshape(len(array), math.prod(array.shape[1:]))
-    return np.asarray((matrix @ flat).reshape(matrix.shape[0], *array.shape[1:]))
+    product: Array = matrix @ flat
+    return product.reshape(matrix.shape[0], *array.shape[1:])
 
 
 def _by_pixel(x: Array) -> Array:

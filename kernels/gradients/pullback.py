@@ -36,9 +36,9 @@ from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.runtime import equal_inputs
 from widelimit.kernels.runtime.sides import Inputs, arrays_of, numbered
-from widelimit.kernels.support import devices, hardware
+from widelimit.kernels.support import devices, full_gpu, hardware
 from widelimit.kernels.support.arrays import Array, slices
-from widelimit.kernels.support.errors import InputError, one_of
+from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Progress
 
 
@@ -68,7 +68,7 @@ def pullback(
     threads: int | None = None,
     progress: bool = False,
 ) -> Gradients:
-    """The gradient of sum(cotangent * K(x1, x2)). It is found in float64, on the host.
+    """The gradient of sum(cotangent * K(x1, x2)). It is found in float64, and given on the host.
 
     Args:
         net: The network, which may have symbols.
@@ -79,11 +79,11 @@ def pullback(
         tangent: Whether K is the NTK.
         inputs: Whether the gradients in the inputs are wanted.
         standard_width: For the NTK of the standard parameterisation.
-        backend: "numpy" for NumPy alone. The others use Numba too.
+        backend: As for `nngp`. It runs the pairs; each input meets itself on NumPy.
         threads: How many; one for each core by default.
         progress: Whether to show work that lasts over two seconds.
     """
-    one_of("backend", backend, devices.BACKENDS)
+    backend = devices.resolve(backend)
     valued = with_values(net, values)
     sides = _sides(valued, x1, x2)
     program = Program(with_symbols(net), Values(valued.values), sides, tangent, standard_width)
@@ -94,7 +94,7 @@ def pullback(
     weights = _checked(cotangent, groups)
 
     found = InParameters()
-    with hardware.using(threads):
+    with hardware.using(threads), full_gpu.explained():
         own = OwnPass(program, everything)
         own.forward(progress=progress)
         program.ranges = own.ranges()
@@ -166,7 +166,7 @@ def _through_pairs(
     progress: bool,
 ) -> None:
     symmetric = len(groups) == 1
-    threads = hardware.cores()
+    threads = devices.threads(devices.for_backend(backend))
 
     def one_tile(tile: _Tile) -> tuple[Batch, Batch]:
         left, right = (Batch(*side, program.values) for side in (tile.left, tile.right))
@@ -201,10 +201,10 @@ def _all_tiles(
         meetings: list[Any] = [*itertools.combinations_with_replacement(groups[0], 2)]
     else:
         meetings = [*itertools.product(*groups)]
-    if backend != "numpy" and program.graph and can_compile(program.graph):
+    if backend == "numba" and program.graph and can_compile(program.graph):
         pairs_of: Callable[..., Pairs] = functools.partial(CompiledPairs, program, program.graph)
     else:
-        kernel = SweptKernel(program, groups[0][0], compiled=backend != "numpy")
+        kernel = SweptKernel(program, groups[0][0], backend)
         pairs_of = functools.partial(SweptPairs, kernel)
     sharing = -(-threads // len(meetings))  # the threads that one meeting must keep busy
     for first, second in meetings:

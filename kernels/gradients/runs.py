@@ -7,33 +7,37 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import sympy as sp
 
 from widelimit.kernels.gradients.batches import Batch
-from widelimit.kernels.gradients.layouts import Layout
+from widelimit.kernels.gradients.layouts import Layout, contiguous
 from widelimit.kernels.gradients.loop_runs import Head, InTerms
 from widelimit.kernels.gradients.operations import SOURCE, Operation, Operations
 from widelimit.kernels.gradients.tables import Table
 from widelimit.kernels.recursion.equations import Moment
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import array_code, rules
 from widelimit.kernels.support.formulas.adjoints import NO_SEED, Adjoint
 from widelimit.kernels.support.formulas.lowering import Formula, constants, left
 from widelimit.kernels.support.formulas.rules import k12
 
+InOperands: TypeAlias = list[tuple[int, Array]]  # gradients, with 0 for k12 and 1 for `other`
+
 
 class Sides:
     """The batch `first` against `second`, at one equation's slots.
 
     If `second` is None, each input meets itself alone. It makes each table once, and gathers the
-    gradient in it.
+    gradient in it. The batches stay on the host, wherever the layout's arrays lie.
     """
 
     def __init__(self, layout: Layout, first: Batch, second: Batch | None) -> None:
         self.layout = layout
+        self.xp = layout.xp
         self.batches = first, first if second is None else second
         self.alone = second is None
         self.shape = layout.rows, len(first), layout.columns, 1 if second is None else len(second)
@@ -43,14 +47,15 @@ class Sides:
     def terms(self, side: int, table: Table, rows: slice) -> Array:
         if (side, table) not in self._tables:
             made = table.terms(self.batches[side], self.layout.sizes[side])
-            self._tables[side, table] = made, self.layout.placed(made, side, alone=self.alone)
+            placed = self.layout.placed(self.xp.asarray(made), side, alone=self.alone)
+            self._tables[side, table] = made, placed
         placed = self._tables[side, table][1]
         return placed if placed.shape[1] == 1 else placed[:, rows]  # one row may serve for all
 
     def gradient_in(self, side: int, table: Table) -> Array:
         """It lies as the table's terms do, and is there to be added to."""
         if (side, table) not in self._gradients:
-            self._gradients[side, table] = np.zeros(self._tables[side, table][1].shape)
+            self._gradients[side, table] = self.xp.zeros(self._tables[side, table][1].shape)
         return self._gradients[side, table]
 
     def receive(self, side: int, table: Table, term: int, gradient: Array) -> None:
@@ -62,7 +67,7 @@ class Sides:
     def hand_in(self) -> None:
         """Give the batches what follows from the gradients in the tables."""
         for (side, table), placed in self._gradients.items():
-            gradient = self.layout.gathered(placed, side, alone=self.alone)
+            gradient = devices.on_host(self.layout.gathered(placed, side, alone=self.alone))
             table.pull_back(self.batches[side], self._tables[side, table][0], gradient)
 
 
@@ -87,8 +92,8 @@ class Entrywise(Run):
         """Of each entry of the result, in the same entry of SOURCE. None stands for 0."""
 
 
-class OnArrays(Entrywise):
-    """By NumPy."""
+class InTurn(Entrywise):
+    """One operation at a time on whole arrays, with each result kept for the way back."""
 
     def __init__(
         self,
@@ -102,20 +107,27 @@ class OnArrays(Entrywise):
         self._rows = rows
         self._values: list[Any] = list(operands)  # and then each operation's result
         self._kept: dict[Operation, list[Any]] = {}
-        shape = len(range(sides.layout.rows)[rows]), *sides.shape[1:]
+        self._shape = len(range(sides.layout.rows)[rows]), *sides.shape[1:]
         for operation in operations:
-            read = self._read(operation)
-            if operation.kept:
-                self._kept[operation] = [_call(each, operation, read) for each in operation.kept]
-                read[1] = self._kept[operation][1]
-            self._values.append(np.broadcast_to(_call(operation.formula, operation, read), shape))
+            result, *self._kept[operation] = self._do(operation, self._read(operation))
+            self._values.append(result)
         self.result = self._values[-1 if operations else 0]
 
     def undone(self, gradient: Array) -> Sequence[Array | None]:
         return self._back(gradient, operands_only=False)
 
     def slope(self) -> Array | None:
-        return self._back(np.ones(self.result.shape), operands_only=True)[SOURCE]
+        return self._back(self._sides.xp.ones(self.result.shape), operands_only=True)[SOURCE]
+
+    @abc.abstractmethod
+    def _do(self, operation: Operation, read: list[Any]) -> list[Array]:
+        """Its result, and then what it keeps."""
+
+    @abc.abstractmethod
+    def _undo(
+        self, operation: Operation, read: list[Any], seed: Array, *, operands_only: bool
+    ) -> InOperands:
+        """Unless it is `operands_only`, the terms and the parameters get their gradients too."""
 
     def _back(self, gradient: Array, *, operands_only: bool) -> Sequence[Array | None]:
         if not self._operations:
@@ -125,23 +137,15 @@ class OnArrays(Entrywise):
             seed = in_values.pop()
             if seed is None:
                 continue
-            formula, targets = _way_back(operation.adjoint, operands_only, guarded=not seed.all())
-            if not targets:
-                continue
             read = self._read(operation)
-            read[: len(operation.kept)] = self._kept.get(operation, [])
-            results = _call(formula, operation, read, seed)
-            for target, found in zip(targets, results, strict=True):
-                if isinstance(target, str):
-                    in_parameters = self._sides.batches[0].in_parameters
-                    in_parameters.add(operation.slopes[target], float(found.sum()))
-                elif isinstance(target, _Term):
-                    table, term = operation.tables[target.side], operation.first_term + target.term
-                    self._sides.receive(target.side, table, term, found)
-                else:
-                    operand = operation.operands[target]
-                    in_values[operand] = added(in_values[operand], found)
+            read[: len(operation.kept)] = self._kept[operation]
+            for number, found in self._undo(operation, read, seed, operands_only=operands_only):
+                operand = operation.operands[number]
+                in_values[operand] = added(in_values[operand], found)
         return in_values
+
+    def _to_parameters(self, operation: Operation, constant: str, shares: Array) -> None:
+        self._sides.batches[0].in_parameters.add(operation.slopes[constant], float(shares.sum()))
 
     def _read(self, operation: Operation) -> list[Any]:
         """Its k12, other, left and right."""
@@ -151,6 +155,33 @@ class OnArrays(Entrywise):
         for side, table in enumerate(operation.tables):
             read[2 + side] = self._sides.terms(side, table, self._rows)[operation.first_term :]
         return read
+
+
+class OnArrays(InTurn):
+    """By NumPy."""
+
+    def _do(self, operation: Operation, read: list[Any]) -> list[Array]:
+        kept = [_call(each, operation, read) for each in operation.kept]
+        if kept:
+            read[1] = kept[1]
+        return [np.broadcast_to(_call(operation.formula, operation, read), self._shape), *kept]
+
+    def _undo(
+        self, operation: Operation, read: list[Any], seed: Array, *, operands_only: bool
+    ) -> InOperands:
+        formula, targets = _way_back(operation.adjoint, operands_only, guarded=not seed.all())
+        if not targets:
+            return []
+        in_operands = []
+        for target, found in zip(targets, _call(formula, operation, read, seed), strict=True):
+            if isinstance(target, str):
+                self._to_parameters(operation, target, found)
+            elif isinstance(target, _Term):
+                table, term = operation.tables[target.side], operation.first_term + target.term
+                self._sides.receive(target.side, table, term, found)
+            else:
+                in_operands.append((target, found))
+        return in_operands
 
 
 class OnLoops(Entrywise):
@@ -203,20 +234,22 @@ class FedBack(Run):
     def __init__(
         self,
         feeding: Operations,
+        in_turn: Callable[..., InTurn],
         entrywise: Callable[..., Entrywise],
         operands: Sequence[Any],
         sides: Sides,
     ) -> None:
         source, other = operands
+        self._xp = sides.xp
         self._fronts = list(sides.layout.fronts())
-        self.result = np.empty(sides.shape)
-        earlier = np.zeros(sides.shape)
+        self.result = sides.xp.empty(sides.shape)
+        earlier = sides.xp.zeros(sides.shape)
         for rows, later, before in self._fronts:
             earlier[rows][later] = self.result[before]
-            fed = OnArrays(feeding, (source[rows], earlier[rows]), sides, rows)
+            fed = in_turn(feeding, (source[rows], earlier[rows]), sides, rows)
             read = fed.result, None if other is None else other[rows]
             self.result[rows] = entrywise(read, sides, rows).result
-        self._feeding = OnArrays(feeding, (source, earlier), sides)
+        self._feeding = in_turn(feeding, (source, earlier), sides)
         self._whole = entrywise((self._feeding.result, other), sides)
         self._state_var = feeding[0].constants["state_var"]
 
@@ -229,9 +262,9 @@ class FedBack(Run):
         slope = self._whole.slope()
         if slope is None:
             return gradient
-        total = np.array(gradient)
+        total = gradient.copy(order="K")
         for rows, later, before in reversed(self._fronts):
-            passed = np.where(total[rows] == 0, 0, total[rows] * slope[rows])
+            passed = self._xp.where(total[rows] == 0, 0, total[rows] * slope[rows])
             total[before] += self._state_var * passed[later]
         return total
 
@@ -241,26 +274,28 @@ class OwnMixing(Run):
 
     def __init__(self, matrices: Sequence[Moment | None], k: Array, sides: Sides) -> None:
         self._products = []
+        self._moveaxis = moveaxis = sides.xp.moveaxis
         inputs_and_pixels = (1, 0), (1 if sides.alone else 3, 2)  # their axes, on each side
         for matrix, batch, axes in zip(matrices, sides.batches, inputs_and_pixels, strict=True):
             if matrix is not None:
-                before = np.ascontiguousarray(np.moveaxis(k, axes, (0, 1)))
-                k = np.moveaxis(batch.times(matrix, before), (0, 1), axes)
+                before = contiguous(moveaxis(k, axes, (0, 1)))
+                k = moveaxis(batch.times(matrix, before), (0, 1), axes)
                 self._products.append((matrix, batch, axes, before))
-        self.result = np.ascontiguousarray(k)
+        self.result = contiguous(k)
 
     def undone(self, gradient: Array) -> Sequence[Array | None]:
         for matrix, batch, axes, before in reversed(self._products):
-            after = np.ascontiguousarray(np.moveaxis(gradient, axes, (0, 1)))
-            gradient = np.moveaxis(batch.undo_times(matrix, before, after), (0, 1), axes)
-        return np.ascontiguousarray(gradient), None
+            after = contiguous(self._moveaxis(gradient, axes, (0, 1)))
+            gradient = self._moveaxis(batch.undo_times(matrix, before, after), (0, 1), axes)
+        return contiguous(gradient), None
 
 
 def added(first: Array | None, second: Array | None) -> Array | None:
     """The sum of two gradients, of which None is 0."""
     if first is None or second is None:
         return second if first is None else first
-    return np.asarray(first + second)
+    total: Array = first + second
+    return total
 
 
 class _Term(NamedTuple):

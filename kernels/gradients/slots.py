@@ -6,11 +6,12 @@ that each input has of its own is left to the sweep, which needs all the pairs f
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from widelimit.kernels.backends.cuda.sparse_matrix import for_arrays_of
 from widelimit.kernels.gradients.layouts import Grid, Layout, Listed
 from widelimit.kernels.model.primitives import Filter, OwnMap, Sizes, Value
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
@@ -33,11 +34,13 @@ class Slots:
     """For the `wanted` pairs of some equations, between inputs with the two `shapes`.
 
     A pair of pixels (a, b) has the number a times the right's pixels, plus b. None wants them all.
+    The layouts and the matrices are for the arrays of `xp`.
 
     Attributes:
         pairs: The rising numbers of the pairs in each needed equation's slots.
         layouts: How each one's slots lie in an array.
         matrices: For each, one for each operand. None stands for the identity.
+        advice: For a job that is too large.
     """
 
     def __init__(
@@ -45,9 +48,15 @@ class Slots:
         equations: Sequence[Equation],
         wanted: Mapping[Equation, Array | None],
         shapes: tuple[Shapes, Shapes],
+        xp: Any = np,
     ) -> None:
+        self.advice = "Use smaller inputs" + ("" if xp is np else ", or backend 'numba'")
+        self._xp = xp
         self._shapes = shapes
         self._counted: dict[int, Array] = {}  # equations that have all their pairs share these
+        # Equal layers read alike, so depth adds no tables to make or to hold.
+        self._read_pairs: dict[Hashable, list[Array]] = {}
+        self._made: dict[Hashable, list[Any]] = {}
         self.pairs = {
             equation: self._all_pairs(equation) if pairs is None else pairs
             for equation, pairs in wanted.items()
@@ -86,7 +95,7 @@ class Slots:
     def _all_pairs(self, equation: Equation) -> Array:
         count = math.prod(self.sizes(equation))
         if count not in self._counted:
-            _require_room(count, equation)
+            self._require_room(count, equation)
             self._counted[count] = np.arange(count)
         return self._counted[count]
 
@@ -102,7 +111,7 @@ class Slots:
         a, b = self._pixels(equation)
         lengths = np.zeros(rows + columns - 1, int)  # of the diagonals, by b - a from 1 - rows
         np.maximum.at(lengths, b - a + rows - 1, np.minimum(a, b) + 1)
-        _require_room(int(lengths.sum()), equation)
+        self._require_room(int(lengths.sum()), equation)
         shifts = np.arange(1 - rows, columns)
         firsts = np.where(shifts < 0, -shifts * columns, shifts)
         steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
@@ -112,18 +121,37 @@ class Slots:
         if self._reads_all_in_place(equation):
             self.pairs |= dict.fromkeys(equation.operands, self.pairs[equation])
         elif not all(map(self._has_all, equation.operands)):
-            for operand, (read, _) in zip(equation.operands, self._reads(equation), strict=False):
-                before = self.pairs.get(operand, np.empty(0, int))
-                self.pairs[operand] = np.union1d(before, read[read != NOTHING])
+            kind = self._kind_of_reading(equation)
+            if kind not in self._read_pairs:
+                readings = self._reads(equation)[: len(equation.operands)]
+                self._read_pairs[kind] = [np.unique(read[read != NOTHING]) for read, _ in readings]
+            for operand, read in zip(equation.operands, self._read_pairs[kind], strict=True):
+                before = self.pairs.get(operand)
+                self.pairs[operand] = read if before is None else np.union1d(before, read)
+
+    def _kind_of_reading(self, equation: Equation) -> Hashable:
+        """All that its readings depend on."""
+        shapes = [tuple(self._pixel_shapes(each)) for each in (equation, *equation.operands)]
+        weights = tuple(equation.constants.get("coefficients", ()))
+        return equation.reads, equation.source is None, weights, *shapes, self._held(equation)
+
+    def _held(self, equation: Equation) -> bytes | None:
+        return None if self._has_all(equation) else self.pairs[equation].tobytes()
 
     def _layout(self, equation: Equation) -> Layout:
         if self._has_all(equation):
-            return Grid(self.sizes(equation))
-        return Listed(self.pairs[equation], self.sizes(equation))
+            return Grid(self.sizes(equation), self._xp)
+        return Listed(self.pairs[equation], self.sizes(equation), self._xp)
 
     def _matrices(self, equation: Equation) -> list[Any]:
         if self._reads_all_in_place(equation):
             return [None] * len(equation.operands)
+        kind = self._kind_of_reading(equation), *map(self._held, equation.operands)
+        if kind not in self._made:
+            self._made[kind] = self._new_matrices(equation)
+        return self._made[kind]
+
+    def _new_matrices(self, equation: Equation) -> list[Any]:
         found: list[Any] = []
         for operand, reading in zip(equation.operands, self._reads(equation), strict=False):
             held = self.pairs[operand]
@@ -134,7 +162,7 @@ class Slots:
                 continue
             slots = np.searchsorted(held, reading.sources)
             slots[reading.sources == NOTHING] = NOTHING
-            found.append(Reading(slots, reading.weights).matrix(len(held)))
+            found.append(for_arrays_of(self._xp, Reading(slots, reading.weights).matrix(len(held))))
         return found
 
     def _reads(self, equation: Equation) -> tuple[Reading, Reading]:
@@ -155,12 +183,12 @@ class Slots:
             assert not isinstance(maps.left, OwnMap)
             assert not isinstance(maps.right, OwnMap)
             first, second = map(Reading.of_map, (maps.left, maps.right), shapes)
-            _require_room(len(a) * first.sources.shape[1] * second.sources.shape[1], equation)
+            self._require_room(len(a) * first.sources.shape[1] * second.sources.shape[1], equation)
             left, right = first.sources[a, :, None], second.sources[b, None, :]
             weights = first.weights[a, :, None] * second.weights[b, None, :]
         else:  # they move together
             assert isinstance(equation.reads, Filter)
-            _require_room(len(a) * equation.reads.positions, equation)
+            self._require_room(len(a) * equation.reads.positions, equation)
             first, second = (Reading.of_filter(equation.reads, shape) for shape in shapes)
             left, right = first.sources[a], second.sources[b]
             if not equation.reads.shared:
@@ -170,9 +198,8 @@ class Slots:
         flat = len(a), math.prod(read.shape[1:])
         return Reading(read.reshape(flat), weights.reshape(flat)), in_place
 
-
-def _require_room(entries: int, equation: Equation) -> None:
-    size = entries * _BYTES_IN_AN_ENTRY
-    if size > hardware.FEW_BYTES:
-        what = f"{equation.label}: its gradient's table of pixel pairs"
-        hardware.require_memory(size, what, "Use smaller inputs")
+    def _require_room(self, entries: int, equation: Equation) -> None:
+        size = entries * _BYTES_IN_AN_ENTRY
+        if size > hardware.FEW_BYTES:
+            what = f"{equation.label}: its gradient's table of pixel pairs"
+            hardware.require_memory(size, what, self.advice)

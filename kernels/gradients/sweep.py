@@ -1,4 +1,4 @@
-"""Equations forward and then backward on NumPy's arrays, at any pairs of pixels.
+"""Equations forward and then backward on whole arrays, NumPy's or a GPU's, at any pairs of pixels.
 
 It serves every recursion, and is the reference for the compiled loops. A covariance lies as
 layouts.py says.
@@ -17,6 +17,7 @@ from widelimit.kernels.gradients.operations import Operations, after_its_sum
 from widelimit.kernels.gradients.runs import (
     Entrywise,
     FedBack,
+    InTurn,
     OnArrays,
     OnLoops,
     OwnMixing,
@@ -26,6 +27,7 @@ from widelimit.kernels.gradients.runs import (
 )
 from widelimit.kernels.gradients.slots import Slots, has_own_maps
 from widelimit.kernels.recursion.equations import Contraction, Equation, Mixing
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas.rules import k12
 
@@ -40,7 +42,8 @@ def rule_after_reading(equation: Equation) -> sp.Expr:
 class Sweep:
     """The batch `left` against `right`. If that is None, each input meets itself alone.
 
-    Between two batches, the equations that have `heads` run on those compiled loops.
+    Between two batches, the equations that have `heads` run on those compiled loops. The others
+    run by `in_turn`, which must suit the slots' arrays.
     """
 
     def __init__(
@@ -50,7 +53,9 @@ class Sweep:
         left: Batch,
         right: Batch | None,
         heads: Mapping[Equation, Head] | None = None,
+        in_turn: Callable[..., InTurn] = OnArrays,
     ) -> None:
+        self._in_turn = in_turn
         self._heads = heads or {}
         self._slots = slots
         self._operations_of = operations_of
@@ -64,7 +69,7 @@ class Sweep:
             sides = Sides(layouts[equation], *self._batches)
             operands: list[Any] = [None, None]
             if equation.reads is Contraction.CHANNELS:
-                first, second = (batch.x for batch in sides.batches)
+                first, second = (sides.xp.asarray(batch.x) for batch in sides.batches)
                 operands[0] = sides.layout.inner_products(first, second, alone=sides.alone)
             readings = zip(equation.operands, self._slots.matrices[equation], strict=True)
             for number, (operand, matrix) in enumerate(readings):
@@ -102,11 +107,11 @@ class Sweep:
         if has_own_maps(equation):
             return OwnMixing(equation.moments, operands[0], sides)
         operations = self._operations_of(equation)
-        entrywise: Callable[..., Entrywise] = functools.partial(OnArrays, operations)
+        entrywise: Callable[..., Entrywise] = functools.partial(self._in_turn, operations)
         if equation in self._heads and sides.layout.rows:
             entrywise = functools.partial(OnLoops, self._heads[equation])
         if operations.feeding is not None:
-            return FedBack(operations.feeding, entrywise, operands, sides)
+            return FedBack(operations.feeding, self._in_turn, entrywise, operands, sides)
         return entrywise(operands, sides)
 
 
@@ -121,6 +126,6 @@ def _to_inputs(gradient: Array, sides: Sides) -> None:
     """The rule is bilinear, so each side's gradient is the rule on the other's channels."""
     for side, batch in enumerate(sides.batches):
         if batch.in_x is not None:
-            partner = sides.batches[1 - side].x
+            partner = sides.xp.asarray(sides.batches[1 - side].x)
             found = sides.layout.in_channels(gradient, partner, side, alone=sides.alone)
-            batch.in_x += found / partner.shape[-1]
+            batch.in_x += devices.on_host(found) / partner.shape[-1]

@@ -41,8 +41,8 @@ def of_attention(covariances: Array, score_var: float, *, causal: bool) -> Array
 def times(matrices: Any, array: Array) -> Array:
     """Each input's matrix times its part of the array, which is (inputs, pixels, ...)."""
     count, pixels = array.shape[:2]
-    if sparse.issparse(matrices):
-        product = matrices @ array.reshape(count * pixels, -1)
+    if matrices.ndim == 2:  # sparse
+        product: Array = matrices @ array.reshape(count * pixels, -1)
     else:
         product = matrices @ array.reshape(count, pixels, -1)
-    return np.asarray(product.reshape(array.shape))
+    return product.reshape(array.shape)

@@ -1,7 +1,5 @@
 """The generated CUDA without a GPU: NVIDIA's compiler accepts it, and it runs on the emulator."""
 
-import ctypes
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -18,6 +16,7 @@ from emulator import device
 from emulator.arrays import copied_to_host
 from emulator.kernels import launches
 from helpers import EVERY_LAYER, POOLING, assert_close, cnn, fcn, normal, random_graphs
+from nvidia_compiler import compile_for_an_h100
 
 FOLDER = Path(__file__).parents[2] / "benchmarks/models"
 ON_SHEETS = [FOLDER / "encoder2.json", FOLDER / "gntk3.json"]
@@ -28,27 +27,6 @@ dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 
 def inputs_for(path, count, side):
     return normal(count, side * side) if "fcn" in path.stem else normal(count, side, side, 1)
-
-
-@pytest.fixture(scope="module")
-def nvrtc():
-    try:
-        files = metadata.files("nvidia-cuda-nvrtc-cu12")
-    except metadata.PackageNotFoundError:
-        pytest.skip("NVRTC comes with the test extra on Linux")
-    return ctypes.CDLL(next(f.locate() for f in files if f.name.startswith("libnvrtc.so")))
-
-
-def compile_for_an_h100(nvrtc, source):
-    """The compiler's errors and warnings."""
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"-arch=sm_90"))
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return log.value.decode() or status
 
 
 @reference_models

@@ -9,14 +9,13 @@ import numpy as np
 
 from widelimit.kernels.backends import machine
 from widelimit.kernels.backends.cuda import source as cuda_source
+from widelimit.kernels.backends.cuda.launching import launch, unit
 from widelimit.kernels.backends.machine import Margin, Sparse
 from widelimit.kernels.compiler.sheets import Run
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 
 _DOUBLE = np.dtype(np.float64)
-_THREADS, _WARP = 256, 32
-_BLOCKS_ON_A_PROCESSOR = 64
 _SIDE_FOR_A_SHARE = 512
 
 # `left` is (rows, terms) and `right` is (terms, columns).
@@ -83,26 +82,27 @@ def source(run: Run) -> list[str]:
         registers=run.registers,
         lines="\n        ".join(lines),
     )
-    return [_unit(kernel)]
+    return [unit(kernel)]
 
 
-def _unit(kernel: str) -> str:
-    types = "typedef double real;\ntypedef long long offset;\n"
-    return "\n".join([types, cuda_source.with_loops("sheets.cuh"), kernel])
+def summed(left: Sparse, sheet: Array, right: Sparse, moving: tuple[bool, bool]) -> Array:
+    """As `Machine.between`, but a side that is not `moving` stays as it is."""
+    xp = devices.of(sheet)
+    sides = zip((left, right), moving, sheet.shape, strict=True)
+    shape = [side.height if moves else size for side, moves, size in sides]
+    result: Array = xp.empty(shape)
+    arguments = (
+        *(moving[0], left.starts, left.columns, left.weights),
+        *(moving[1], right.starts, right.columns, right.weights),
+        *(left.matrices, sheet, sheet.shape[1], result, *shape),
+    )
+    launch(xp, _unit_between(), "between", result.size, arguments)
+    return result
 
 
-@functools.lru_cache(256)
-def _kernel(xp: Any, device: int, code: str, name: str) -> Any:
-    return xp.RawModule(code=code).get_function(name)
-
-
-def _launch(xp: Any, code: str, name: str, entries: int, arguments: Sequence[Any]) -> None:
-    device = xp.cuda.Device()
-    threads = min(-(-entries // _WARP) * _WARP, _THREADS, device.attributes["MaxThreadsPerBlock"])
-    most = _BLOCKS_ON_A_PROCESSOR * device.attributes["MultiProcessorCount"]
-    blocks = min(-(-entries // threads), most)
-    typed = tuple(np.int64(value) if isinstance(value, int) else value for value in arguments)
-    _kernel(xp, device.id, code, name)((blocks,), (threads,), typed, shared_mem=0)
+@functools.cache
+def _unit_between() -> str:
+    return unit(_BETWEEN)
 
 
 class _CompiledRun(machine.CompiledRun):
@@ -130,14 +130,13 @@ class _CompiledRun(machine.CompiledRun):
             *(left.terms, right.terms, left.has_earlier, right.has_earlier),
             *(*reads, *earlier, *writes),
         )
-        _launch(self._xp, self._code, "entrywise", height * width, arguments)
+        launch(self._xp, self._code, "entrywise", height * width, arguments)
 
 
 class CudaMachine(machine.Machine):
     def __init__(self) -> None:
         self.xp = devices.for_backend("cupy")
         self.side = _SIDE_FOR_A_SHARE * math.isqrt(devices.shares(self.xp))
-        self._between = _unit(_BETWEEN)
 
     def compiled(self, run: Run) -> machine.CompiledRun:
         return _CompiledRun(run, self.xp)
@@ -147,24 +146,10 @@ class CudaMachine(machine.Machine):
 
     def between(self, left: Sparse, sheet: Array, right: Sparse) -> Array:
         if left.matrices > 1:  # a filter's, with one entry in each row
-            return self._summed(left, sheet, right, moving=(True, True))
+            return summed(left, sheet, right, moving=(True, True))
         # A side at a time, so that the two rows' entries add and do not multiply.
-        halfway = self._summed(left, sheet, right, moving=(True, False))
-        return self._summed(left, halfway, right, moving=(False, True))
-
-    def _summed(
-        self, left: Sparse, sheet: Array, right: Sparse, moving: tuple[bool, bool]
-    ) -> Array:
-        sides = zip((left, right), moving, sheet.shape, strict=True)
-        shape = [side.height if moves else size for side, moves, size in sides]
-        result: Array = self.xp.empty(shape)
-        arguments = (
-            *(moving[0], left.starts, left.columns, left.weights),
-            *(moving[1], right.starts, right.columns, right.weights),
-            *(left.matrices, sheet, sheet.shape[1], result, *shape),
-        )
-        _launch(self.xp, self._between, "between", result.size, arguments)
-        return result
+        halfway = summed(left, sheet, right, moving=(True, False))
+        return summed(left, halfway, right, moving=(False, True))
 
 
 MACHINE = CudaMachine

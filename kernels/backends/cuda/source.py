@@ -19,7 +19,7 @@ from widelimit.kernels.support.formulas.lowering import (
 )
 from widelimit.kernels.support.formulas.printing import Dialect, is_long
 
-_CUDA = Dialect(
+CUDA = Dialect(
     number="real({})",
     element="{}[{}]".format,
     declaration="const real ",
@@ -54,7 +54,7 @@ def summand(formula: Formula, value: str, first_term: int, first_constant: int) 
         return f"at(pass.{array}[pair], slot.{array})[{first_term} + {index}]"
 
     total, _ = split_sum(formula)
-    return value if total is None else replace(_CUDA, element=element).code(total.function)
+    return value if total is None else replace(CUDA, element=element).code(total.function)
 
 
 def _with_quick_root(formula: Formula) -> Formula:
@@ -79,8 +79,8 @@ def function(formula: Formula, dtype: np.dtype) -> str:
     if total is not None and not over_window:
         ((index, _, last),) = total.limits
         loop = f"for (int {index} = 0; {index} < int({last + 1}); {index}++)"
-        lines += ["real total = 0", f"{loop} total += {_CUDA.code(total.function)}"]
-    body = "".join(f"    {line};\n" for line in [*lines, *_CUDA.body(rest, "return")])
+        lines += ["real total = 0", f"{loop} total += {CUDA.code(total.function)}"]
+    body = "".join(f"    {line};\n" for line in [*lines, *CUDA.body(rest, "return")])
     qualifiers = "__device__ __noinline__" if is_long(rest) else "INLINE"
     first = "total" if over_window else "k12"
     parameters = f"real {first}, real other, Terms left, Terms right, const real* constants"
