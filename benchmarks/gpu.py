@@ -17,6 +17,7 @@ import common
 import numpy as np
 
 import widelimit as wl
+from widelimit.kernels.gradients.pullback import pullback
 from widelimit.kernels.support import devices
 from widelimit.verify import datasets
 
@@ -137,16 +138,39 @@ def problems_on_sheets():
 
 
 def compare_on_sheets(name, net, x):
-    """The whole NTK, from the host's arrays and back, beside the Numba back end on all cores."""
-    kernels, seconds = [], []
+    """The whole NTK, from the host's arrays and back."""
+    beside_numba(name, functools.partial(wl.ntk, net, x, progress=False))
+
+
+def beside_numba(name, job):
+    """Time a job on the GPU, and on the Numba back end with all cores."""
+    results, seconds = [], []
     for backend in ("cupy", "numba"):
-        run = functools.partial(wl.ntk, net, x, backend=backend, progress=False)
-        kernels.append(run())  # it compiles
+        run = functools.partial(job, backend=backend)
+        results.append(run())  # it compiles
         seconds.append(min(timeit.repeat(run, number=1, repeat=2)))
-    difference = np.abs(kernels[0] - kernels[1]).max() / np.abs(kernels[1]).max()
+    difference = np.abs(results[0] - results[1]).max() / np.abs(results[1]).max()
     if not difference < PROMISES["ntk", "float64"]:
-        raise SystemExit(f"{name}: the kernels differ by {difference:.1e}")
+        raise SystemExit(f"{name}: the results differ by {difference:.1e}")
     common.row(name, *(f"{each:.2f}" for each in seconds), f"{difference:.0e}")
+
+
+def problems_for_gradients():
+    """As `problems_on_sheets`."""
+    for name, count in (("fcn8_relu", 8192), ("cnn8_relu_flatten", 512), ("cnn8_relu_pool", 24)):
+        yield f"`{name}`, {count:,} images", common.model(name), inputs(np, count, float)[0]
+    tokens = np.random.default_rng(0).normal(size=(128, 64, 32))
+    yield "`encoder2`, 128 of 64 tokens", common.model("encoder2"), tokens
+
+
+def compare_gradients(name, net, x):
+    """The NTK's backward pass to the inputs."""
+    cotangent = np.random.default_rng(0).normal(size=(len(x), len(x)))
+
+    def gradient(backend):
+        return pullback(net, {}, x, None, cotangent, tangent=True, backend=backend).x1
+
+    beside_numba(name, gradient)
 
 
 def conformance():
@@ -181,3 +205,8 @@ if __name__ == "__main__":
     common.header("NTK of", "Seconds on the GPU", "Seconds on the host", "Difference")
     for problem in problems_on_sheets():
         compare_on_sheets(*problem)
+    common.header(
+        "The NTK's gradient of", "Seconds on the GPU", "Seconds on the host", "Difference"
+    )
+    for problem in problems_for_gradients():
+        compare_gradients(*problem)

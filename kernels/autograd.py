@@ -44,7 +44,7 @@ def nngp(
         x2: N2 inputs, likewise. By default, `x1`.
         values: For each of `net.parameters`, a number or a tensor of one element. Those that are
             left out come from `net.values`.
-        backend: As for `widelimit.nngp`. The gradient is found on the CPU, in float64.
+        backend: As for `widelimit.nngp`. It also finds the gradient, always in float64.
         threads: How many; one for each core by default.
         progress: Whether to show work that lasts over two seconds, on standard error.
 

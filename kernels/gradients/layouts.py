@@ -95,9 +95,9 @@ class Grid(Layout):
 
     def inner_products(self, first: Array, second: Array, *, alone: bool) -> Array:
         if alone:
-            products: Array = array_code.input_kernel(first, second)
-            return contiguous(products.swapaxes(0, 1))[..., None]
-        products = array_code.input_kernel(_by_pixel(first), _by_pixel(second))
+            by_input = array_code.input_kernel(first, second)
+            return contiguous(by_input.swapaxes(0, 1))[..., None]
+        products: Array = array_code.input_kernel(_by_pixel(first), _by_pixel(second))
         return products.reshape(self.rows, len(first), self.columns, len(second))
 
     def in_channels(self, gradient: Array, partner: Array, side: int, *, alone: bool) -> Array:
@@ -126,7 +126,7 @@ class Listed(Layout):
         self._sums: dict[int, Any] = {}  # for `_to_pixels`, by side
 
     def placed(self, table: Array, side: int, *, alone: bool) -> Array:
-        at_slots = table.take(self._indices[side], axis=1)
+        at_slots: Array = table.take(self._indices[side], axis=1)
         return at_slots[:, :, None, None] if side and not alone else at_slots[..., None, None]
 
     def gathered(self, placed: Array, side: int, *, alone: bool) -> Array:

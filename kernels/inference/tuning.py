@@ -116,7 +116,7 @@ def tune(
         classify: As for `posterior`.
         labelled: As for `posterior`.
         max_kernels: The search stops, and warns, when it has computed so many.
-        backend: As for `nngp`.
+        backend: As for `nngp`. It runs the kernels and the backward passes.
         threads: As for `nngp`.
         progress: As for `nngp`.
 

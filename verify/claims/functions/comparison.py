@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning
 from widelimit.verify.engine import decide
@@ -102,6 +103,11 @@ def compared(
 def normals(*shape: int) -> Array:
     """Inputs with no zeros, ties or symmetries. They are the same whatever the run's seed."""
     return np.random.default_rng(shape).standard_normal(shape)
+
+
+def compiled_backends() -> list[str]:
+    """Those that can run here."""
+    return ["numba"] if devices.what_is_missing() else ["numba", "cupy"]
 
 
 def is_quick(examiner: Examiner) -> bool:

@@ -24,6 +24,7 @@ from widelimit.verify.claims.functions.comparison import (
     NTK,
     Comparison,
     compared,
+    compiled_backends,
     is_quick,
     kernels,
     normals,
@@ -225,7 +226,7 @@ def _of_the_recursion(examiner: Examiner) -> Iterator[Comparison]:
         for activation in (RELU, ERF, _SIGMOID):
             backends = ["numpy"]
             if not is_quick(examiner) or (build, activation) in _COMPILED:
-                backends.append("numba")
+                backends += compiled_backends()
             at = functools.partial(build, activation)
             family = _Family(f"{name}, {activation.name}", at, normals(*shape))
             yield from _against(_by_recursion, family, backends)

@@ -11,7 +11,6 @@ import numpy as np
 from widelimit.kernels.exact import nngp, ntk
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.verify.claims.functions.comparison import (
     FLOAT32,
@@ -19,6 +18,7 @@ from widelimit.verify.claims.functions.comparison import (
     NTK,
     Comparison,
     compared,
+    compiled_backends,
     diagonal_scale,
     is_quick,
     kernels,
@@ -130,15 +130,11 @@ def _against_the_recursion(case: RouteCase, dtype: str, examiner: Examiner) -> I
     for function, kernel, margin in ((nngp, true.nngp, NNGP), (ntk, true.ntk, NTK)):
         backends = ["numpy"]
         if not is_quick(examiner) or function.__name__ in case.compiled:
-            backends += _compiled_backends()
+            backends += compiled_backends()
         for backend in backends:
             found = function(case.net, case.x, backend=backend, dtype=dtype, progress=False)
             name = f"{function.__name__} by {backend} in {dtype}: {case.name}"
             yield kernels(name, found, kernel, margin if dtype == "float64" else FLOAT32)
-
-
-def _compiled_backends() -> list[str]:
-    return ["numba"] if devices.what_is_missing() else ["numba", "cupy"]
 
 
 @compared
@@ -176,7 +172,7 @@ def _compiled_maps(_: Examiner) -> Iterator[Comparison]:
     deep = Network(nn.Repeat(9, *block), nn.GlobalAvgPool())
     cases["a tanh CNN"] = deep, normals(7, 2, 3, 4) / 12
 
-    for (name, (net, x)), backend in itertools.product(cases.items(), _compiled_backends()):
+    for (name, (net, x)), backend in itertools.product(cases.items(), compiled_backends()):
         found, true = (nngp(net, x, backend=each, progress=False) for each in (backend, "numpy"))
         yield kernels(f"{backend}: {name}", found, true, decide.ROUNDING)
 
