@@ -37,9 +37,7 @@ class _Kernels:
         ]
         # On each side, the rows of its table that get a gradient.
         self.varying = [
-            xp.asarray(
-                np.array([int(term.indices[0]) for term in terms], int) + operation.first_term
-            )
+            xp.asarray([operation.first_term + int(term.indices[0]) for term in terms], np.int64)
             for terms in (self.targets.left, self.targets.right)
         ]
         self._xp = xp
@@ -130,7 +128,7 @@ def _with_kept(formula: Formula, kept: tuple[Formula, ...]) -> Formula:
 
 @functools.cache
 def _terms_read(formula: Formula) -> int:
-    """No index reaches this."""
+    """At most so many, from the operation's first."""
     return max(
         (int(each.indices[0]) + 1 for each in formula.expressions.atoms(sp.Indexed)), default=0
     )
