@@ -7,7 +7,7 @@ square's memory, and no array that BLAS sees comes near 2^31 entries.
 import numpy as np
 from scipy import linalg
 
-from widelimit.kernels.inference.tiles import length, strips
+from widelimit.kernels.inference.strips import length, strips
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.progress import Progress
@@ -35,6 +35,19 @@ class Triangle:
         triangle = cls(len(matrix))
         everything = slice(0, len(matrix))
         triangle.put(everything, everything, matrix)
+        return triangle
+
+    def packed(self) -> Array:
+        """Its values as one flat array. The sum of two such is that of their matrices."""
+        return np.concatenate([panel.ravel() for panel in self._panels])
+
+    @classmethod
+    def unpacked(cls, count: int, values: Array) -> "Triangle":
+        """The reverse of `packed`, for a matrix of `count` rows."""
+        triangle = cls(count)
+        ends = np.cumsum([panel.size for panel in triangle._panels])
+        for panel, part in zip(triangle._panels, np.split(values, ends[:-1]), strict=True):
+            panel[:] = part.reshape(panel.shape)
         return triangle
 
     def put(self, rows: slice, columns: slice, values: Array) -> None:
@@ -96,13 +109,16 @@ class Triangle:
             rows[:, span] = _solved(panel[:, span], rest, transposed=False)
         return rows
 
-    def solve(self, columns: Array) -> Array:
-        """(L L^T)^-1 columns."""
-        rows = self.whiten(np.array(columns.T, float, order="C"))
+    def back_substitute(self, rows: Array) -> Array:
+        """Replace each row r by L^-T r."""
         for span, panel in zip(self._spans[::-1], self._panels[::-1], strict=True):
             rows[:, span] = _solved(panel[:, span], rows[:, span], transposed=True)
             rows[:, : span.start] -= rows[:, span] @ panel[:, : span.start]
-        return rows.T
+        return rows
+
+    def solve(self, columns: Array) -> Array:
+        """(L L^T)^-1 columns."""
+        return self.back_substitute(self.whiten(np.array(columns.T, float, order="C"))).T
 
     def explained(self, rows: Array, *, full: bool) -> Array:
         """rows (L L^T)^-1 rows^T, or only its diagonal. `rows` is overwritten."""

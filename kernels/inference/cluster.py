@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from widelimit.kernels.support import devices, extras, hardware
@@ -50,12 +52,41 @@ def threads(client: Any) -> int:
     return sum(client.nthreads().values())
 
 
+def workers_that_see(client: Any, path: Path) -> list[str]:
+    """The addresses of those that have a file there."""
+    with _explained():
+        found = client.run(os.path.exists, str(path), on_error="ignore")
+    return sorted(address for address, exists in found.items() if exists)
+
+
+def from_each_worker(scheduler: Scheduler, work: Callable[[], Result]) -> list[Result]:
+    """`work()` on each, with its own GPU. Another answers for one that dies."""
+    with connected(scheduler) as client, _explained():
+        workers = list(client.nthreads())
+        call = _Call(work, (), workers)
+        futures = [_submitted(client, _on_a_worker, call, prefer=[one]) for one in workers]
+        return [future.result() for future in futures]
+
+
 def in_order(
-    scheduler: Scheduler, work: Callable[..., Result], tasks: Iterable[tuple[Any, ...]]
+    scheduler: Scheduler,
+    work: Callable[..., Result],
+    tasks: Iterable[tuple[Any, ...]],
+    *,
+    send_once: bool = False,
+    prefer: list[str] | None = None,
 ) -> Iterator[Result]:
     """`work(*task)` for each task. Few are in flight, so memory is bounded.
 
     Arguments travel with their task, since scattered data would die with its worker.
+
+    Args:
+        scheduler: The cluster.
+        work: What to call.
+        tasks: Its arguments.
+        send_once: For a `work` that holds large arrays. It becomes the result of a task, which
+            workers copy from each other and the scheduler can repeat.
+        prefer: The workers that get the tasks, as long as one of them lives.
     """
     with connected(scheduler) as client, _explained():
         pending: deque[Any] = deque()
@@ -66,37 +97,56 @@ def in_order(
                 "worker ADDRESS`",
                 stacklevel=2,
             )
+        sent = []
+        if send_once:
+            sent = [_submitted(client, _work_of, _Call(work, (), []), prefer=prefer)]
         try:
-            for task in tasks:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Sending large graph")
-                    call = _Call(work, task, list(workers))
-                    pending.append(client.submit(_on_a_worker, call, pure=False))
+            for number, task in enumerate(tasks):
+                call = _Call(None if sent else work, task, list(workers))
+                # Left to itself, Dask would queue them all on the worker that holds `sent`.
+                where = _in_turn(number, workers, prefer) if sent else prefer
+                pending.append(_submitted(client, _on_a_worker, call, *sent, prefer=where))
                 if len(pending) > 2 * sum(workers.values()):
                     yield pending.popleft().result()
                     workers = client.nthreads()  # they come and go
             while pending:
                 yield pending.popleft().result()
         finally:
-            for future in pending:
+            for future in (*pending, *sent):
                 future.release()
+
+
+def _in_turn(number: int, workers: dict[str, int], prefer: list[str] | None) -> list[str]:
+    """The worker of that task, if there is any. Each has a turn for each of its threads."""
+    chosen = [address for address in prefer or [] if address in workers] or workers
+    turns = sorted((thread, address) for address in chosen for thread in range(workers[address]))
+    return [turns[number % len(turns)][1]] if turns else []
+
+
+def _submitted(client: Any, *call: Any, prefer: list[str] | None) -> Any:
+    where = {"workers": prefer, "allow_other_workers": True} if prefer else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(*call, pure=False, **where)
 
 
 class _Call:
     """Dask would search tuples and lists for tasks of its own, and leaves this alone."""
 
-    def __init__(
-        self, work: Callable[..., Any], arguments: tuple[Any, ...], workers: list[str]
-    ) -> None:
+    def __init__(self, work: Any, arguments: tuple[Any, ...], workers: list[str]) -> None:
         self.work = work
         self.arguments = arguments
         self.workers = workers  # their addresses
 
 
-def _on_a_worker(call: _Call) -> Any:
+def _work_of(call: _Call) -> Any:
+    return call.work
+
+
+def _on_a_worker(call: _Call, sent: Callable[..., Any] | None = None) -> Any:
     # The worker runs a task on each of its threads.
     with hardware.using(1), devices.on_gpu(_gpu_number(call.workers)):
-        return call.work(*call.arguments)
+        return (sent or call.work)(*call.arguments)
 
 
 def _gpu_number(workers: list[str]) -> int:

@@ -2,10 +2,15 @@
 
 import math
 import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
+from widelimit.kernels.inference.checkpoints import Checkpoint
+from widelimit.kernels.inference.passes import over_tiles
+from widelimit.kernels.inference.strips import Tile, among
 from widelimit.kernels.inference.tiles import Tiles
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import AccuracyWarning
@@ -14,6 +19,7 @@ from widelimit.kernels.support.progress import Progress
 TOLERANCE = 1e-8
 MOST_STEPS = 1000
 _MOST_LANDMARKS, _LANDMARK_BYTES = 2048, 2**30
+_SOLVE = "solve"
 
 
 def landmarks(count: int) -> int:
@@ -24,6 +30,22 @@ def landmarks(count: int) -> int:
 def bytes_needed(count: int) -> int:
     """The preconditioner, and the copies that making it takes."""
     return 3 * 8 * count * landmarks(count)
+
+
+class _Iteration(NamedTuple):
+    """All that the next step needs."""
+
+    steps: Array  # how many have been taken
+    solution: Array
+    residual: Array
+    direction: Array
+    agreement: Array  # of each residual with its preconditioned self, at the last step
+
+    @classmethod
+    def first(cls, columns: Array) -> "_Iteration":
+        solution, direction = np.zeros((2, *columns.shape))
+        residual = np.array(columns, float)
+        return cls(np.array(0), solution, residual, direction, np.ones(columns.shape[1]))
 
 
 class Stored:
@@ -38,12 +60,13 @@ class Stored:
         marks = np.linspace(0, count - 1, landmarks(count)).round().astype(int)
         columns = np.empty((count, len(marks)))
         self._diagonal = np.empty(count)
-        for rows, others, values in tiles.each("kernel"):
-            for down, across, tile in ((rows, others, values), (others, rows, values.T)):
-                first, last = np.searchsorted(marks, [across.start, across.stop])
-                columns[down, first:last] = tile[:, marks[first:last] - across.start]
-            if rows == others:
-                self._diagonal[rows] = values.diagonal()
+        for pieces in over_tiles(tiles, _landmark_columns, marks, "kernel"):
+            while pieces:
+                rows, which, values = pieces.pop()
+                if which is None:
+                    self._diagonal[rows] = values
+                else:
+                    columns[rows, which] = values
         sizes, directions = linalg.eigh(columns[marks])
         kept = sizes > 16 * tiles.covariance.eps * sizes[-1]
         self._low_rank = columns @ (directions[:, kept] / np.sqrt(sizes[kept]))
@@ -70,30 +93,32 @@ class Stored:
 
     def _times(self, columns: Array) -> Array:
         product = self._shift * columns
-        for rows, others, values in self._tiles.each(None):
-            values = values.astype(float, copy=False)
-            product[rows] += values @ columns[others]
-            if rows != others:
-                product[others] += values.T @ columns[rows]
+        for pieces in over_tiles(self._tiles, _products, columns):
+            for start, values in pieces.items():
+                product[start : start + len(values)] += values
         return product
 
     def attempt(self, columns: Array) -> Array | None:
-        """The solution, or None if the matrix turns out not to be positive definite."""
+        """The solution, or None if the matrix turns out not to be positive definite.
+
+        The store keeps each step, so the same call goes on from the last.
+        """
         exponents = column_exponents(columns)
         units = np.ldexp(columns, -exponents)  # the steps square their entries
-        solution, definite = self._iterate(units)
+        stored = self._tiles.stored
+        labelled = self._tiles.kept[0]
+        rows = np.arange(len(units)) if labelled is None else labelled
+        checkpoint = Checkpoint(stored.store if stored else None, _SOLVE, units, self._shift, rows)
+        solution, definite = self._iterate(units, checkpoint)
         return np.ldexp(self._checked(solution, units), exponents) if definite else None
 
-    def _iterate(self, columns: Array) -> tuple[Array, bool]:
+    def _iterate(self, columns: Array, checkpoint: Checkpoint) -> tuple[Array, bool]:
         sizes = _norms(columns)
-        solution = np.zeros(columns.shape)
-        residual = np.array(columns, float)
-        direction = np.zeros(columns.shape)
-        last = np.ones(len(sizes))  # the previous step's agreement
+        taken, solution, residual, direction, last = checkpoint.load() or _Iteration.first(columns)
         done = 0.0
         show = self._tiles.resources.progress
         with Progress("conjugate gradients", -math.log(TOLERANCE), show=show) as bar:
-            for _ in range(MOST_STEPS):
+            for step in range(int(taken), MOST_STEPS):
                 relative = np.linalg.norm(residual, axis=0) / sizes
                 active = relative > TOLERANCE
                 if not active.any():
@@ -111,6 +136,7 @@ class Stored:
                 solution += direction * (agreement / curvature)
                 residual -= image * (agreement / curvature)
                 last = np.where(active, agreement, 1)
+                checkpoint.save(_Iteration(np.array(step + 1), solution, residual, direction, last))
         return solution, True
 
     def _checked(self, solution: Array, columns: Array) -> Array:
@@ -133,8 +159,38 @@ class Stored:
         """rows (A + shift I)^-1 rows^T, or only its diagonal. Stopping early makes it too small."""
         exponents = column_exponents(rows.T)
         units = np.ldexp(rows.T, -exponents)
-        solution = np.ldexp(self._checked(self._iterate(units)[0], units), exponents)
+        found, _ = self._iterate(units, Checkpoint(None, _SOLVE))
+        solution = np.ldexp(self._checked(found, units), exponents)
         return np.asarray(rows @ solution if full else np.einsum("ij,ji->i", rows, solution))
+
+
+def _landmark_columns(
+    tiles: Iterable[Tile], marks: Array
+) -> list[tuple[slice, slice | None, Array]]:
+    """Pieces of A[:, marks] after their rows and columns. With None, they are of A's diagonal."""
+    pieces: list[tuple[slice, slice | None, Array]] = []
+    for rows, others, values in tiles:
+        if rows == others:
+            pieces.append((rows, None, values.diagonal().copy()))
+        for down, across, tile in _with_mirror(rows, others, values):
+            which = among(marks, across)
+            pieces.append((down, which, tile[:, marks[which] - across.start]))
+    return pieces
+
+
+def _products(tiles: Iterable[Tile], columns: Array) -> dict[int, Array]:
+    """What these tiles add to A columns, by the first row of each piece."""
+    pieces: dict[int, Array] = {}
+    for rows, others, values in tiles:
+        for down, across, tile in _with_mirror(rows, others, values.astype(float, copy=False)):
+            pieces[down.start] = pieces.get(down.start, 0) + tile @ columns[across]
+    return pieces
+
+
+def _with_mirror(rows: slice, columns: slice, values: Array) -> list[Tile]:
+    if rows == columns:
+        return [(rows, columns, values)]
+    return [(rows, columns, values), (columns, rows, values.T)]
 
 
 def column_exponents(columns: Array) -> Array:

@@ -34,7 +34,7 @@ def _claim_and_publish(path: Path, content: bytes) -> None:
     content, and none waits for a winner that may have been killed.
     """
     claim = path.with_suffix(f".claim{SUFFIX}")
-    draft = _draft_of(path)
+    draft = draft_of(path)
     draft.mkdir(parents=True)
     (draft / "content").write_bytes(content)
     try:
@@ -45,12 +45,13 @@ def _claim_and_publish(path: Path, content: bytes) -> None:
     decided = (claim / "content").read_bytes()
     # A claim is removed only once the file exists. So if it does not, this was the first claim.
     if not path.exists():
-        draft = _draft_of(path)
+        draft = draft_of(path)
         draft.write_bytes(decided)
         draft.replace(path)
 
 
-def _draft_of(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
+    """A name beside it that no other job has."""
     return path.with_suffix(f".{secrets.token_hex(16)}{SUFFIX}")
 
 

@@ -37,6 +37,7 @@ class _Estimator(BaseEstimator):
         backend: str = "auto",
         dtype: str = "float64",
         threads: int | None = None,
+        inducing: int | None = None,
     ) -> None:
         self.net = net
         self.kernel = kernel
@@ -46,6 +47,7 @@ class _Estimator(BaseEstimator):
         self.backend = backend
         self.dtype = dtype
         self.threads = threads
+        self.inducing = inducing
 
     def _fit(self, x: Array, y: Array, *, classify: bool) -> None:
         if self.net is None and are_graphs(x):
@@ -75,6 +77,7 @@ class _Estimator(BaseEstimator):
             noise_var=self.noise_var,
             relative_noise=relative_noise,
             classify=classify,
+            inducing=self.inducing,
             threads=self.threads,
             progress=False,
         )
@@ -160,6 +163,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         backend: As for `nngp`.
         dtype: As for `posterior`.
         threads: As for `nngp`.
+        inducing: As for `posterior`: so many inducing points, for an approximate posterior.
 
     Attributes:
         posterior_: After `fit`, the `Posterior`.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, variance
 
 _JITTERS = [10.0**power for power in range(-10, 6)]  # of the mean diagonal (G.4)
+LEAST_NOISE = _JITTERS[0]  # for a solve that has no pivots of K to watch
 _ROUNDINGS = 16  # in an entry, with room for the tenfold steps of the jitter
 _LEAST_DEFICIT = 1e-7  # of the mean diagonal. A series, or a file of 8 digits, may leave less
 
@@ -46,13 +47,20 @@ class Noise(NamedTuple):
         return noise_var
 
 
+class System(Protocol):
+    """What a solve leaves for the variances."""
+
+    def explained(self, rows: Array, *, full: bool) -> Array:
+        """What the data take from the prior covariance of these new rows, or its diagonal."""
+
+
 class SolvedSystem(NamedTuple):
     """The weights are `solution` times 2 ** `exponents`, which has one for each output.
 
     They are kept apart because weights can underflow where the means that they give do not.
     """
 
-    system: Triangle | Stored
+    system: System
     solution: Array
     exponents: Array
     scale: float  # the kernel's mean diagonal
@@ -82,14 +90,14 @@ def fit(
     noise_var = noise.absolute(scale)
     exponents = column_exponents(targets) - math.frexp(scale + noise_var)[1]
     scaled = np.ldexp(targets, -exponents)  # as large as the matrix
-    for jitter in _jitters(noise_var, scale):
+    for jitter in jitters(noise_var, scale):
         if isinstance(system, Triangle):
             if system.factor(noise_var + jitter, least_pivot(count, eps), progress):
                 found = SolvedSystem(
                     system, system.solve(scaled), exponents, scale, noise_var, jitter
                 )
                 return found._replace(log_evidence=_log_evidence(system, targets, found.weights))
-        elif noise_var + jitter >= _JITTERS[0] * scale:  # the steps cannot tell a singular matrix
+        elif noise_var + jitter >= LEAST_NOISE * scale:  # the steps cannot tell a singular matrix
             system.shift_by(noise_var + jitter)
             solution = system.attempt(scaled)
             if solution is not None:
@@ -131,7 +139,7 @@ def _log_evidence(factored: Triangle, targets: Array, weights: Array) -> float:
     return float(-(np.vdot(targets, weights) + outputs * log_determinant) / 2)
 
 
-def _jitters(noise_var: float, scale: float) -> Iterator[float]:
-    """Those below the noise would change too little."""
+def jitters(noise_var: float, scale: float) -> Iterator[float]:
+    """Those to try, in order. Those below the noise would change too little."""
     yield 0.0
     yield from (share * scale for share in _JITTERS if share * scale >= noise_var)

@@ -63,13 +63,14 @@ class KernelFunction(GivenKernel):
     """function(x1, x2), and what it gave for the first training inputs."""
 
     function: Callable[[Any, Any], Any]
+    first: Array
     probed: Array
 
     @classmethod
     def of(cls, function: Callable[[Any, Any], Any], x: Array) -> "KernelFunction":
-        first = x[:_PROBED_INPUTS]
+        first = copy_of(x[:_PROBED_INPUTS], "x")
         probed = _called(function, first, first).copy()
-        return cls(_precision(probed), _outputs(probed), function, probed)
+        return cls(_precision(probed), _outputs(probed), function, first, probed)
 
     def block(
         self, left: InputRange, right: InputRange, part: int, report: Report | None = None
@@ -84,7 +85,7 @@ class KernelFunction(GivenKernel):
         return _by_rows(values)
 
     def new_inputs(self, x: InputsLike, name: str, training: Array) -> Array:
-        first = training[:_PROBED_INPUTS]
+        first = self.first
         change = np.abs(_called(self.function, first, first) - self.probed.astype(float)).max()
         if change > _ROUNDINGS * self.eps * np.abs(self.probed).max():
             raise InputError(
@@ -144,9 +145,18 @@ class KernelMatrices(GivenKernel):
 
 
 def kernel_and_inputs(
-    net: NetOrKernel, x: InputsLike, backend: str, dtype: DTypeLike, kernel: str
+    net: NetOrKernel,
+    x: InputsLike,
+    backend: str,
+    dtype: DTypeLike,
+    kernel: str,
+    *,
+    own: bool = True,
 ) -> tuple[TileSource, Array]:
-    """What a user passed as `net`, and the checked training inputs, safe from later changes."""
+    """What a user passed as `net`, and the checked training inputs.
+
+    With `own` those are a copy, and so safe from later changes.
+    """
     is_tangent(kernel)
     if isinstance(net, str) and net.lower() == "precomputed":
         matrix = _numbers(x, "the precomputed kernel")
@@ -164,11 +174,12 @@ def kernel_and_inputs(
             "shape), and for its own NTK functools.partial(widelimit.torch.empirical_ntk, module)"
         )
     if callable(net):
-        inputs = copy_of(as_inputs(detached(x), "x", ragged=True), "x")
-        return KernelFunction.of(net, inputs), inputs
-    covariance = covariance_of(net, backend, dtype, kernel)
-    inputs = as_inputs(devices.on_host(x), "x", covariance.net, ragged=True)
-    return covariance, copy_of(inputs, "x")
+        inputs = as_inputs(detached(x), "x", ragged=True)
+        covariance: TileSource = KernelFunction.of(net, inputs)
+    else:
+        of_network = covariance = covariance_of(net, backend, dtype, kernel)
+        inputs = as_inputs(devices.on_host(x), "x", of_network.net, ragged=True)
+    return covariance, copy_of(inputs, "x") if own else inputs
 
 
 def _require_symmetric(values: Array, name: str) -> None:

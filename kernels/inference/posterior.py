@@ -1,4 +1,4 @@
-"""Exact Bayesian regression with the network's Gaussian process (Appendix E)."""
+"""Bayesian regression with the network's Gaussian process (Appendix E)."""
 
 import itertools
 import warnings
@@ -16,16 +16,18 @@ from widelimit.kernels.inference.given_kernels import (
     NetOrKernel,
     kernel_and_inputs,
 )
+from widelimit.kernels.inference.inducing import inducing_fit
 from widelimit.kernels.inference.prediction import Prediction, as_prediction
-from widelimit.kernels.inference.store import Folder
+from widelimit.kernels.inference.store import Folder, fingerprint
+from widelimit.kernels.inference.strips import length
 from widelimit.kernels.inference.targets import Targets, labelled_targets
-from widelimit.kernels.inference.tiles import Resources, Tiles, length
+from widelimit.kernels.inference.tiles import Resources, Tiles
 from widelimit.kernels.model.graphs import arrays_in
 from widelimit.kernels.model.inputs import InputsLike
 from widelimit.kernels.runtime.covariance import Covariance, TileSource
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array, slices
-from widelimit.kernels.support.errors import AccuracyWarning, InputError, one_of
+from widelimit.kernels.support.errors import AccuracyWarning, InputError, one_of, whole_number
 
 SOLVERS = ("auto", "cholesky", "conjugate-gradients")
 _VALUES_IN_A_SOLVE = 2**23  # of right-hand sides; conjugate gradients hold several such arrays
@@ -39,9 +41,16 @@ class Posterior:
     Attributes:
         noise_var: The noise's variance. It is absolute, however it was given.
         jitter: What had to be added to `noise_var` for the solve to succeed.
-        log_evidence: log p(y), summed over outputs. Conjugate gradients cannot give it.
-        residual: What they give instead: the largest |y - (K + noise I) weights| / |y|.
+        log_evidence: log p(y), summed over outputs. Conjugate gradients and inducing points
+            cannot give it.
+        residual: What conjugate gradients give instead: the largest
+            |y - (K + noise I) weights| / |y|.
         classes: In classification, the labels in the order of the outputs.
+        inducing_rows: The M rows of K that are inducing points, rising. If there are any, the
+            posterior is approximate: it sees K through Q = K_nm K_mm^-1 K_mn.
+        evidence_bound: With inducing points, log N(y | 0, Q + noise I) - tr(K - Q) / (2 noise),
+            summed over outputs. It is at most log p(y) (Titsias 2009).
+        missed_trace: With inducing points, tr(K - Q) / tr(K), from 0 to 1.
     """
 
     noise_var: float
@@ -52,6 +61,11 @@ class Posterior:
     _tiles: Tiles = field(repr=False)
     _fit: SolvedSystem = field(repr=False)
     _targets: Targets = field(repr=False)
+    _x: Array = field(repr=False)
+    _fingerprint: str | None = field(default=None, repr=False)  # if `_x` is the user's own array
+    inducing_rows: Array | None = None
+    evidence_bound: float | None = None
+    missed_trace: float | None = None
 
     def predict(
         self,
@@ -63,12 +77,14 @@ class Posterior:
     ) -> Prediction:
         """The mean K* A^-1 y and the covariance K** - K* A^-1 K*^T, where A = K + noise I.
 
+        With inducing points, Q stands for K in A and in K*.
+
         Args:
             x: The new inputs x*, as for `nngp`. Their pixels may differ from the training inputs'
                 wherever that allows it. By default they are the training inputs, with their rows
                 that have no label. With a precomputed kernel, K* itself, (M, N).
             variance: Whether to find it. Beyond the kernel, it costs N^2 operations for each new
-                row, and the mean N.
+                row, and the mean N. With inducing points, their number stands for N.
             covariance: Whether to find the whole matrix, which samples need.
             prior: With a precomputed kernel, K** as (M, M). The variance needs only its diagonal.
 
@@ -76,9 +92,14 @@ class Posterior:
             The prediction, whose arrays are held as the targets were.
         """
         kernel = self._tiles.covariance
-        training = self._tiles.right.x
+        training = self._x
         if x is None and isinstance(kernel, KernelMatrices):
             raise InputError("with a precomputed kernel, give that between new and training inputs")
+        if x is None and self._fingerprint and self._fingerprint != fingerprint(training):
+            raise InputError(
+                "the training inputs have changed since the fit, and a posterior on inducing "
+                "points keeps no copy of them. Give predict its inputs"
+            )
         inputs = kernel.new_inputs(training if x is None else x, "x", training)
         cross = self._tiles.against(inputs)
         given = None
@@ -170,13 +191,22 @@ class Posterior:
             what = f"{outputs} classes"
         else:
             what = "1 output" if outputs == 1 else f"{outputs} outputs"
-        if self.residual is None:
+        kind = "GP posterior"
+        if self.inducing_rows is not None:
+            kind = "Approximate GP posterior"
+            count = len(self.inducing_rows)
+            points = "1 inducing point misses" if count == 1 else f"{count:,} inducing points miss"
+            found = (
+                f"log evidence at least {self.evidence_bound:.7g}; {points} "
+                f"{100 * (self.missed_trace or 0):.3g}% of the kernel's trace"
+            )
+        elif self.residual is None:
             found = f"log evidence {self.log_evidence:.7g}"
         else:
             found = f"conjugate gradients, relative residual {self.residual:.1e}"
-        data = self._targets.described(len(self._tiles.left.x))
+        data = self._targets.described(len(self._x))
         return (
-            f"GP posterior of {what} on {data}: noise variance {self.noise_var:.4g}, "
+            f"{kind} of {what} on {data}: noise variance {self.noise_var:.4g}, "
             f"jitter {self.jitter:.4g}, {found}"
         )
 
@@ -191,6 +221,7 @@ def posterior(
     relative_noise: float | None = None,
     classify: bool = False,
     labelled: ArrayLike | None = None,
+    inducing: int | None = None,
     solver: str = "auto",
     backend: str = "auto",
     dtype: DTypeLike = "float64",
@@ -218,11 +249,15 @@ def posterior(
         labelled: The rows of K that have targets: their numbers, or a Boolean mask that is held
             as `y` is. Then `y` has every row, of which the others are ignored, or just these rows
             in this order.
+        inducing: M, for the approximate posterior of Titsias (2009) on M of the labelled rows, a
+            fixed random choice. It takes N M^2 operations and O(M^2) memory, and reads `x` in
+            blocks, so that may be an `np.memmap`. With M >= N it is the exact posterior.
         solver: "cholesky", "conjugate-gradients" over the tiles in `store`, or "auto" for the
             first where it fits in memory.
         backend: As for `nngp`.
         dtype: The kernel's. The solve is in float64.
-        store: As for `nngp`. It also keeps the kernel of each test set.
+        store: As for `nngp`. It also keeps the kernel of each test set, and the steps of conjugate
+            gradients. With `inducing` it keeps only their kernel and the sums over the data.
         scheduler: As for `nngp`.
         threads: As for `nngp`.
         progress: As for `nngp`.
@@ -250,6 +285,12 @@ def posterior(
         >>> posterior(net, graph, [6], labelled=[0], noise_var=4).predict().mean.round(4).tolist()
         [3.0, 1.5]
 
+        One inducing point is enough for a kernel of rank 1:
+
+        >>> fitted = posterior(Network(Dense()), [[1], [2]], [1, 2], noise_var=5, inducing=1)
+        >>> fitted.predict([[4]]).mean.round(4).tolist(), round(fitted.missed_trace, 9)
+        ([2.0], 0.0)
+
         And from the kernel's values:
 
         >>> fitted = posterior("precomputed", [[1, 2], [2, 4]], [1, 2], noise_var=5)
@@ -257,7 +298,7 @@ def posterior(
         [8.0]
     """
     noise = Noise.of(noise_var, relative_noise)
-    covariance, inputs = kernel_and_inputs(net, x, backend, dtype, kernel)
+    covariance, inputs = kernel_and_inputs(net, x, backend, dtype, kernel, own=inducing is None)
     if isinstance(covariance, GivenKernel) and covariance.outputs:
         raise InputError(
             "the kernel has a matrix between outputs for each pair of inputs, and a posterior's "
@@ -267,7 +308,7 @@ def posterior(
     pixels = covariance.kept_pixels(inputs)
     targets = labelled_targets(y, len(inputs), classify=classify, pixels=pixels, labelled=labelled)
     resources = Resources(store, scheduler, threads, progress)
-    return conditioned(covariance, inputs, targets, noise, solver, resources)
+    return conditioned(covariance, inputs, targets, noise, solver, resources, inducing=inducing)
 
 
 def conditioned(
@@ -280,12 +321,16 @@ def conditioned(
     test: Array | None = None,
     *,
     variance: bool = False,
+    inducing: int | None = None,
 ) -> Posterior:
     """`posterior`, for arguments that have been checked.
 
     With `test`, the forecast covers predictions there too, with or without their `variance`, and
     is given for short jobs too.
     """
+    if inducing is not None:
+        points = inducing_count(inducing, solver)
+        return _approximate(covariance, x, targets, noise, points, resources, test, variance)
     count = len(targets.values)
     iterative = _is_iterative(solver, count, targets.described(len(x)), resources)
     tiles = Tiles.of(covariance, x, None, resources).only(targets.labelled, targets.labelled)
@@ -323,6 +368,53 @@ def conditioned(
         _tiles=tiles,
         _fit=found,
         _targets=targets,
+        _x=x,
+    )
+
+
+def inducing_count(inducing: object, solver: str) -> int:
+    """A user's argument `inducing`, checked."""
+    if one_of("solver", solver, SOLVERS) == "conjugate-gradients":
+        raise InputError(
+            "conjugate gradients are for the exact posterior; with inducing, leave out solver"
+        )
+    return whole_number("inducing", inducing)
+
+
+def _approximate(
+    covariance: TileSource,
+    x: Array,
+    targets: Targets,
+    noise: Noise,
+    points: int,
+    resources: Resources,
+    test: Array | None,
+    variance: bool,
+) -> Posterior:
+    found = inducing_fit(covariance, x, targets, noise, points, resources, test, variance=variance)
+    solved = found.solved
+    if solved.jitter:
+        warnings.warn(
+            f"a noise variance of {solved.noise_var:.3g} is lost in the rounding errors of the "
+            f"inducing points' sums, so a jitter of {solved.jitter:.3g} was added to it. Use more "
+            "noise",
+            AccuracyWarning,
+            stacklevel=4,
+        )
+    return Posterior(
+        noise_var=solved.noise_var,
+        jitter=solved.jitter,
+        log_evidence=None,
+        residual=None,
+        classes=targets.classes,
+        _tiles=found.tiles,
+        _fit=solved,
+        _targets=targets,
+        _x=x,
+        _fingerprint=fingerprint(x),
+        inducing_rows=found.rows,
+        evidence_bound=found.evidence_bound,
+        missed_trace=found.missed_trace,
     )
 
 
@@ -378,6 +470,7 @@ def _is_iterative(solver: str, rows: int, data: str, resources: Resources) -> bo
         hardware.require_memory(
             needed,
             f"the Cholesky factor of {data}",
-            "Use fewer, or give a store and solve by conjugate gradients",
+            "Use fewer; or approximate the posterior on inducing points, as with inducing=2000 or "
+            "--inducing 2000; or give a store and solve by conjugate gradients",
         )
     return solver == "conjugate-gradients"

@@ -17,7 +17,7 @@ from widelimit.kernels.inference import drafts
 from widelimit.kernels.model.graphs import Graph
 from widelimit.kernels.model.inputs import is_ragged
 from widelimit.kernels.model.network import without_parameters
-from widelimit.kernels.runtime.covariance import Covariance
+from widelimit.kernels.runtime.covariance import Covariance, TileSource
 from widelimit.kernels.support import extras
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, shown
@@ -25,6 +25,9 @@ from widelimit.kernels.support.errors import InputError, shown
 FORMAT = 1
 KERNEL = "kernel"
 AGAINST = "against-"  # and then the hash of a test set
+INDUCING = "inducing-"  # and then the hash of the inducing inputs
+CHECKPOINTS = "checkpoints"
+PROBE = "probe"
 _METADATA = "zarr.json"
 _MOST_WRITES = 100  # of one tile, while other jobs start and remove its draft
 # A `Path` keeps one slash of "s3://". One letter is a drive, and "::" chains fsspec's protocols.
@@ -93,11 +96,25 @@ class Store:
     store or are refused.
     """
 
-    def __init__(self, folder: Folder, covariance: Covariance, x1: Array, x2: Array | None) -> None:
-        self.folder = local_folder(folder).absolute()
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        """Open one that exists, and change nothing in it."""
+        self.folder = folder
+        self.identity = identity
+        with self.explained():
+            self._open()
+
+    @classmethod
+    def of(cls, store: Folder, covariance: TileSource, x1: Array, x2: Array | None) -> "Store":
+        """That of K(x1, x2), which is created if the folder is new or empty."""
+        if not isinstance(covariance, Covariance):
+            raise InputError(
+                "a store cannot tell whether a kernel that you computed is the one that it holds; "
+                "leave it out"
+            )
+        folder = local_folder(store).absolute()
         zarr = require_zarr()
         layers = without_parameters(covariance.net).to_dict()["layers"]  # the values are in them
-        self._identity = {
+        identity = {
             "format": FORMAT,
             "model": hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest(),
             "x1": fingerprint(x1),
@@ -105,19 +122,14 @@ class Store:
             "dtype": np.dtype(covariance.dtype).name,
             "settings": covariance.settings(),
         }
-        attributes = {"widelimit": self._identity, "layers": layers}
-        with self.explained():
-            if not (self.folder / _METADATA).exists():
-                self._require_no_other_files()
-                _create(self.folder, zarr.create_group, zarr_format=3, attributes=attributes)
-            self._open()
-        self._remove_drafts()
-
-    def _require_no_other_files(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        others = any(path.suffix != drafts.SUFFIX for path in self.folder.iterdir())
-        if others and not (self.folder / _METADATA).exists():  # another job may just have made it
-            raise self._refusal("holds other files, and is not a tile store")
+        attributes = {"widelimit": identity, "layers": layers}
+        with _explained(folder):
+            if not (folder / _METADATA).exists():
+                _require_no_other_files(folder)
+                _create(folder, zarr.create_group, zarr_format=3, attributes=attributes)
+        opened = cls(folder, identity)
+        opened._remove_drafts()
+        return opened
 
     def _open(self) -> None:
         metadata = (self.folder / _METADATA).read_bytes()
@@ -142,8 +154,10 @@ class Store:
 
     def _remove_drafts(self) -> None:
         """Those of killed jobs. A job that is alive, and loses one, writes its tile again."""
-        drafts.remove(self.folder.glob(f"zarr.*{drafts.SUFFIX}"))
-        for array in (self.folder / KERNEL, *self.folder.glob(f"{AGAINST}*")):
+        for start in ("zarr.", f"{PROBE}.", f"{CHECKPOINTS}/"):
+            drafts.remove(self.folder.glob(f"{start}*{drafts.SUFFIX}"))
+        others = [*self.folder.glob(f"{AGAINST}*"), *self.folder.glob(f"{INDUCING}*")]
+        for array in (self.folder / KERNEL, *others):
             if (array / _METADATA).exists():  # until then, its drafts decide who creates it
                 drafts.remove(array.glob(f"*{drafts.SUFFIX}"))
                 drafts.remove(array.glob(f"c/*/*{drafts.SUFFIX}"))
@@ -155,12 +169,21 @@ class Store:
             version = shown(found.get("format"))
             raise self._refusal(f"has format {version}, and this release reads format {FORMAT}")
         for key, difference in _DIFFERENCES.items():
-            if found.get(key) != self._identity[key]:
+            if found.get(key) != self.identity[key]:
                 which = f" ({found.get(key)})" if key in ("dtype", "settings") else ""
                 raise self._refusal(f"was made for {difference}{which}")
 
     def _refusal(self, cause: str) -> InputError:
-        return InputError(f"the store {self.folder} {cause}. It is unchanged; name another folder")
+        return _refusal(self.folder, cause)
+
+    def has(self, name: str) -> bool:
+        """Whether an array of that name has been created."""
+        with self.explained():
+            return (self.folder / name / _METADATA).exists()
+
+    def existing(self, name: str) -> "StoredMatrix":
+        """The array that a job has created, and checked, with `matrix`."""
+        return StoredMatrix(self, name, self._group[name])
 
     def matrix(
         self, name: str, shape_with: Callable[[int], tuple[int, ...]], tile: int, dtype: Any
@@ -200,16 +223,31 @@ class Store:
             )
         return StoredMatrix(self, name, array)
 
-    @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self) -> contextlib.AbstractContextManager[None]:
         """Turns an error of the file system into a message."""
-        try:
-            yield
-        except OSError as error:
-            raise InputError(
-                f"cannot write to the store {self.folder}: {error.strerror or error}. Finished "
-                "tiles are kept: mend that, and the same command goes on from them"
-            ) from None
+        return _explained(self.folder)
+
+
+@contextlib.contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write to the store {folder}: {error.strerror or error}. Finished "
+            "tiles are kept: mend that, and the same command goes on from them"
+        ) from None
+
+
+def _refusal(folder: Path, cause: str) -> InputError:
+    return InputError(f"the store {folder} {cause}. It is unchanged; name another folder")
+
+
+def _require_no_other_files(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    others = any(path.suffix != drafts.SUFFIX for path in folder.iterdir())
+    if others and not (folder / _METADATA).exists():  # another job may just have made it
+        raise _refusal(folder, "holds other files, and is not a tile store")
 
 
 def _create(folder: Path, create: Callable[..., Any], **options: Any) -> None:
@@ -228,6 +266,7 @@ class StoredMatrix:
 
     def __init__(self, store: Store, name: str, array: Any) -> None:
         self.store = store
+        self.name = name
         self._folder = store.folder / name
         self._array = array
         self.tile: int = max(array.chunks)
@@ -240,13 +279,18 @@ class StoredMatrix:
         """Whether the tile has been written."""
         return self._path(rows, columns).is_file()
 
-    def read(self, rows: slice, columns: slice) -> Array | None:
-        """The tile, or None if it is damaged."""
+    def if_sound(self, rows: slice, columns: slice) -> Array | None:
+        """The tile, or None if it is missing or damaged."""
         values: Array | None = None
         with contextlib.suppress(ValueError, OSError):  # a wrong checksum or size, or a bad sector
             values = self._array[rows, columns]
         self.store.require_unchanged()
-        if values is not None and np.isfinite(values).all():
+        return values if values is not None and np.isfinite(values).all() else None
+
+    def read(self, rows: slice, columns: slice) -> Array | None:
+        """The tile. If it is damaged, it is reported and removed, and the result is None."""
+        values = self.if_sound(rows, columns)
+        if values is not None:
             return values
         path = self._path(rows, columns)
         warnings.warn(f"the tile {path} is damaged, so it is computed again", stacklevel=1)

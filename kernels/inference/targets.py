@@ -144,6 +144,7 @@ def _labels(given: GivenRows, name: str) -> Array:
 def _encoded(labels: Array, classes: Array) -> Array:
     """(C - 1)/C for the right class and -1/C for the others."""
     place = {label: number for number, label in enumerate(classes.tolist())}
-    numbers = np.array([place.get(label, -1) for label in labels.tolist()])
+    distinct, which = np.unique(labels, return_inverse=True)
+    numbers = np.array([place.get(label, -1) for label in distinct.tolist()])[which]
     is_right = numbers[:, None] == np.arange(len(classes))
     return np.where(is_right, 1 - 1 / len(classes), -1 / len(classes))

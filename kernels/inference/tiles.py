@@ -3,25 +3,36 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from widelimit.kernels.inference import cluster
 from widelimit.kernels.inference.cluster import Scheduler
 from widelimit.kernels.inference.costs import Costs
+from widelimit.kernels.inference.shared_store import shared, stored_or_returned
 from widelimit.kernels.inference.store import AGAINST, KERNEL, Folder, Store, fingerprint
+from widelimit.kernels.inference.strips import (
+    Kept,
+    Place,
+    Strip,
+    Tile,
+    among,
+    kept_of,
+    length,
+    strips,
+)
 from widelimit.kernels.model.inputs import shapes_of
-from widelimit.kernels.runtime.covariance import Covariance, InputRange, TileSource
+from widelimit.kernels.runtime.covariance import InputRange, TileSource
 from widelimit.kernels.support import hardware
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Progress, Report
 
 LARGEST_TILE = 2048  # rows, unless one input has more
 _WORK_IN_A_TILE = 2**36  # about a minute of one core, which is what an interruption can lose
+_MOST_GROWTH = 4  # of a tile's side on a GPU, to half a GiB
 
 
 @dataclass(frozen=True)
@@ -34,44 +45,10 @@ class Resources:
     progress: bool = True
 
 
-class Strip(NamedTuple):
-    """Consecutive inputs, their rows in the matrix, and where a store keeps those rows.
-
-    A store's chunks have one size. So if a strip is shorter than that, a gap follows it there.
-    """
-
-    inputs: slice
-    rows: slice
-    stored: slice
-
-
-Place = tuple[Strip, Strip]
-
-
-def length(span: slice) -> int:
-    """How many indices a slice with a start and a stop has."""
-    return int(span.stop - span.start)
-
-
 def described(inputs: int, rows: int) -> str:
     """What a kernel's rows are, for a message."""
     whole = "1 input" if inputs == 1 else f"{inputs:,} inputs"
     return whole if rows == inputs else f"{rows:,} pixels of {whole}"
-
-
-def strips(row_counts: Array, size: int) -> list[Strip]:
-    """The inputs in order, as many at a time as have `size` rows, and one at least."""
-    first_rows = np.concatenate([[0], np.cumsum(row_counts)])
-    found: list[Strip] = []
-    start = 0
-    while start < len(row_counts):
-        fitting = int(np.searchsorted(first_rows, first_rows[start] + size, side="right")) - 1
-        stop = max(fitting, start + 1)
-        rows = slice(int(first_rows[start]), int(first_rows[stop]))
-        chunk = len(found) * size
-        found.append(Strip(slice(start, stop), rows, slice(chunk, chunk + length(rows))))
-        start = stop
-    return found
 
 
 class Tiles:
@@ -84,6 +61,7 @@ class Tiles:
         shape: Of the matrix, in rows. After `only`, of the part that is left.
         size: The most rows on a tile's side.
         costs: Of the inputs on the left, and of those on the right.
+        kept: The rows and the columns that `only` has left.
     """
 
     def __init__(
@@ -94,6 +72,7 @@ class Tiles:
         resources: Resources,
         store: Store | None,
         name: str = KERNEL,
+        size: int | None = None,
     ) -> None:
         self.covariance = covariance
         self.left = left
@@ -101,15 +80,15 @@ class Tiles:
         self.resources = resources
         self.symmetric = left is right
 
-        shapes = sorted(shapes_of(left.x, right.x), key=math.prod)
-        covariance.require_comparable(shapes)
+        self.costs = _checked_costs(covariance, left.x, right.x)
         counts = [covariance.row_counts(side.x) for side in (left, right)]
-        most_rows = max(int(side.max()) for side in counts)
         self.shape = int(counts[0].sum()), int(counts[1].sum())
-        self._kept: tuple[Array | None, Array | None] = None, None
+        self.kept: Kept = None, None
 
-        self.costs = Costs.of(covariance, shapes, left.x, right.x)
-        self.size = self._affordable_size(counts, most_rows, are_alike=len(shapes) == 1)
+        self.size = size or self._affordable_size(counts, shares=1)
+        is_settled = size or (store is not None and store.has(name))
+        if not is_settled and self.size < max(self.shape):
+            self.size = self._affordable_size(counts, self._shares())
 
         def stored_shape(size: int) -> tuple[int, ...]:
             return tuple(strips(side, size)[-1].stored.stop for side in counts)
@@ -120,12 +99,31 @@ class Tiles:
             self.size = self.stored.tile
         self._strips = [strips(side, self.size) for side in counts]
 
-    def _affordable_size(self, counts: list[Array], most_rows: int, *, are_alike: bool) -> int:
+    def _shares(self) -> int:
+        """How many times more than a core the least device that computes the tiles is given."""
+        scheduler = self.resources.scheduler
+        if scheduler is None:
+            return self.covariance.device_shares()
+        return min(cluster.from_each_worker(scheduler, self.covariance.device_shares), default=1)
+
+    def _longest_side(self, shares: int) -> int:
+        """On a GPU it doubles, while a tile stays within 1/32 of the GPU's free memory."""
+        side = LARGEST_TILE
+        for growth in (2, _MOST_GROWTH):
+            longer = growth * LARGEST_TILE
+            on_the_host = 8 * longer * (4 * longer + self.shape[1])  # copies, and a row of tiles
+            if growth**2 <= 2 * shares and on_the_host <= hardware.free_memory() // 4:
+                side = longer
+        return side
+
+    def _affordable_size(self, counts: list[Array], shares: int) -> int:
         """A power of 2 of the largest inputs, and more where smaller ones lie among them."""
-        largest = most_rows * max(LARGEST_TILE // most_rows, 1)
+        most_rows = max(int(side.max()) for side in counts)
+        are_alike = len(shapes_of(self.left.x, self.right.x)) == 1
+        largest = most_rows * max(self._longest_side(shares) // most_rows, 1)
         if any(costs.alone.any() for costs in self.costs):  # small tiles would repeat that work
             return largest
-        budget = math.sqrt(_WORK_IN_A_TILE)  # for one side
+        budget = math.sqrt(shares * _WORK_IN_A_TILE)  # for one side
 
         def is_affordable(size: int) -> bool:
             return all(
@@ -147,15 +145,11 @@ class Tiles:
         """K(x1, x2), or the symmetric K(x1, x1), in the store that `resources` names."""
         left = InputRange(x1)
         right = left if x2 is None else InputRange(x2, len(x1))
-        tiles = cls(covariance, left, right, resources, None)  # refuses before anything is written
-        if resources.store is None:
-            return tiles
-        if not isinstance(covariance, Covariance):
-            raise InputError(
-                "a store cannot tell whether a kernel that you computed is the one that it holds; "
-                "leave it out"
-            )
-        return cls(covariance, left, right, resources, Store(resources.store, covariance, x1, x2))
+        store = None
+        if resources.store is not None:
+            _checked_costs(covariance, left.x, right.x)  # refuses before anything is written
+            store = Store.of(resources.store, covariance, x1, x2)
+        return cls(covariance, left, right, resources, store)
 
     def only(self, rows: Array | None, columns: Array | None) -> "Tiles":
         """The part of the whole matrix on these rising indices. None stands for all.
@@ -163,7 +157,7 @@ class Tiles:
         Tiles are still computed and stored whole, since a row depends on all of its input.
         """
         part = copy.copy(self)
-        part._kept = rows, columns
+        part.kept = rows, columns
         height, width = (side[-1].rows.stop for side in self._strips)
         part.shape = (
             height if rows is None else len(rows),
@@ -174,7 +168,7 @@ class Tiles:
     @property
     def is_triangle(self) -> bool:
         """Whether `each` leaves out the tiles above the diagonal, which mirror those below."""
-        return self.symmetric and self._kept[0] is self._kept[1]
+        return self.symmetric and self.kept[0] is self.kept[1]
 
     def against(self, x: Array) -> "Tiles":
         """K(x, these inputs), on this matrix's columns. The store keeps it beside this matrix."""
@@ -185,7 +179,7 @@ class Tiles:
             store = self.stored.store
             name = f"{AGAINST}{fingerprint(x)[:32]}"
             whole = Tiles(self.covariance, left, self.right, self.resources, store, name)
-        return whole.only(None, self._kept[1])
+        return whole.only(None, self.kept[1])
 
     def dearest_side(self) -> InputRange:
         """The inputs on the right that a tile spends the most on."""
@@ -212,28 +206,18 @@ class Tiles:
                 yield down, across
 
     def _is_needed(self, down: Strip, across: Strip) -> bool:
-        rows, columns = self._kept
-        return bool(length(_among(rows, down.rows)) and length(_among(columns, across.rows)))
+        rows, columns = self.kept
+        return bool(length(among(rows, down.rows)) and length(among(columns, across.rows)))
 
-    def _kept_of(self, down: Strip, across: Strip, values: Array) -> tuple[slice, slice, Array]:
-        """What `only` leaves of a tile, after its rows and columns in the matrix that is left."""
-        kept_rows, kept_columns = self._kept
-        rows = _among(kept_rows, down.rows)
-        columns = _among(kept_columns, across.rows)
-        if kept_rows is not None:
-            values = values[kept_rows[rows] - down.rows.start]
-        if kept_columns is not None:
-            values = values[:, kept_columns[columns] - across.rows.start]
-        return rows, columns, values
+    def _kept_of(self, down: Strip, across: Strip, values: Array) -> Tile:
+        return kept_of(self.kept, down, across, values)
 
-    def missing(self) -> list[Place]:
-        """The places of the tiles that have to be computed."""
-        if self.stored is None:
-            return list(self.places())
+    def missing(self, places: list[Place] | None = None) -> list[Place]:
+        """The places of the tiles that have to be computed, among these or among all."""
         return [
             (down, across)
-            for down, across in self.places()
-            if not self.stored.has(down.stored, across.stored)
+            for down, across in places or self.places()
+            if self.stored is None or not self.stored.has(down.stored, across.stored)
         ]
 
     def pairs(self, place: Place) -> int:
@@ -253,21 +237,22 @@ class Tiles:
             self.pairs(place) * a_pair + left.alone[down].sum() + right.alone[across].sum()
         )
 
+    def minutes(self) -> float:
+        """Roughly how long all the tiles take one core."""
+        return sum(map(self.work_in, self.places())) / _WORK_IN_A_TILE
+
     def each(
-        self, text: str | None, report: Report | None = None
-    ) -> Iterator[tuple[slice, slice, Array]]:
-        """Every tile after its rows and columns. `text` names the progress bar, if there is one."""
-        missing = self.missing()
+        self, text: str | None, report: Report | None = None, places: list[Place] | None = None
+    ) -> Iterator[Tile]:
+        """Every tile, or those at `places`. `text` names the progress bar, if there is one."""
+        missing = self.missing(places)
         missing_starts = {(down.rows.start, across.rows.start) for down, across in missing}
-        total = max(sum(map(self.work_in, missing)), 1)
-        show = self.resources.progress and text is not None
-        with Progress(text or "", total, show=show, report=report) as bar:
-            fresh = self._computed(missing, bar)
-            for down, across in self.places():
-                values: Array | None
-                if self.stored is None or (down.rows.start, across.rows.start) in missing_starts:
+        with self._bar(text, missing, report) as bar, closing(self._fresh(missing, bar)) as fresh:
+            for down, across in places or self.places():
+                values = None
+                if (down.rows.start, across.rows.start) in missing_starts:
                     values = next(fresh)
-                else:
+                if values is None and self.stored is not None:
                     values = self.stored.read(down.stored, across.stored)
                 if values is None:  # it was damaged
                     (values,) = self._computed([(down, across)], bar)
@@ -276,18 +261,57 @@ class Tiles:
                 has_mirror = self.symmetric and not self.is_triangle and down != across
                 if has_mirror and self._is_needed(across, down):
                     yield self._kept_of(across, down, values.T)
-            next(fresh, None)  # lets it close its client
+
+    def store_missing(self, text: str | None) -> None:
+        """Complete the store, and read nothing from it."""
+        missing = self.missing()
+        with self._bar(text, missing) as bar:
+            for _ in self._fresh(missing, bar):
+                pass
+
+    def _bar(self, text: str | None, places: list[Place], report: Report | None = None) -> Progress:
+        total = max(sum(map(self.work_in, places)), 1)
+        show = self.resources.progress and text is not None
+        return Progress(text or "", total, show=show, report=report)
+
+    def _fresh(self, places: list[Place], bar: Progress) -> Generator[Array | None, None, None]:
+        """Compute and store these tiles. None stands for one that a worker has stored itself."""
+        scheduler = self.resources.scheduler
+        stored = self.stored
+        if not places or scheduler is None or stored is None:
+            yield from self._computed(places, bar)
+            return
+        with cluster.connected(scheduler) as client, shared(stored) as matrix:
+            if self.covariance.parts > 1 and len(places) < cluster.threads(client):
+                yield from self._computed(places, bar)  # only their parts keep the workers busy
+                return
+            self._warn_for_workers()
+            tasks = (
+                (matrix, (down.stored, across.stored), self.covariance, *self._sides(down, across))
+                for down, across in places
+            )
+            results = cluster.in_order(client, stored_or_returned, tasks)
+            for (down, across), values in zip(places, results, strict=True):
+                if values is not None:
+                    stored.write(down.stored, across.stored, values)
+                    matrix.renew()
+                bar.advance(self.work_in((down, across)))
+                yield values
+
+    def _sides(self, down: Strip, across: Strip) -> tuple[InputRange, InputRange]:
+        return self.left.part(down.inputs), self.right.part(across.inputs)
+
+    def _warn_for_workers(self) -> None:
+        self.covariance.warn_of_errors([self.left] if self.symmetric else [self.left, self.right])
 
     def _computed(self, places: list[Place], bar: Progress) -> Iterator[Array]:
         covariance = self.covariance
         scheduler = self.resources.scheduler
         tasks = (
-            (self.left.part(down.inputs), self.right.part(across.inputs), part)
-            for down, across in places
-            for part in range(covariance.parts)
+            (*self._sides(*place), part) for place in places for part in range(covariance.parts)
         )
         if places and scheduler is not None:
-            covariance.warn_of_errors([self.left] if self.symmetric else [self.left, self.right])
+            self._warn_for_workers()
         remote = cluster.in_order(scheduler, covariance.block, tasks)
 
         def one_part(work: float) -> Array:
@@ -325,11 +349,11 @@ class Tiles:
         return out
 
 
-def _among(kept: Array | None, span: slice) -> slice:
-    """The places, among these rising indices, of those that lie in the span."""
-    if kept is None:
-        return span
-    return slice(*np.searchsorted(kept, [span.start, span.stop]).tolist())
+def _checked_costs(covariance: TileSource, x1: Array, x2: Array) -> tuple[Costs, ...]:
+    """Of each side. Inputs that have no kernel together are refused."""
+    shapes = sorted(shapes_of(x1, x2), key=math.prod)
+    covariance.require_comparable(shapes)
+    return Costs.of(covariance, shapes, x1, x2)
 
 
 def require_room_for_kernel(shape: tuple[int, int], covariance: TileSource, advice: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from widelimit.kernels.model.inputs import InputsLike, is_ragged, like_training, shapes_of
 from widelimit.kernels.model.network import Network, keeps_pixels
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.errors import one_of
 from widelimit.kernels.support.progress import Progress, Report
@@ -102,6 +103,13 @@ class TileSource(ABC):
     def working_bytes(self, rows: InputRange) -> int:
         """The host's memory, beside the result, for a block of these inputs against as many."""
 
+    def device_shares(self) -> int:
+        """How many times more than a CPU core this machine's device should be given at once."""
+        return 1
+
+    def require_any_numbering(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Refuse a kernel that would change if its inputs were numbered in another order."""
+
     def warn_of_errors(self, sides: list[InputRange]) -> None:  # noqa: B027
         """Give here the warnings that a worker would keep to itself."""
 
@@ -119,6 +127,11 @@ class Covariance(TileSource):
     """
 
     net: Network
+    backend: str
+
+    def device_shares(self) -> int:
+        """How many times more than a CPU core this machine's device should be given at once."""
+        return devices.shares(devices.for_backend(devices.resolve(self.backend)))
 
     @abstractmethod
     def with_kernel(self, kernel: str) -> "Covariance":

@@ -101,6 +101,15 @@ class RandomNetworks(Covariance):
         for shape in shapes[1:]:
             first.require_same_weights(FiniteNetwork(self.net, shape, self.width))
 
+    def require_any_numbering(self, shape: tuple[int, ...]) -> None:
+        """Refuse dropout, whose masks are drawn for each input's place in the data."""
+        if FiniteNetwork(self.net, shape, self.width).masked_units:
+            raise InputError(
+                "these random networks have dropout, whose masks belong to each input's place in "
+                "the data, and inducing points are taken out of their places. Use the network's "
+                "exact kernel, or leave out dropout or inducing"
+            )
+
     def work(self, shape: tuple[int, ...]) -> float:
         """The cost of a pair of inputs. A multiply-add in BLAS is far cheaper than a value."""
         network = FiniteNetwork(self.net, shape, self.width)

@@ -241,3 +241,32 @@ def test_bad_training_options(widelimit, options, message):
     status, _, err = widelimit("predict", "cnn.json", "d.npz", *options.split())
     assert status == 2
     assert message in err
+
+
+@pytest.mark.parametrize("choice", [(), ("--choose-by", "evidence"), ("--tune",)])
+def test_inducing_points_say_what_they_miss(widelimit, choice):
+    command = "predict", "fcn.json", "d.npz", "--inducing", "12", "--noise-var", "0.1"
+    status, out, err = widelimit(*command, *choice, "-o", "p.npz", "--store", "s")
+    assert status == 0
+    assert "Estimated time" in err
+    assert "Approximate GP posterior of 3 classes on 40 inputs" in out
+    assert "12 inducing points miss" in out
+    if choice != ("--tune",):
+        flat = X.reshape(60, -1)
+        found = wl.posterior(NET, flat[:40], Y[:40], noise_var=0.1, classify=True, inducing=12)
+        with np.load("p.npz") as written:
+            assert_close(written["mean"], found.predict(flat[40:]).mean, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("0",), "inducing must be"),
+        (("5", "--time", "1"), "--inducing is for a posterior"),
+        (("5", "--solver", "conjugate-gradients"), "leave out solver"),
+    ],
+)
+def test_inducing_points_are_refused_with_the_cause(widelimit, flags, message):
+    status, _, err = widelimit("predict", "fcn.json", "d.npz", "--inducing", *flags)
+    assert status == 2
+    assert message in err

@@ -175,5 +175,5 @@ def test_bad_arguments(keys, message):
 
 def test_what_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(hardware, "free_memory", lambda: 10**9)
-    with pytest.raises(wl.InputError, match=r"bytes of memory.*conjugate gradients"):
+    with pytest.raises(wl.InputError, match=r"bytes of memory.*inducing=.*conjugate gradients"):
         wl.posterior(NET, np.ones((50_000, 1)), np.ones(50_000), noise_var=1)

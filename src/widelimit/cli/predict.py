@@ -19,7 +19,7 @@ from widelimit.cli.data.options import DataOptions, with_data_options
 from widelimit.cli.options import Backend, Dtype, Model, Threads
 from widelimit.kernels.inference.criteria import CRITERIA
 from widelimit.kernels.inference.fit import Noise
-from widelimit.kernels.inference.posterior import SOLVERS, conditioned
+from widelimit.kernels.inference.posterior import SOLVERS, conditioned, inducing_count
 from widelimit.kernels.inference.selection import changed, select
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
@@ -96,11 +96,22 @@ def predict(
             "that is given. By the evidence, or by --choose-by.",
         ),
     ] = False,
+    inducing: Annotated[
+        int | None,
+        typer.Option(
+            help="Approximate the posterior on so many of the training inputs, in memory that "
+            "grows with their square. --tune and --choose-by still judge exact posteriors."
+        ),
+    ] = None,
 ) -> None:
     """Predict with the network's Gaussian process, or its training, and print the error."""
     network = load_model(model)
     task = one_of("task", task, ("auto", "classify", "regress"))
     clock = _clock(time, learning_rate, solver)
+    if inducing is not None:
+        if clock:
+            raise InputError("--inducing is for a posterior; with --time, leave it out")
+        inducing_count(inducing, solver)  # before the data are read
     optimiser = Optimiser.of(1.0 if learning_rate is None else learning_rate, momentum=0)
     ntk = ntk or clock is not None
     covariance = options.covariance(network, width, draws, seed, backend, dtype, ntk=ntk)
@@ -152,7 +163,15 @@ def predict(
 
     variance = output is not None or not classify
     found = conditioned(
-        covariance, known.x, targets, noise, solver, resources, new.x, variance=variance
+        covariance,
+        known.x,
+        targets,
+        noise,
+        solver,
+        resources,
+        new.x,
+        variance=variance,
+        inducing=inducing,
     )
     prediction = found.predict(new.x, variance=variance)
     result = predictions.Result(found, known, new, prediction, truth, kept)
