@@ -245,17 +245,16 @@ def test_bad_training_options(widelimit, options, message):
 
 @pytest.mark.parametrize("choice", [(), ("--choose-by", "evidence"), ("--tune",)])
 def test_inducing_points_say_what_they_miss(widelimit, choice):
-    command = "predict", "fcn.json", "d.npz", "--inducing", "12", "--noise-var", "0.1"
+    command = "predict", "cnn.json", "d.npz", "--inducing", "12", "--noise-var", "0.1"
     status, out, err = widelimit(*command, *choice, "-o", "p.npz", "--store", "s")
-    assert status == 0
+    assert status == 0, err
     assert "Estimated time" in err
     assert "Approximate GP posterior of 3 classes on 40 inputs" in out
     assert "12 inducing points miss" in out
     if choice != ("--tune",):
-        flat = X.reshape(60, -1)
-        found = wl.posterior(NET, flat[:40], Y[:40], noise_var=0.1, classify=True, inducing=12)
+        found = wl.posterior(cnn(), X[:40], Y[:40], noise_var=0.1, classify=True, inducing=12)
         with np.load("p.npz") as written:
-            assert_close(written["mean"], found.predict(flat[40:]).mean, 1e-10)
+            assert_close(written["mean"], found.predict(X[40:]).mean, 1e-10)
 
 
 @pytest.mark.parametrize(
