@@ -1,7 +1,6 @@
 """`nngp` and `ntk`: the exact kernels."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -41,7 +40,8 @@ def nngp(
         x1: N1 inputs x: an array (N1, *pixels, channels), a list of inputs whose pixels may
             differ, a list of `Graph`s, or one `Graph`. They are never rescaled.
         x2: N2 inputs x', whose pixels may differ from those of `x1`. By default, `x1`.
-        backend: "numpy", "numba", "cupy", or "auto" for CuPy where a GPU works and Numba elsewhere.
+        backend: "numpy", "numba", "cupy", or "auto": CuPy where a GPU works, and elsewhere Numba,
+            or NumPy for a job that is over before Numba would have loaded.
         dtype: "float64" or "float32".
         store: A folder in which finished tiles are kept. The same call goes on from them.
         scheduler: The address or the client of a Dask cluster, on which to compute the tiles.
@@ -135,15 +135,14 @@ def standard_width(parameterization: object, width: object) -> int | tuple[int, 
 
 def matrix(exact: Exact, x1: InputsLike, x2: InputsLike | None, resources: Resources) -> Array:
     """The whole kernel, in tiles only if a store or a cluster needs them."""
-    backend = devices.resolve(exact.backend, x1, x2)
     home = devices.of(x1, x2)
     arrays = arrays_of(exact.net, x1, x2)
     memory.require_result(arrays, exact.dtype, home)
     if resources.store is None and resources.scheduler is None:
-        here = replace(exact, backend=backend)
         with hardware.using(resources.threads):
-            return here.between(numbered(arrays), home, None, progress=resources.progress)
+            return exact.between(numbered(arrays), home, None, progress=resources.progress)
 
+    devices.resolve(exact.backend, x1, x2)  # refuses before a store is made
     arrays = [devices.on_host(x) for x in arrays]
     height, width = (int(exact.row_counts(x).sum()) for x in (arrays[0], arrays[-1]))
     require_room_for_kernel((height, width), exact, "Use float32, or fewer inputs")

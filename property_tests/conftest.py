@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from widelimit.cli import main
+from widelimit.kernels.runtime import kept
 from widelimit.kernels.support import devices
 
 import emulator
@@ -43,6 +44,12 @@ def pytest_collection_modifyitems(items):
             first_cases.setdefault((item.nodeid.partition("[")[0], backend), item)
     for item in first_cases.values():
         item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_plans():
+    """A test may change what is compiled."""
+    kept.forget()
 
 
 @pytest.fixture

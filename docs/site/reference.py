@@ -90,10 +90,10 @@ def _pages(config: MkDocsConfig) -> dict[str, list[griffe.Alias]]:
 
 def _imported(package: griffe.Module) -> Iterator[griffe.Alias]:
     """The names that its `__all__` has at run time, which cannot be read from the source."""
-    for name, member in package.members.items():
+    for name, member in package["_public"].members.items():
         is_ours = member.is_alias and member.target_path.startswith("widelimit.")
         if is_ours and not name.startswith("_"):
-            yield member
+            yield package[name]
 
 
 def _place(name: griffe.Alias) -> tuple[bool, bool, str]:

@@ -37,6 +37,10 @@ class Runner(abc.ABC):
     def head(self, kernels: Array, left: Array, right: Array) -> Array:
         """The layers after the readout, applied to matrices."""
 
+    def for_a_new_job(self) -> "Runner":
+        """A runner serves many jobs, some of them at once. A GPU's gives each a copy."""
+        return self
+
     def body_bytes(self, inputs: int, pairs: int) -> int:
         """What a call to `body` allocates, given that many inputs on its two sides together.
 

@@ -25,6 +25,7 @@ from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.formulas.lowering import lower, with_terms_for_each_side
 from widelimit.kernels.support.formulas.steps import CHAIN, KERNEL, SLOPE, TANGENT, Step
 
+_KEPT_PLANS = 12  # a job makes up to five
 _ARGUMENTS = (
     *("graph", "dtype", "tangent", "standard_width", "ranges"),
     *("pinned", "wary", "jitter", "result_dtype"),
@@ -109,7 +110,9 @@ class Plan:
 
     def changed(self, **changes: Any) -> "Plan":
         """The plan with other arguments."""
-        return Plan(**{name: getattr(self, name) for name in _ARGUMENTS} | changes)
+        arguments = {name: getattr(self, name) for name in _ARGUMENTS} | changes
+        ranges = tuple(arguments.pop("ranges").items())
+        return made(**arguments, ranges=ranges)
 
     def awaits_range(self, node: Node) -> bool:
         if node.functions is None or node in self.ranges:
@@ -188,6 +191,12 @@ class Plan:
         if self.jitter:
             chosen = chosen.doubted()
         return chosen.on(places[part.source], places[part])
+
+
+@functools.lru_cache(_KEPT_PLANS)
+def made(*, ranges: tuple[tuple[Node, Range], ...] = (), **arguments: Any) -> Plan:
+    """A `Plan`, which a later call with the same arguments gets again."""
+    return Plan(ranges=dict(ranges), **arguments)
 
 
 def _step(node: Node, places: Mapping[Equation, int]) -> Step:

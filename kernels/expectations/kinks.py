@@ -80,7 +80,7 @@ class Kink:
         return terms
 
     def at_edge(self, variances: Array) -> Array:
-        """With h the distance in standard deviations: the normal density there, and P(0 < z < h)."""
+        """The normal density at h standard deviations, where the kink is, and P(0 < z < h)."""
         xp = devices.of(variances)
         h = self.terms(variances)[0]
         density = xp.exp(-h * h / 2) / math.sqrt(2 * math.pi)

@@ -19,7 +19,7 @@ def side_of_a_tile(xp: Any, slots: Slots, values: int, terms: int) -> int:
     for_a_pair = 8 * (2 * values + _PASSING_ARRAYS * widest)  # ReLU and attention keep 2 more
     for_an_input = 8 * 4 * terms  # on both sides, with their gradients
     least = for_all + for_a_pair + for_an_input
-    devices.require_memory(xp, least, "the gradient of one pair", slots.advice)
+    devices.require_memory(xp, least, "the gradient of one pair", "Use smaller inputs")
 
     room = max(devices.free_memory(xp) - for_all, 0) // _PART_OF_MEMORY
     pairs = min(_ENTRIES_IN_A_SHARE * devices.shares(xp) // widest, room // for_a_pair)

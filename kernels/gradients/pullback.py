@@ -151,6 +151,9 @@ def _checked(cotangent: ArrayLike, groups: list[list[Group]]) -> Array:
     return weights
 
 
+_Meeting = tuple[Group, Group]
+
+
 class _Tile(NamedTuple):
     pairs: Pairs
     left: tuple[Group, slice]
@@ -166,7 +169,6 @@ def _through_pairs(
     progress: bool,
 ) -> None:
     symmetric = len(groups) == 1
-    threads = devices.threads(devices.for_backend(backend))
 
     def one_tile(tile: _Tile) -> tuple[Batch, Batch]:
         left, right = (Batch(*side, program.values) for side in (tile.left, tile.right))
@@ -183,32 +185,51 @@ def _through_pairs(
                 tile.pairs.pull_back(left, right, cotangent)
         return left, right
 
-    rows, columns = (sum(len(group.x) for group in side) for side in (groups[0], groups[-1]))
-    with Progress("gradient", rows * columns, show=progress) as bar:
+    def run(meetings: list[_Meeting], backend: str, bar: Progress) -> list[_Meeting]:
+        """Gives those that a GPU has no room for."""
+        threads = devices.threads(devices.for_backend(backend))
+        too_large: list[_Meeting] = []
         # Results arrive in the order of the tiles, so the sums do not depend on the timing.
-        tiles = _all_tiles(program, groups, backend, threads)
+        tiles = _all_tiles(program, meetings, backend, threads, too_large)
         for left, right in hardware.in_parallel(one_tile, tiles, threads):
             left.hand_in(found)
             right.hand_in(found)
             is_mirrored = symmetric and (left.group, left.part) != (right.group, right.part)
             bar.advance(len(left) * len(right) * (2 if is_mirrored else 1))
+        return too_large
 
-
-def _all_tiles(
-    program: Program, groups: list[list[Group]], backend: str, threads: int
-) -> Iterator[_Tile]:
-    if len(groups) == 1:
+    if symmetric:
         meetings: list[Any] = [*itertools.combinations_with_replacement(groups[0], 2)]
     else:
         meetings = [*itertools.product(*groups)]
+    rows, columns = (sum(len(group.x) for group in side) for side in (groups[0], groups[-1]))
+    with Progress("gradient", rows * columns, show=progress) as bar:
+        if too_large := run(meetings, backend, bar):
+            run(too_large, "numba", bar)  # it takes a CNN a plane at a time
+
+
+def _all_tiles(
+    program: Program,
+    meetings: list[_Meeting],
+    backend: str,
+    threads: int,
+    too_large: list[_Meeting],
+) -> Iterator[_Tile]:
+    """A meeting that a GPU has no room for goes to `too_large`."""
     if backend == "numba" and program.graph and can_compile(program.graph):
         pairs_of: Callable[..., Pairs] = functools.partial(CompiledPairs, program, program.graph)
     else:
-        kernel = SweptKernel(program, groups[0][0], backend)
+        kernel = SweptKernel(program, meetings[0][0], backend)
         pairs_of = functools.partial(SweptPairs, kernel)
     sharing = -(-threads // len(meetings))  # the threads that one meeting must keep busy
     for first, second in meetings:
-        pairs = pairs_of(first, second)
+        try:
+            pairs = pairs_of(first, second)
+        except InputError:
+            if backend != "cupy":
+                raise
+            too_large.append((first, second))
+            continue
         yield from _tiles(pairs, first, second, _even_tile(pairs.tile, first, second, sharing))
 
 

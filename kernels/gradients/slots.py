@@ -40,7 +40,6 @@ class Slots:
         pairs: The rising numbers of the pairs in each needed equation's slots.
         layouts: How each one's slots lie in an array.
         matrices: For each, one for each operand. None stands for the identity.
-        advice: For a job that is too large.
     """
 
     def __init__(
@@ -50,7 +49,6 @@ class Slots:
         shapes: tuple[Shapes, Shapes],
         xp: Any = np,
     ) -> None:
-        self.advice = "Use smaller inputs" + ("" if xp is np else ", or backend 'numba'")
         self._xp = xp
         self._shapes = shapes
         self._counted: dict[int, Array] = {}  # equations that have all their pairs share these
@@ -202,4 +200,4 @@ class Slots:
         size = entries * _BYTES_IN_AN_ENTRY
         if size > hardware.FEW_BYTES:
             what = f"{equation.label}: its gradient's table of pixel pairs"
-            hardware.require_memory(size, what, self.advice)
+            hardware.require_memory(size, what, "Use smaller inputs")

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.backends import runner
 from widelimit.kernels.compiler.plan import Plan, row_length
 from widelimit.kernels.compiler.planes import pair_numbers
 from widelimit.kernels.compiler.stages import Part
-from widelimit.kernels.runtime import invariants, workload
+from widelimit.kernels.runtime import invariants, kept, workload
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.runtime.variances import Variances
 from widelimit.kernels.support import devices, hardware
@@ -35,7 +34,9 @@ class Terms(NamedTuple):
 
 def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
     # A vector is read once, and from then on is a single number.
-    values = max(math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 8), *plan.slots, 1)
+    values = max(
+        math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 32), *plan.slots, 1
+    )
     terms = plan.term_slots + row_length(plan.head) + 1
     shares = devices.shares(xp)
     return max(min(_VALUES_IN_A_PASS * shares // values, _TERMS_IN_A_PASS * shares // terms), 1)
@@ -52,7 +53,7 @@ class Job:
     def __init__(self, plan: Plan, backend: str, *, diagonal: bool = False) -> None:
         self.plan = plan
         self.xp = devices.for_backend(backend)
-        self.runner: runner.Runner = runner.module(backend).RUNNER(plan)
+        self.runner = kept.runner_of(plan, backend)
         workload.require_end_of_pair(plan.graph, self.runner)
         self.threads = devices.threads(self.xp)
         self.matrix_tile = MATRIX_TILE * math.isqrt(devices.shares(self.xp))
@@ -148,11 +149,11 @@ class Job:
         xp = self.xp
         size = self.rows_in_an_input
         order = xp.asarray(pair_numbers(self.plan.graph.output_pixels))
-        for rows, columns, pairs, kept in self._tasks_done(left, right):
+        for rows, columns, pairs, entries in self._tasks_done(left, right):
             tile = xp.zeros(
-                (rows.stop - rows.start, size, columns.stop - columns.start, size), kept.dtype
+                (rows.stop - rows.start, size, columns.stop - columns.start, size), entries.dtype
             )
-            tile[pairs[0], :, pairs[1]] = xp.take(kept[-1], order, axis=1)
+            tile[pairs[0], :, pairs[1]] = xp.take(entries[-1], order, axis=1)
             place = out[
                 rows.start * size : rows.stop * size, columns.start * size : columns.stop * size
             ]

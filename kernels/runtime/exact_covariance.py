@@ -55,12 +55,11 @@ class Exact(Covariance):
         self, sides: list[Inputs], home: Any, report: Report | None, *, progress: bool
     ) -> Array:
         """The kernel of one side with itself, or of two, as an array of the module `home`."""
-        backend = devices.resolve(self.backend, *(side.x for side in sides))
         return gram.between(
             self.net,
             sides,
             home,
-            backend,
+            self._backend_for(sides),
             self.dtype,
             report,
             tangent=self.tangent,
@@ -68,19 +67,29 @@ class Exact(Covariance):
             standard_width=self.standard_width,
         )
 
+    def _backend_for(self, sides: list[Inputs]) -> str:
+        """Numba takes seconds to load and to compile, so "auto" leaves a small job to NumPy."""
+        backend = devices.resolve(self.backend, *(side.x for side in sides))
+        is_auto = one_of("backend", self.backend, devices.BACKENDS) == "auto"
+        if is_auto and backend == "numba" and gram.is_small(self.net, sides):
+            return "numpy"
+        return backend
+
     def diagonal(self, rows: InputRange, progress: bool) -> Array:
         if self.tangent:  # an input's own pass gives only its NNGP variance
             return super().diagonal(rows, progress)
-        backend = devices.resolve(self.backend)
-        return gram.diagonal(self.net, _numbered(rows), backend, self.dtype, progress=progress)
+        side = _numbered(rows)
+        backend = self._backend_for([side.part(slice(0, 1)), side])
+        return gram.diagonal(self.net, side, backend, self.dtype, progress=progress)
 
     def work(self, shape: tuple[int, ...]) -> float:
         one_of("backend", self.backend, devices.BACKENDS)
         return gram.work(self.net, shape)
 
     def working_bytes(self, rows: InputRange) -> int:
-        backend = devices.resolve(self.backend)
-        return gram.working_bytes(self.net, _numbered(rows), backend, self.dtype, self.tangent)
+        side = _numbered(rows)
+        backend = self._backend_for([side])
+        return gram.working_bytes(self.net, side, backend, self.dtype, self.tangent)
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"kernel": "ntk" if self.tangent else "nngp"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.compiler.graph import Graph, NotOnPlanes
+from widelimit.kernels.compiler.graph import Graph
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.model.inputs import by_shape, is_ragged
@@ -17,7 +17,7 @@ from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import are_aligned
 from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes
-from widelimit.kernels.runtime import equal_inputs, invariants, memory, workload
+from widelimit.kernels.runtime import equal_inputs, invariants, kept, memory, workload
 from widelimit.kernels.runtime.dense_gram import SLOWER_THAN_PLANES, DenseJob
 from widelimit.kernels.runtime.evaluation import Job
 from widelimit.kernels.runtime.fitting import fitted_plan
@@ -31,6 +31,9 @@ BYTES_IN_A_BLOCK = 2**27  # of terms; two blocks are held at a time
 LARGEST_BLOCK = 2048
 # A block's terms are made again for each block that it meets, so long rows get more room.
 _SHORT_BLOCK, _MORE_ROOM = 256, 4
+# What NumPy does, in values that a layer writes. Each takes it about 10 ns.
+_VALUES_IN_A_SMALL_JOB, _VALUES_FOR_A_CALL = 2**22, 2**12
+_COST_OF_A_SERIES = 8
 
 
 def _wider_near_denormals(compute: Callable[..., Array]) -> Callable[..., Array]:
@@ -71,14 +74,7 @@ def between(
 def graph_on_planes(net: Network, sides: list[Inputs]) -> Graph | None:
     """The graph of inputs of one shape, or None if the job needs the dense executor."""
     shapes = {shape for side in sides for shape in _shapes(side.x)}
-    return _graph(net, shapes.pop()) if len(shapes) == 1 else None
-
-
-def _graph(net: Network, shape: tuple[int, ...]) -> Graph | None:
-    try:
-        return Graph(net, shape)
-    except NotOnPlanes:
-        return None
+    return kept.graph(net, shapes.pop()) if len(shapes) == 1 else None
 
 
 def _shapes(x: Array) -> list[tuple[int, ...]]:
@@ -161,7 +157,9 @@ def block_size(plan: Plan, xp: Any) -> int:
     shares = devices.shares(xp)
     fits = BYTES_IN_A_BLOCK * shares // memory.row_bytes(plan)
     wanted = max(fits, min(_MORE_ROOM * fits, _SHORT_BLOCK), 1)
-    return min(wanted, LARGEST_BLOCK * math.isqrt(shares))
+    # Without a body, a block needs no matrix of its own.
+    largest = LARGEST_BLOCK if plan.body else _MORE_ROOM * LARGEST_BLOCK
+    return min(wanted, largest * math.isqrt(shares))
 
 
 def diagonal(net: Network, side: Inputs, backend: str, real: np.dtype, *, progress: bool) -> Array:
@@ -193,7 +191,7 @@ def _diagonal_on_planes(
 
 def work(net: Network, shape: tuple[int, ...]) -> float:
     """Roughly the cost of one pair of inputs of this shape, in values that a layer writes."""
-    graph = _graph(net, shape)
+    graph = kept.graph(net, shape)
     if graph is None:
         recursion = Recursion(net)
         shapes = pixel_shapes(recursion, shape[:-1])
@@ -205,6 +203,31 @@ def work(net: Network, shape: tuple[int, ...]) -> float:
     return float(
         sum(math.prod(node.shape) ** power for node in graph.nodes) + math.prod(shape) / 32
     )
+
+
+def is_small(net: Network, sides: list[Inputs]) -> bool:
+    """Whether NumPy takes a few hundredths of a second, and so is not worth compiling for."""
+    pairs = len(sides[0].x) * len(sides[-1].x)
+    if pairs > _VALUES_IN_A_SMALL_JOB:
+        return False
+    shapes = [set(_shapes(side.x)) for side in (sides[0], sides[-1])]
+    largest = max(set.union(*shapes), key=math.prod)
+    graph = graph_on_planes(net, sides)
+    if graph is None:
+        equations = Recursion(net).equations
+        calls = len(shapes[0]) * len(shapes[1]) * len(equations)
+        # The dense executor takes all pairs of pixels, and a recurrence a step at a time.
+        values = len(equations) * math.prod(largest[:-1]) ** 2
+        if any(equation.feedback for equation in equations):
+            calls *= largest[0]
+    else:
+        equations = [*graph.nodes]
+        planes = math.prod(graph.body[-1].shape) if graph.crosses_pixels else 1
+        calls = planes * len(equations)
+        values = int(work(net, largest))
+    functions = (each.functions[0] for each in equations if each.functions)
+    cost = _COST_OF_A_SERIES if any(map(activation_maps.depends_on_range, functions)) else 1
+    return cost * (pairs * values + calls * _VALUES_FOR_A_CALL) <= _VALUES_IN_A_SMALL_JOB
 
 
 def working_bytes(net: Network, side: Inputs, backend: str, real: np.dtype, tangent: bool) -> int:

@@ -94,7 +94,7 @@ class Variances:
             with self._range.watching():
                 self.k = (x * x).mean(axis=1)
             self._range.check(plan.graph.input, self.k)
-            return x.astype(plan.dtype)
+            return x.astype(plan.dtype, copy=False)
         rows = self._run(plan.graph.body, plan.body_registers, row_length(plan.body))
         self.k = self._held[KERNEL].reshape(len(x), -1)
         if not plan.graph.output_pixels:

@@ -68,6 +68,10 @@ def from_environment(name: str) -> int:
     return int(found[1]) if found else 0
 
 
+# Read once, as OpenMP does. A local Dask cluster sets it later, for its workers alone.
+OPENMP_THREADS = from_environment("OMP_NUM_THREADS")
+
+
 def _slurm_cores() -> int:
     return from_environment("SLURM_CPUS_PER_TASK") or from_environment("SLURM_CPUS_ON_NODE")
 

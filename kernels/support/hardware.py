@@ -22,8 +22,7 @@ MAX_WORK = 2**60  # operations in one call: decades of a core
 FEW_BYTES = 2**20  # looking up the free memory takes longer than filling these
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
-# Read once, as OpenMP does. A local Dask cluster sets it later, for its workers alone.
-_OPENMP_THREADS = allowances.from_environment("OMP_NUM_THREADS") or MAX_THREADS
+_OPENMP_THREADS = allowances.OPENMP_THREADS or MAX_THREADS
 
 
 def cores() -> int:

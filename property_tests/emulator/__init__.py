@@ -20,9 +20,9 @@ _COMPUTING = """
     abs all any arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort cbrt ceil clip copysign
     cos cosh count_nonzero cumprod cumsum einsum equal exp exp2 expm1 flatnonzero floor fmax fmin
     frexp greater greater_equal hypot isfinite isinf isnan ldexp less less_equal log log10 log1p
-    log2 logaddexp logical_and logical_not logical_or max maximum min minimum multiply nan_to_num nonzero
-    not_equal outer power reciprocal rint searchsorted sign signbit sin sinc sinh sort sqrt square
-    sum tan tanh unique bincount
+    log2 logaddexp logical_and logical_not logical_or max maximum min minimum multiply
+    nan_to_num nonzero not_equal outer power reciprocal rint searchsorted sign signbit sin sinc sinh
+    sort sqrt square sum tan tanh unique bincount
 """
 _SPECIAL = """
     erf erfc erfcinv erfcx erfinv expit expm1 exprel gamma gammaln log1p log_expit log_ndtr logit

@@ -160,10 +160,11 @@ def test_tiles_shrink_with_the_free_memory(emulated, monkeypatch):
     assert counts[0] < counts[1]
 
 
-def test_a_job_too_large_for_the_gpu_is_refused(emulated, monkeypatch):
+def test_a_pair_too_large_for_the_gpu_goes_to_the_cpu(emulated, monkeypatch):
     monkeypatch.setattr(device.memory, "free", 300)
-    with pytest.raises(wl.InputError, match=r"one pair needs .* of GPU memory.*backend 'numba'"):
-        gradients(POOLED, SIGNALS, backend="cupy")
+    found, expected = (gradients(POOLED, SIGNALS, backend=each) for each in ("cupy", "numba"))
+    assert all(map(np.array_equal, found, expected))
+    assert not launches
     monkeypatch.setattr(devices, "free_memory", lambda xp: 2**31)  # as if another program took it
     with pytest.raises(wl.InputError, match="the GPU ran out of memory"):
         gradients(POOLED, SIGNALS, backend="cupy")

@@ -1,5 +1,6 @@
 """Launch the fused CUDA kernels: one for each stage of a tile of pairs, and one for its head."""
 
+import copy
 import functools
 import math
 from typing import Any
@@ -51,9 +52,18 @@ class CudaRunner(runner.Runner):
         self._planes = functools.lru_cache(8)(self._packed)
         self._in_shared = True  # whichever unit is compiled first also serves for the head
 
-        self._room = devices.free_memory(xp) // _SHARE
-        kept = self.route.kept * self._results * plan.dtype.itemsize
-        pairs = min(_WORK_IN_A_LAUNCH // (self.route.work or 1), self._room // (kept or 1))
+        self._kept_bytes = self.route.kept * self._results * plan.dtype.itemsize  # for one pair
+        self._fit_to_memory()
+
+    def for_a_new_job(self) -> "CudaRunner":
+        own = copy.copy(self)
+        own._fit_to_memory()
+        return own
+
+    def _fit_to_memory(self) -> None:
+        self._room = devices.free_memory(self._xp) // _SHARE
+        fitting = self._room // (self._kept_bytes or 1)
+        pairs = min(_WORK_IN_A_LAUNCH // (self.route.work or 1), fitting)
         self.tile = max(min(math.isqrt(pairs), _LARGEST_TILE), 1)
 
     def _compiled(self, name: str, in_shared: bool) -> Any:
