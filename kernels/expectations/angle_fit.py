@@ -19,6 +19,7 @@ import sympy as sp
 from numpy.polynomial import chebyshev
 
 from widelimit.kernels.expectations import means, moments, wedges
+from widelimit.kernels.model.functions.pieces import pieces
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 
@@ -67,7 +68,9 @@ class AngleFit(NamedTuple):
 @functools.lru_cache(256)
 def fitted(function: sp.Expr, top: float, aim: float) -> AngleFit | None:
     """The fit for variances up to `top`, or None if no short one comes within about `aim`."""
-    squeeze = min(_SQUEEZES, key=lambda each: _length(function, top, each, aim))
+    squeeze = 1.0
+    if not pieces(function).edges:
+        squeeze = min(_SQUEEZES, key=lambda each: _length(function, top, each, aim))
     variances = _variances(top, chebyshev.chebpts1(_VARIANCES))
     even, odd = (_compressed(each, aim) for each in _parts(function, variances, squeeze))
     if even is None or odd is None:

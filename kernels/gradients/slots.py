@@ -93,7 +93,7 @@ class Slots:
     def _all_pairs(self, equation: Equation) -> Array:
         count = math.prod(self.sizes(equation))
         if count not in self._counted:
-            self._require_room(count, equation)
+            _require_room(count, equation)
             self._counted[count] = np.arange(count)
         return self._counted[count]
 
@@ -109,7 +109,7 @@ class Slots:
         a, b = self._pixels(equation)
         lengths = np.zeros(rows + columns - 1, int)  # of the diagonals, by b - a from 1 - rows
         np.maximum.at(lengths, b - a + rows - 1, np.minimum(a, b) + 1)
-        self._require_room(int(lengths.sum()), equation)
+        _require_room(int(lengths.sum()), equation)
         shifts = np.arange(1 - rows, columns)
         firsts = np.where(shifts < 0, -shifts * columns, shifts)
         steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
@@ -181,12 +181,12 @@ class Slots:
             assert not isinstance(maps.left, OwnMap)
             assert not isinstance(maps.right, OwnMap)
             first, second = map(Reading.of_map, (maps.left, maps.right), shapes)
-            self._require_room(len(a) * first.sources.shape[1] * second.sources.shape[1], equation)
+            _require_room(len(a) * first.sources.shape[1] * second.sources.shape[1], equation)
             left, right = first.sources[a, :, None], second.sources[b, None, :]
             weights = first.weights[a, :, None] * second.weights[b, None, :]
         else:  # they move together
             assert isinstance(equation.reads, Filter)
-            self._require_room(len(a) * equation.reads.positions, equation)
+            _require_room(len(a) * equation.reads.positions, equation)
             first, second = (Reading.of_filter(equation.reads, shape) for shape in shapes)
             left, right = first.sources[a], second.sources[b]
             if not equation.reads.shared:
@@ -196,8 +196,9 @@ class Slots:
         flat = len(a), math.prod(read.shape[1:])
         return Reading(read.reshape(flat), weights.reshape(flat)), in_place
 
-    def _require_room(self, entries: int, equation: Equation) -> None:
-        size = entries * _BYTES_IN_AN_ENTRY
-        if size > hardware.FEW_BYTES:
-            what = f"{equation.label}: its gradient's table of pixel pairs"
-            hardware.require_memory(size, what, "Use smaller inputs")
+
+def _require_room(entries: int, equation: Equation) -> None:
+    size = entries * _BYTES_IN_AN_ENTRY
+    if size > hardware.FEW_BYTES:
+        what = f"{equation.label}: its gradient's table of pixel pairs"
+        hardware.require_memory(size, what, "Use smaller inputs")
