@@ -39,6 +39,9 @@ bench: .venv/.has-ci .venv-peer/.ready
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
 	$(BIN)/python benchmarks/resources.py $(ARGS)
 	$(BIN)/python benchmarks/activations.py $(ARGS)
+	$(BIN)/python benchmarks/ratios.py $(ARGS)
+	$(BIN)/python benchmarks/inducing.py $(if $(MNIST),--mnist "$(MNIST)")
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/check_ntk.py
 

@@ -33,6 +33,8 @@ def main(options, folder):
     x, generator = common.images(options.images, 2000), np.random.default_rng(0)
     print(common.hardware())
     common.header("Job", "Seconds", "Peak MB", "Result MB")
+    _, seconds, peak, *_ = common.widelimit("--help")
+    common.row("`widelimit --help`", f"{seconds:.1f}", f"{peak / 1e6:,.0f}", "")
     for model in (flatten, pool):
         for state in ("empty", "filled"):
             title = f"`{model.stem}`, 2 images, cache {state}"

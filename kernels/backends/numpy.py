@@ -14,7 +14,7 @@ from widelimit.kernels.compiler.stages import Part, Route, Stage
 from widelimit.kernels.recursion.geometry import NOTHING
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.formulas import array_code
+from widelimit.kernels.support.formulas import array_code, bilinear_forms
 from widelimit.kernels.support.formulas.steps import KERNEL
 
 _ENTRIES_IN_A_TILE = 2**16  # keeps temporaries in cache
@@ -32,6 +32,8 @@ def listing(plan: Plan) -> runner.Listing:
     steps = [placed for stage in Route(plan).stages for placed in stage.steps] + plan.head
     calls, code = runner.numbered(([placed] for placed in steps), source)
     header = f"import numpy as xp\nfrom scipy import special\n\n\n{array_code.SATURATE}"
+    if any(step.formula.result.has(bilinear_forms.bilinear) for _, step, _ in steps):
+        header = f"from {bilinear_forms.__name__} import on_arrays as bilinear\n{header}"
     return runner.Listing(calls, f"{header}\n\n{code}")
 
 

@@ -174,9 +174,24 @@ def test_the_fitted_elementary_functions(function, end, dtype):
 @settings(max_examples=settings().max_examples // 2)
 @given(networks_with_inputs(extras=EXTRAS))
 def test_fusing_a_filter_with_its_activation_changes_nothing(problem):
-    with mock.patch.object(numba, "FUSED_SLOTS", 1):
+    with mock.patch.multiple(numba, FUSED_SLOTS=1, _FLOATS_IN_AVX_512=1):
         fused = wl.nngp(*problem, backend="numba")
     assert_close(fused, wl.nngp(*problem, backend="numpy"), 1e-12)
+
+
+@pytest.mark.parametrize("floats_to_fuse", [1, 99], ids=["with its filter", "alone"])
+@pytest.mark.parametrize("activation", ["relu", "abs", "leaky_relu", "Max(x, 0)**2"])
+def test_a_map_that_shares_its_slopes_arc(monkeypatch, activation, floats_to_fuse):
+    monkeypatch.setattr(numba, "_FLOATS_IN_AVX_512", floats_to_fuse)
+    net, x = cnn(activation, depth=3), normal(3, 12, 12, 1)
+    x = np.concatenate([x, -x[:1], 3 * x[:1], 0 * x[:1]])  # opposite, parallel and blank
+    assert_close(wl.ntk(net, x, backend="numba"), wl.ntk(net, x, backend="numpy"), 1e-12)
+
+
+def test_relus_ntk_takes_one_root_for_its_map_and_its_slope():
+    source = wl.generated_source(cnn(), normal(1, 12, 12, 1), ntk=True)
+    code = [line for line in source.splitlines() if not line.startswith("#")]
+    assert "\n".join(code).count("sqrt(") == 1
 
 
 @pytest.mark.parametrize("function", [wl.nngp, wl.ntk])

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from unittest import mock
 
 import mpmath
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import widelimit as wl
 from widelimit.kernels.expectations import activation_maps, guards
 from widelimit.kernels.model.functions.expressions import parse
-from widelimit.kernels.runtime import probe
+from widelimit.kernels.runtime import fitting, probe
 
 import referee
 from helpers import fcn
@@ -121,6 +122,13 @@ def test_kernels(text, x, kind):
 def test_compiled_kernels(text, x, kind):
     with unless_excused():
         hold_kernel(text, x, *kind, backend="numba")
+
+
+@few
+@given(_applied(st.just("x") | _applied(st.just("x"))), pairs(), st.sampled_from(list(PROMISES)))
+def test_kernels_of_long_jobs(text, x, kind):
+    with unless_excused(), mock.patch.object(fitting, "_is_long", return_value=True):
+        hold_kernel(text, x, *kind)
 
 
 @given(

@@ -12,18 +12,23 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from widelimit.kernels.backends.numba import lanes
-from widelimit.kernels.backends.numba.lanes import masked, store
+from widelimit.kernels.backends.numba.lanes import masked, prefetch, store
 
 # Columns of the table of steps, of the table of levels (as in packing.py), and of a level's counts.
 ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES, INLET = range(9)
 START, USED, LENGTH, SPAN, SOURCE_LENGTH = range(5)
-SLOTS, COPIED, STRAYS, TABLES = range(4)
+SLOTS, COPIED, TABLES, STRAYS = range(4)  # from STRAYS on, there is one for each table
+LEFT, RIGHT, SOURCE = range(3)  # a level's tables
 
 DTYPE = "float64"  # cache.py fills this in
 # Steps run over whole blocks, and spare ones lie at each end of a buffer.
 WIDTH = lanes.in_a_register(DTYPE)
 BLOCK = lanes.REGISTERS_IN_A_BLOCK * WIDTH
 real, load = lanes.of(DTYPE, WIDTH)
+_PREFETCHED = (
+    7  # slots apart: under a cache line, and odd, so that it meets each member of a window
+)
+PREFETCH = True
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 inner_loop = njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -149,6 +154,17 @@ def _repeats(strands: Any, shapes: Any, level: int) -> bool:
     return same
 
 
+@inner_loop
+def _lay_out_term(
+    target: Any, rows: Any, start: int, stop: int, index: Any, moves: Any, strays: int
+) -> None:
+    """From `rows[start:stop]`. Whole vectors are read, which may reach beyond those."""
+    if start >= BLOCK and stop + BLOCK <= len(rows):
+        copy_slots(target, rows[start - BLOCK + 1 :], moves[0], len(index), moves[1], strays)
+    else:
+        gather(target, rows[start:], index)
+
+
 def body(
     steps: Any,
     constants: Any,
@@ -158,6 +174,7 @@ def body(
     data: Any,
     left: Any,
     right: Any,
+    row_length: int,
     pairs: Any,
     results: Any,
     kept: Any,
@@ -172,17 +189,18 @@ def body(
 ) -> None:
     """One stage: add each plane's registers `results` to `totals`, or to `kept` from `outlet` on.
 
-    `kept` has the pooled covariances of all stages, as (pairs, results, entries). The arguments
-    from `tables` on are working memory. `buffers` is (pairs that take each step together,
-    registers, slots). A step that opens a level reads copies, laid out for its windows, in the
-    last two.
+    `left` and `right` have their inputs' rows end to end. `kept` has the pooled covariances of all
+    stages, as (pairs, results, entries). The arguments from `tables` on are working memory.
+    `buffers` is (pairs that take each step together, registers, slots). A step that opens a level
+    reads copies, laid out for its windows, in the last two.
     """
+    height = len(left) // row_length
     last = len(shapes) - 1
     spare = buffers.shape[1] - 2
     for plane in range(len(planes)):
         for level in range(len(shapes)):
             if _repeats(planes[plane], shapes, level):
-                for column in range(4):
+                for column in range(counts.shape[1]):
                     counts[level, column] = counts[level - 1, column]
                 continue
             counts[level, SLOTS], copied = lay_out(
@@ -190,14 +208,17 @@ def body(
             )
             counts[level, COPIED] = copied
             counts[level, TABLES] = level
-            counts[level, STRAYS] = plan_copy(
-                tables[level, 2], copied, moves[level, 0], moves[level, 1]
-            )
+            for table in range(3):
+                count = copied if table == SOURCE else -(-counts[level, SLOTS] // BLOCK) * BLOCK
+                counts[level, STRAYS + table] = plan_copy(
+                    tables[level, table], count, moves[level, table, 0], moves[level, table, 1]
+                )
 
         # Put each input's terms in the order of this plane's slots, once for all its pairs.
         for row in range(len(terms)):
-            side = 0 if row < len(left) else 1
-            source = left[row] if side == 0 else right[row - len(left)]
+            side = LEFT if row < height else RIGHT
+            rows = left if side == LEFT else right
+            row_start = (row if side == LEFT else row - height) * row_length
             done = 0
             for step in range(len(steps)):
                 level = counts[steps[step, LEVEL], TABLES]
@@ -205,13 +226,23 @@ def body(
                 for size in shapes[level]:
                     pixels *= size
                 count = -(-counts[level, SLOTS] // BLOCK) * BLOCK
+                index = tables[level, side, :count]
+                strays = counts[level, STRAYS + side]
                 for term in range(steps[step, TERMS]):
-                    start = steps[step, TERM_START] + term * (pixels + 1)
-                    gather(terms[row, done:], source[start:], tables[level, side, :count])
+                    start = row_start + steps[step, TERM_START] + term * (pixels + 1)
+                    stop = start + pixels + 1
+                    target = terms[row, done:]
+                    _lay_out_term(target, rows, start, stop, index, moves[level, side], strays)
                     done += count
 
         for first in range(0, pairs.shape[1], len(buffers)):
             batch = min(len(buffers), pairs.shape[1] - first)
+            if outlet >= 0 and PREFETCH:  # the pooled entries come from memory while the steps run
+                index = tables[counts[last, TABLES], LEFT]
+                for result in range(len(results)):
+                    pooled = kept[first, result, outlet + BLOCK - 1 :]
+                    for slot in range(0, counts[last, SLOTS], _PREFETCHED):
+                        prefetch(pooled, index[slot])
             done = 0
             for step in range(len(steps)):
                 level = counts[steps[step, LEVEL], TABLES]
@@ -225,8 +256,9 @@ def body(
                             result = (register - results[0]) % 2
                             k = kept[first + pair, result, steps[step, INLET] :]
                         copied = counts[level, COPIED]
-                        strays = counts[level, STRAYS]
-                        copy_slots(padded, k, moves[level, 0], copied, moves[level, 1], strays)
+                        strays = counts[level, STRAYS + SOURCE]
+                        own = moves[level, SOURCE]
+                        copy_slots(padded, k, own[0], copied, own[1], strays)
                     arguments = (
                         count,
                         address_of(buffers[pair], BLOCK),
@@ -234,7 +266,7 @@ def body(
                         address_of(shifts, level * shifts.shape[1]),
                         address_of(terms, pairs[0, first + pair] * terms.shape[1] + done),
                         address_of(
-                            terms, (len(left) + pairs[1, first + pair]) * terms.shape[1] + done
+                            terms, (height + pairs[1, first + pair]) * terms.shape[1] + done
                         ),
                         address_of(constants, steps[step, CONSTANTS]),
                     )
@@ -317,5 +349,5 @@ def compiled(function: Any, arrays: str) -> Any:
 
 
 if not __package__:  # cache.py has loaded it. backward_loops.py imports it, for its parts
-    run_body = compiled(body, "q2 r1 q1 q2 q4 i1 r2 r2 q2 q1 r3 q0 d2 I3 I3 q2 q2 r2 r3")
+    run_body = compiled(body, "q2 r1 q1 q2 q4 i1 r1 r1 q0 q2 q1 r3 q0 d2 I3 I4 q2 q2 r2 r3")
     run_head = compiled(head, "q2 r1 q1 r3 r2 r2 q1 r2")

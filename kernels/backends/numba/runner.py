@@ -284,9 +284,9 @@ class NumbaRunner(runner.Runner):
         buffers = buffers.reshape(together, -1, buffers.shape[1])
         working_memory = (
             np.empty((len(slots), 3, slots.max()), np.uint32),
-            np.empty((len(slots), 2, 2 * slots.max()), np.uint32),
+            np.empty((len(slots), 3, 2, 2 * slots.max()), np.uint32),
             np.empty((len(slots), positions), np.int64),
-            np.empty((len(slots), 4), np.int64),
+            np.empty((len(slots), loops.STRAYS + 3), np.int64),
             aligned(len(left) + len(right), term_slots, self.dtype, np.empty),
             buffers,
         )
@@ -296,7 +296,8 @@ class NumbaRunner(runner.Runner):
         for some in slices(0, len(table), in_a_call):
             loops.run_body(
                 *(*program.on(buffers), shapes, table[some], data),
-                *(left, right, pairs, self._results, kept, outlet, totals),
+                *(left.ravel(), right.ravel(), left.shape[1], pairs),
+                *(self._results, kept, outlet, totals),
                 *working_memory,
             )
 
@@ -319,7 +320,7 @@ class NumbaRunner(runner.Runner):
             registers = min(self._together, pairs) * (self._registers + 2)
             reals = terms + registers * (max(slots) + 2 * block)
             positions = max(math.prod(w.positions for w in p.node.windows) for p in stage.steps)
-            indices = len(slots) * (28 * max(slots) + 8 * positions)
+            indices = len(slots) * (60 * max(slots) + 8 * positions)
             sizes.append(reals * self.dtype.itemsize + indices)
         kept = self._kept_starts[-1] * self.dtype.itemsize
         return max(sizes) + results * pairs * (8 + kept)

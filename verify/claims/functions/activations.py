@@ -34,6 +34,8 @@ SECTION = "Activations"
 _ANGLES = (0.2, 0.23, 1.76, 2.3, 3.32)
 _MODERATE = (0.61, 1.9, 0.07, 1.3, 0.83)  # variances
 _SPREAD = (0.61, 5.3, 0.003, 1.3, 2.9)
+_WITH_AN_OUTLIER = (0.61, 11.3, 0.003, 1.3, 0.83)
+_INPUTS_IN_A_LONG_JOB, _PIXELS_IN_A_LONG_JOB = 512, 64
 
 # Between them they take each rule of docs/activations.md, and each part of the grammar.
 WITH_A_FORM = {
@@ -115,6 +117,43 @@ EXPRESSIONS = Claim(
     calls=("nngp",),
     section=SECTION,
     order=2,
+)
+
+
+def _in_a_long_job(name: str, *, tangent: bool) -> Iterator[Comparison]:
+    """A few inputs among many, of which one has a far larger variance than the bulk."""
+    few = _inputs(_WITH_AN_OUTLIER)
+    bulk = np.resize(_inputs(_MODERATE), (_INPUTS_IN_A_LONG_JOB, 2))
+    bulk *= np.linspace(0.5, 1, len(bulk))[:, None]
+    # All the pixels of an input are the same, so the kernel is the map itself.
+    x = np.repeat(np.concatenate([few, bulk])[:, None], _PIXELS_IN_A_LONG_JOB, axis=1)
+    net = Network(nn.Conv([1]), nn.Activation(name), nn.Flatten())
+    covariance = few @ few.T / 2
+    products, slopes = plain_integrals.maps(plain_integrals.named(name), covariance)
+    corner = np.s_[: len(few), : len(few)]
+    yield kernels(f"nngp: {name}", nngp(net, x, progress=False)[corner], products, NNGP)
+    if tangent:
+        yield kernels(f"ntk: {name}", ntk(net, x, progress=False)[corner], slopes * covariance, NTK)
+
+
+@compared
+def _long_jobs(examiner: Examiner) -> Iterator[Comparison]:
+    yield from _in_a_long_job("elu", tangent=False)
+    if not is_quick(examiner):
+        yield from _in_a_long_job("tanh", tangent=True)
+
+
+LONG_JOBS = Claim(
+    id="long-jobs-match-quadrature",
+    source="docs/activations.md",
+    statement="A long job, which sums its series in the angle, has the same kernels to the "
+    "promised accuracy: in the bulk of its variances, and at an outlier.",
+    formula=r"K' = E[\phi(u) \phi(v)]",
+    methods=("exact",),
+    examine=_long_jobs,
+    calls=("nngp",),
+    section=SECTION,
+    order=2.1,
 )
 
 
