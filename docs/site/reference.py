@@ -93,6 +93,7 @@ def _imported(package: griffe.Module) -> Iterator[griffe.Alias]:
     for name, member in package["_public"].members.items():
         is_ours = member.is_alias and member.target_path.startswith("widelimit.")
         if is_ours and not name.startswith("_"):
+            package.set_member(name, griffe.Alias(name, member.target_path))
             yield package[name]
 
 

@@ -26,6 +26,7 @@ from widelimit.kernels.support.formulas.lowering import lower, with_terms_for_ea
 from widelimit.kernels.support.formulas.steps import CHAIN, KERNEL, SLOPE, TANGENT, Step
 
 _KEPT_PLANS = 12  # a job makes up to five
+_MOST_KEPT_PIXELS = 2**18
 _ARGUMENTS = (
     *("graph", "dtype", "tangent", "standard_width", "ranges"),
     *("pinned", "wary", "jitter", "result_dtype"),
@@ -110,9 +111,7 @@ class Plan:
 
     def changed(self, **changes: Any) -> "Plan":
         """The plan with other arguments."""
-        arguments = {name: getattr(self, name) for name in _ARGUMENTS} | changes
-        ranges = tuple(arguments.pop("ranges").items())
-        return made(**arguments, ranges=ranges)
+        return plan_of(**{name: getattr(self, name) for name in _ARGUMENTS} | changes)
 
     def awaits_range(self, node: Node) -> bool:
         if node.functions is None or node in self.ranges:
@@ -193,10 +192,21 @@ class Plan:
         return chosen.on(places[part.source], places[part])
 
 
+def plan_of(graph: Graph, ranges: Mapping[Node, Range] | None = None, **arguments: Any) -> Plan:
+    """A `Plan`. Unless it is large, a later call with the same arguments gets it again."""
+    if not is_worth_keeping(graph):
+        return Plan(graph, ranges=ranges, **arguments)
+    return kept_plan(graph, tuple((ranges or {}).items()), **arguments)
+
+
 @functools.lru_cache(_KEPT_PLANS)
-def made(*, ranges: tuple[tuple[Node, Range], ...] = (), **arguments: Any) -> Plan:
-    """A `Plan`, which a later call with the same arguments gets again."""
-    return Plan(ranges=dict(ranges), **arguments)
+def kept_plan(graph: Graph, ranges: tuple[tuple[Node, Range], ...], **arguments: Any) -> Plan:
+    return Plan(graph, ranges=dict(ranges), **arguments)
+
+
+def is_worth_keeping(graph: Graph) -> bool:
+    """A plan's tables grow with the pixels of its nodes."""
+    return sum(math.prod(node.shape) for node in graph.nodes) <= _MOST_KEPT_PIXELS
 
 
 def _step(node: Node, places: Mapping[Equation, int]) -> Step:

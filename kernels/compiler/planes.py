@@ -114,8 +114,9 @@ class Planes:
         """Each axis of the plane halfway through the offsets, which most planes are like."""
         if not self._typical:
             halfway = [count // 2 for count in self._offsets]
-            for own, *axis in zip(self.own, self._links, halfway, *self._ends, strict=True):
-                self._typical.append(Extent.of(self._strand(*axis) if axis[1] else own))
+            axes = zip(self.own, self._links, halfway, *self._ends, strict=True)
+            strands = [self._strand(*axis) if axis[1] else own for own, *axis in axes]
+            self._typical = [*map(Extent.of, strands)]  # all at once, since jobs share a plan
         return self._typical
 
     @property

@@ -126,7 +126,9 @@ def _parts(function: sp.Expr, variances: Array, squeeze: float) -> Array:
     """The even and the odd part at the Chebyshev points of t."""
     t = chebyshev.chebpts1(_ANGLES)
     positive, negative = _samples(function, variances, squeeze, t, _NODES)
-    return np.stack([positive + negative, (positive - negative) / np.sqrt((1 + t) / 2)]) / 2
+    even = (positive + negative) / 2
+    odd = (positive - negative) / 2 / np.sqrt((1 + t) / 2)
+    return np.stack([even, odd])
 
 
 def _length(function: sp.Expr, top: float, squeeze: float, aim: float) -> float:

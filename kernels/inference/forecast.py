@@ -100,10 +100,13 @@ def _seconds_by_trial(matrices: Sequence[Tiles]) -> float:
         chosen = by_cost[(len(x) // 2 - side + np.arange(2 * side)) % len(x)]
         left, right = chosen[0::2], chosen[1::2]
         sides = InputRange(x[left]), InputRange(x[right], side)
-        seconds = _seconds(lambda: tiles.covariance.block(*sides, 0))
+        block = functools.partial(tiles.covariance.block, *sides, 0)
+        seconds = _seconds(block)
+        if seconds > _SECONDS_IN_A_TRIAL:  # it may be the first to compile, or to fit a series
+            seconds = _seconds(block)
         return seconds, float(costs[left].sum() * costs[right].sum())
 
-    trial(1)  # compiles
+    trial(1)  # plans
     overhead, least_work = trial(1)
     side = 2
     taken, work = trial(side)

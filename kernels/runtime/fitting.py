@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from widelimit.kernels.compiler.graph import Graph, Node
-from widelimit.kernels.compiler.plan import Plan, made
+from widelimit.kernels.compiler.plan import Plan, plan_of
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.model.functions.pieces import is_scale_free, pieces
 from widelimit.kernels.recursion import conditioning
@@ -46,8 +46,8 @@ def fitted_plan(
     """
     if graph.recursion.correlated_sums:  # their terms may cancel
         wide = True
-    plan = made(
-        graph=graph,
+    plan = plan_of(
+        graph,
         dtype=_DOUBLE if wide else dtype,
         tangent=tangent,
         standard_width=standard_width,

@@ -10,6 +10,7 @@ from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
 
+_HARMLESS_DENORMAL = 64  # times less than the least normal float, it still has 17 bits
 _FACTORS = {"weight_var": "weight_var", "share": "the factor", "other_share": "the factor"}
 
 
@@ -57,8 +58,10 @@ class FloatRange:
             for key in _FACTORS
             if key in equation.constants
         }
+        # A loop divides a filter's variance among its positions, which may leave a denormal.
+        least = float(limits.tiny) * max(self._longest_sum / _HARMLESS_DENORMAL, 1)
         for key, factor in factors.items():
-            if factor and not float(limits.tiny) <= factor <= float(limits.max):
+            if factor and not least <= factor <= float(limits.max):
                 raise self._refusal(equation, f"{_FACTORS[key]} {factor:g} is out of range")
         if factors:  # what the layers before lost to underflow comes out of this one multiplied
             self._check_floor(equation, peaks, max(*factors.values(), 1), self._dtype)

@@ -4,16 +4,17 @@ A graph holds no inputs, and a plan holds only the range of their variances.
 """
 
 import functools
-from typing import Any
+from collections.abc import Hashable
 
 from widelimit.kernels.backends import runner
+from widelimit.kernels.compiler import plan as plans
 from widelimit.kernels.compiler.graph import Graph, NotOnPlanes
-from widelimit.kernels.compiler.plan import Plan, made
+from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import devices
 
 _GRAPHS = _RUNNERS = 4
-_MOST_SLOTS = 2**18  # of a plan whose runner is kept, with its tables
+_MOST_TABLE_SLOTS = 2**19  # of a runner that is kept; about 30 MB
 
 
 @functools.lru_cache(_GRAPHS)
@@ -27,23 +28,19 @@ def graph(net: Network, shape: tuple[int, ...]) -> Graph | None:
 
 def runner_of(plan: Plan, backend: str) -> runner.Runner:
     """For one job. A GPU's keeps its compiled code and its tables on that GPU."""
-    if sum(plan.slots) > _MOST_SLOTS:
-        return _new_runner(plan, backend)
-    gpu = devices.for_backend(backend).cuda.Device().id if backend == "cupy" else None
-    return _kept_runner(plan, backend, gpu).for_a_new_job()
+    found = _runner(plan, backend, devices.place(devices.for_backend(backend)))
+    if not plans.is_worth_keeping(plan.graph) or found.route.table_slots > _MOST_TABLE_SLOTS:
+        _runner.cache_clear()
+    return found.for_a_new_job()
 
 
 def forget() -> None:
-    """For tests that change what is compiled."""
-    for cached in (graph, made, _kept_runner):
+    """For tests and benchmarks that change what is compiled."""
+    for cached in (graph, plans.kept_plan, _runner):
         cached.cache_clear()
 
 
-def _new_runner(plan: Plan, backend: str) -> runner.Runner:
+@functools.lru_cache(_RUNNERS)
+def _runner(plan: Plan, backend: str, place: Hashable) -> runner.Runner:
     found: runner.Runner = runner.module(backend).RUNNER(plan)
     return found
-
-
-@functools.lru_cache(_RUNNERS)
-def _kept_runner(plan: Plan, backend: str, gpu: Any) -> runner.Runner:
-    return _new_runner(plan, backend)

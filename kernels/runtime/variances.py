@@ -20,6 +20,7 @@ from widelimit.kernels.recursion.equations import Equation, Moment
 from widelimit.kernels.recursion.moment_values import MomentValues
 from widelimit.kernels.runtime import invariants
 from widelimit.kernels.runtime.float_range import FloatRange
+from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import blamed_on
 from widelimit.kernels.support.formulas import array_code
@@ -45,7 +46,7 @@ _known: WeakKeyDictionary[Plan, dict[object, _Slots]] = WeakKeyDictionary()
 
 def _slots(plan: Plan, node: Node, xp: Any) -> _Slots:
     known = _known.setdefault(plan, {})
-    key = (xp, node.level, node.shape)
+    key = (xp, devices.place(xp), node.level, node.shape)
     if key in known:
         return known[key]
     if node.shape:

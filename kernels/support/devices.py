@@ -5,7 +5,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -105,6 +105,13 @@ def for_other_threads(xp: Any, work: Callable[Arguments, Result]) -> Callable[Ar
             return work(*arguments, **keys)
 
     return there
+
+
+def place(xp: Any) -> Hashable:
+    """The current GPU and stream, to which arrays that are kept between calls belong."""
+    if xp is np:
+        return None
+    return xp.cuda.Device().id, xp.cuda.get_current_stream().ptr
 
 
 def for_backend(backend: str) -> Any:

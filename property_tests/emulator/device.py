@@ -20,6 +20,8 @@ class OutOfMemoryError(MemoryError):
 
 
 class Stream:
+    ptr = property(id)
+
     def __enter__(self):
         _current.streams.append(self)
         return self

@@ -1,8 +1,10 @@
 """What a first call has to load and to compile, and what the next call can use again."""
 
+import functools
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -10,8 +12,8 @@ import pytest
 
 import widelimit as wl
 from widelimit.kernels.backends import runner
-from widelimit.kernels.compiler.plan import Plan
-from widelimit.kernels.runtime import gram
+from widelimit.kernels.compiler import plan as plans
+from widelimit.kernels.runtime import gram, kept, variances
 from widelimit.kernels.runtime.sides import sides_of
 
 from emulator import device
@@ -103,10 +105,22 @@ def test_the_next_call_makes_no_plan_and_no_runner(backend):
     expected = wl.ntk(cnn(), x[2:], backend="numpy")
     refused = {"side_effect": AssertionError, "autospec": True}
     with (
-        mock.patch.object(Plan, "__init__", **refused),
+        mock.patch.object(plans.Plan, "__init__", **refused),
         mock.patch.object(runner.module(backend).RUNNER, "__init__", **refused),
     ):
         assert_close(wl.ntk(cnn(), x[2:], backend=backend), expected, 1e-12)
+
+
+def test_the_tables_of_large_inputs_are_not_kept():
+    wl.nngp(cnn(depth=1), normal(1, 512, 512, 1), backend="numpy")
+    assert plans.kept_plan.cache_info().currsize == kept._runner.cache_info().currsize == 0
+
+
+def test_jobs_on_threads_share_a_plan():
+    net, x = cnn(readout=wl.GlobalAvgPool()), normal(8, 2, 5, 5, 1)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(functools.partial(wl.ntk, net, backend="numba"), x))
+    assert_close(np.array(found), [wl.ntk(net, each, backend="numpy") for each in x], 1e-12)
 
 
 def test_a_kept_plan_does_not_serve_other_variances_or_values():
@@ -125,4 +139,6 @@ def test_each_gpu_has_a_runner_of_its_own(emulated):
             with emulated.cuda.Device(number):
                 wl.nngp(cnn(), normal(2, 4, 4, 1), backend="cupy")
             assert {gpu for gpu, _ in device.places} == {number}
+    tables = [key[1] for known in variances._known.values() for key in known if key[0] is emulated]
+    assert {gpu for gpu, _ in tables} == {0, 1}
     assert made.call_count == 2

@@ -43,9 +43,9 @@ def on_arrays(t: Any, wanted: Any, left: Any, right: Any, coefficients: Sequence
     if isinstance(wanted, float):
         return _by_horner(t, left, right, matrices)
     picked = xp.broadcast_to(wanted > 0, t.shape)
-    sides = (xp.broadcast_to(side, (len(side), *t.shape))[:, picked] for side in (left, right))
+    left, right = (xp.broadcast_to(side, (len(side), *t.shape)) for side in (left, right))
     total = xp.zeros_like(t)
-    total[picked] = _by_horner(t[picked], *sides, matrices=matrices)
+    total[picked] = _by_horner(t[picked], left[:, picked], right[:, picked], matrices)
     return total
 
 
