@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import shutil
 import sys
 from importlib import metadata
@@ -46,9 +47,22 @@ def pytest_collection_modifyitems(items):
         item.add_marker("quick")
 
 
+def _forgetting_plans(change):
+    @functools.wraps(change)
+    def changed(*arguments, **keys):
+        kept.forget()
+        return change(*arguments, **keys)
+
+    return changed
+
+
+# A patch may change what is compiled, and a plan that was kept would hide that.
+for _name in ("setattr", "setitem", "undo"):
+    setattr(pytest.MonkeyPatch, _name, _forgetting_plans(getattr(pytest.MonkeyPatch, _name)))
+
+
 @pytest.fixture(autouse=True)
 def _fresh_plans():
-    """A test may change what is compiled."""
     kept.forget()
 
 

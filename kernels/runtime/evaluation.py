@@ -35,7 +35,7 @@ class Terms(NamedTuple):
 def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
     # A vector is read once, and from then on is a single number.
     values = max(
-        math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 32), *plan.slots, 1
+        math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 16), *plan.slots, 1
     )
     terms = plan.term_slots + row_length(plan.head) + 1
     shares = devices.shares(xp)

@@ -14,7 +14,7 @@ from widelimit.kernels import exact
 from widelimit.kernels.compiler import graph, stages
 from widelimit.kernels.inference import forecast, tiles
 from widelimit.kernels.recursion import geometry
-from widelimit.kernels.runtime import memory
+from widelimit.kernels.runtime import kept, memory
 from widelimit.kernels.support import hardware
 
 from helpers import POOLING, assert_close, cnn, fcn, normal
@@ -74,6 +74,7 @@ def test_the_estimate_bounds_the_peak_closely(monkeypatch, net, shape, kernel, b
     monkeypatch.setattr(memory, "working_bytes", recorded)
     run = functools.partial(kernel, net, normal(*shape), backend=backend, threads=2)
     run()  # compiles
+    kept.forget()
     with traced() as peak:
         working = -run().nbytes + peak()
     # Two threads may happen never to peak together, and the reference's arrays are counted roughly.

@@ -165,19 +165,6 @@ def store(context: Any, array: Any, index: Any, lanes: Any) -> Any:
     return types.void(array, types.int64, lanes), emit
 
 
-@intrinsic
-def prefetch(context: Any, array: Any, index: Any) -> Any:
-    """Start to bring an element into the cache, to be written."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, array, values, Lanes(types.int8, 1))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(1), _INT32(2), _INT32(1)])
-
-    return types.void(array, types.int64), emit
-
-
 def of(dtype: str, count: int) -> tuple[Any, Any]:
     """`real(number)`, which fills every lane, and `load(array, index)`, which checks no bounds."""
     lanes = Lanes(getattr(types, dtype), count)

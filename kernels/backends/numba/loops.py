@@ -12,7 +12,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from widelimit.kernels.backends.numba import lanes
-from widelimit.kernels.backends.numba.lanes import masked, prefetch, store
+from widelimit.kernels.backends.numba.lanes import masked, store
 
 # Columns of the table of steps, of the table of levels (as in packing.py), and of a level's counts.
 ADDRESS, CONSTANTS, PLACES, TERMS, TERM_START, LEVEL, FIRST_COPIED, COPIES, INLET = range(9)
@@ -25,10 +25,6 @@ DTYPE = "float64"  # cache.py fills this in
 WIDTH = lanes.in_a_register(DTYPE)
 BLOCK = lanes.REGISTERS_IN_A_BLOCK * WIDTH
 real, load = lanes.of(DTYPE, WIDTH)
-_PREFETCHED = (
-    7  # slots apart: under a cache line, and odd, so that it meets each member of a window
-)
-PREFETCH = True
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 inner_loop = njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -237,12 +233,6 @@ def body(
 
         for first in range(0, pairs.shape[1], len(buffers)):
             batch = min(len(buffers), pairs.shape[1] - first)
-            if outlet >= 0 and PREFETCH:  # the pooled entries come from memory while the steps run
-                index = tables[counts[last, TABLES], LEFT]
-                for result in range(len(results)):
-                    pooled = kept[first, result, outlet + BLOCK - 1 :]
-                    for slot in range(0, counts[last, SLOTS], _PREFETCHED):
-                        prefetch(pooled, index[slot])
             done = 0
             for step in range(len(steps)):
                 level = counts[steps[step, LEVEL], TABLES]

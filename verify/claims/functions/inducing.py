@@ -124,7 +124,7 @@ INDUCING = Claim(
     statement="On inducing points, a posterior's mean, covariance, bound and missed trace are "
     "those of the variational formulas on whole matrices. The bound rises with the points, and "
     "with all of them the posterior is the exact one.",
-    formula=r"\log N(y | 0, Q + \sigma^2 I) - \mathrm{tr}(K - Q) / 2\sigma^2 \le \log p(y)",
+    formula=r"\log N(y | 0, Q + \sigma^2 I) - \mathrm{tr}(K - Q) / 2\sigma^2 \leq \log p(y)",
     methods=("exact",),
     examine=_inducing,
     calls=("posterior",),
