@@ -142,12 +142,15 @@ def _compressed(samples: Array, aim: float) -> Part | None:
     if not np.isfinite(samples).all():
         return None
     in_angle = samples @ _to_chebyshev(_ANGLES).T
-    vectors = np.linalg.svd(in_angle.reshape(_VARIANCES, -1), full_matrices=False)[0]
+    # Errors peak at the ends of the ranges. So those weigh more, and are where errors are judged.
+    weights = (1.3 - chebyshev.chebpts1(_VARIANCES) ** 2)[:, None] ** -0.5
+    weighted = in_angle * weights * weights[:, None]
+    vectors = np.linalg.svd(weighted.reshape(_VARIANCES, -1), full_matrices=False)[0]
     vectors = vectors[:, :_MOST_VECTORS]
-    core = np.einsum("abk,ai,bj->ijk", in_angle, vectors, vectors, optimize=True)
+    core = np.einsum("abk,ai,bj->ijk", weighted, vectors, vectors, optimize=True)
     core = (core + core.swapaxes(0, 1)) / 2
+    vectors = vectors / weights
 
-    # Errors peak at the ends of both ranges, which the samples stop short of.
     to_ends = _at_extrema(_VARIANCES) @ _to_chebyshev(_VARIANCES)
     whole = np.einsum("abk,ia,jb->ijk", in_angle, to_ends, to_ends, optimize=True)
     at_ends = to_ends @ vectors

@@ -35,7 +35,6 @@ _SAMPLED_OCTAVES, _CHECKED_OCTAVES = 16, 16  # below the top, and of those that 
 _RESULT = TANGENT  # see activation_maps.Map
 
 _squeeze, _stretch = sp.symbols("squeeze stretch", cls=rules.Constant, positive=True)
-_ANGLE = Formula((), _stretch * sp.asin(_squeeze * k12))
 
 
 def steps(
@@ -121,14 +120,21 @@ def _steps(function: sp.Expr, fits: Sequence[AngleFit]) -> tuple[Step, ...]:
     rows = range(0)
     for fit in fits:
         of_angle = {"squeeze": fit.squeeze, "stretch": 1 / math.asin(fit.squeeze)}
-        found.append(Step(_ANGLE, CORRELATION, CHAIN, constants=of_angle))
-        flags, wanted = (0, sp.S.One) if fit is fits[0] else (1, left[0] + right[0])
-        form = bilinear(2 * other**2 - 1, wanted, rules.coefficients[0])
-        for part, added in zip(fit.parts, (form, other * form), strict=True):
+        if fit is fits[0]:
+            found.append(Step(Formula((), _angle(k12)), CORRELATION, CHAIN, constants=of_angle))
+            flags, wanted, read, angle = 0, sp.S.One, CHAIN, other
+        else:  # it finds its own angle, and only where it is wanted
+            flags, wanted, read, angle = 1, left[0] + right[0], CORRELATION, _angle(other)
+        for part, factor in zip(fit.parts, (sp.S.One, angle), strict=True):
             if not len(part.vectors):
                 continue
-            source, result = (_RESULT, k12 + added) if rows else (CHAIN, added)
+            form = bilinear(wanted, factor, 2 * angle**2 - 1, rules.coefficients[0])
+            source, result = (_RESULT, k12 + form) if rows else (CHAIN, form)
             rows = range(rows.stop, rows.stop + flags + len(part.vectors))
-            constants = {"coefficients": bilinear_forms.packed(part.polynomials, flags)}
-            found.append(Step(Formula((), result), source, _RESULT, CHAIN, constants, table, rows))
+            constants = {**of_angle, "coefficients": bilinear_forms.packed(part.polynomials, flags)}
+            found.append(Step(Formula((), result), source, _RESULT, read, constants, table, rows))
     return tuple(found)
+
+
+def _angle(correlation: sp.Expr) -> sp.Expr:
+    return _stretch * sp.asin(_squeeze * correlation)

@@ -14,7 +14,7 @@ LONG_JOBS, NAMED = "long-jobs-match-quadrature", "named-activations-match-quadra
 
 def _with_the_bulk_alone(patch):
     steps = angle_series._steps
-    patch.setattr(angle_series, "_steps", lambda function, fits: steps(function, fits)[:-3])
+    patch.setattr(angle_series, "_steps", lambda function, fits: steps(function, fits)[:-2])
 
 
 def _with_another_squeeze(patch):

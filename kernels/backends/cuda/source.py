@@ -31,7 +31,7 @@ CUDA = Dialect(
         "clip": "held({}, 1)",
         "saturate": "held({}, edge)",
         "squared": "squared({}, {})",
-        "bilinear": "bilinear({}, {}, left, right, coefficients)",
+        "bilinear": "({} > 0 ? ({}) * bilinear({}, left, right, coefficients) : real(0))",
         "KroneckerDelta": "real({} == {})",
         "Piecewise": "({1} ? {0} : {2})",
     },

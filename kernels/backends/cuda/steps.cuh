@@ -18,9 +18,9 @@ INLINE real squared(real value, real times) {
 }
 
 // See bilinear_forms.py, which has the layout of `list`.
-INLINE real bilinear(real t, real wanted, const Terms& left, const Terms& right, const real* list) {
+INLINE real bilinear(real t, const Terms& left, const Terms& right, const real* list) {
     real total = 0;
-    for (int count = wanted > 0 ? int(*list++) : 0; count > 0; count--) {
+    for (int count = int(*list++); count > 0; count--) {
         const int i = int(*list++), j = int(*list++);
         real value = 0;
         for (int length = int(*list++); length > 0; length--) value = value * t + *list++;

@@ -248,7 +248,7 @@ class NumbaRunner(runner.Runner):
         self.tile = max(min(fits, math.isqrt(pairs), _LARGEST_TILE), 1)
         # Where terms far outweigh the registers, pairs take each step together and share them.
         slots = max([1, *(max(stage.planes.slots) for stage in stages)])
-        self.square, self._together = (4, 16) if terms > _MANY_TERMS * slots else (2, 1)
+        self.square, self._together = (4, 4) if terms > _MANY_TERMS * slots else (2, 1)
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
         results = len(self._results)

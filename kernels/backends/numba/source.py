@@ -169,8 +169,8 @@ def _lines(operation: Operation, suffix: str) -> tuple[list[str], list[str]]:
     ]
     body = []
     for form in formula.result.atoms(bilinear):
-        variable, wanted, _ = map(dialect.code, form.args)
-        body += _bilinear(variable, wanted, first + len(scalars), element)
+        wanted, factor, variable, _ = map(dialect.code, form.args)
+        body += _bilinear(wanted, factor, variable, first + len(scalars), element)
         formula = replace(formula, result=formula.result.xreplace({form: lowering.total}))
     if total is not None and operation.unrolled and operation.run > 1:
         # The sum separates: down the rows from memory, and then along them within registers.
@@ -217,7 +217,7 @@ def _with_constant_factors(formula: Formula, suffix: str) -> tuple[Formula, dict
 
 
 def _bilinear(
-    variable: str, wanted: str, start: int, element: Callable[[str, str], str]
+    wanted: str, factor: str, variable: str, start: int, element: Callable[[str, str], str]
 ) -> list[str]:
     """Lines that leave the form in `total`. Two polynomials at once keep the multipliers busy."""
 
@@ -239,14 +239,14 @@ def _bilinear(
         *added("second", two["second"]),
         "at += 2 * size",
     ]
-    return [
+    if_wanted = [
         f"t = {variable}",
-        f"wanted = {wanted} > real(0)",
-        "total = real(0)",
         f"at = {start + 1}",
-        *_loop("_", f"int(constants[{start}]) // 2 if in_any(wanted) else 0", each_two),
-        "total = where(wanted, total, real(0))",
+        *_loop("_", f"int(constants[{start}]) // 2", each_two),
+        f"total = where(wanted, ({factor}) * total, real(0))",
     ]
+    before = [f"wanted = {wanted} > real(0)", "total = real(0)", "if in_any(wanted):"]
+    return [*before, *(f"    {line}" for line in if_wanted)]
 
 
 def _pairwise(terms: list[str]) -> str:

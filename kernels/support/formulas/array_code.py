@@ -31,7 +31,7 @@ ARRAYS = Dialect(
         "clip": "xp.clip({}, -1.0, 1.0)",
         "saturate": "saturate({})",
         "squared": "{} ** 2**{}",
-        "bilinear": "bilinear({}, {}, left, right, coefficients)",
+        "bilinear": "bilinear({}, {}, {}, left, right, coefficients)",
         "KroneckerDelta": "({} == {})",
         "Piecewise": "xp.where({1}, {0}, {2})",
         "Sum": "sum({} for {} in range({}))",

@@ -1,4 +1,6 @@
-"""bilinear(t, wanted): the sum of P_ij(t) left[i] right[j] where `wanted` is above 0, and else 0.
+"""bilinear(wanted, factor, t): `factor` times the sum of P_ij(t) left[i] right[j].
+
+It is 0 unless `wanted` is above 0, and then a compiled loop works out none of the rest.
 
 The polynomials P_ij = P_ji are the step's `coefficients`, so all such forms share their code. That
 list has their number, and then for each with i <= j: i, j, its length, and its coefficients from
@@ -15,7 +17,7 @@ import sympy as sp
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 
-bilinear = sp.Function("bilinear")  # its third argument is coefficients[0], where the list starts
+bilinear = sp.Function("bilinear")  # its last argument is coefficients[0], where the list starts
 HEADER = 3  # numbers before a polynomial's coefficients
 
 
@@ -36,17 +38,19 @@ def packed(polynomials: Array, first_term: int) -> list[float]:
     return found
 
 
-def on_arrays(t: Any, wanted: Any, left: Any, right: Any, coefficients: Sequence[float]) -> Any:
+def on_arrays(
+    wanted: Any, factor: Any, t: Any, left: Any, right: Any, coefficients: Sequence[float]
+) -> Any:
     """For NumPy and CuPy. `left` and `right` have a first axis of terms."""
     xp = devices.of(t)
     matrices = _matrices(coefficients, len(left), t.dtype)
     if isinstance(wanted, float):
-        return _by_horner(t, left, right, matrices)
+        return factor * _by_horner(t, left, right, matrices)
     picked = xp.broadcast_to(wanted > 0, t.shape)
     left, right = (xp.broadcast_to(side, (len(side), *t.shape)) for side in (left, right))
     total = xp.zeros_like(t)
     total[picked] = _by_horner(t[picked], left[:, picked], right[:, picked], matrices)
-    return total
+    return factor * total
 
 
 def _matrices(coefficients: Sequence[float], terms: int, dtype: np.dtype) -> Array:
