@@ -87,15 +87,23 @@ class Job:
     def prepare(self, inputs: Inputs, bar: Progress) -> Terms:
         plan = self.plan
         count = len(inputs.x)
+        if plan.body:
+            body = self.xp.empty((count, row_length(plan.body)), plan.dtype)
+        else:  # a vector's terms are its values, and need no copy
+            with np.errstate(over="ignore"):  # its variance is checked below
+                body = self.xp.asarray(inputs.x, plan.dtype, order="C").reshape(count, -1)
         terms = Terms(
-            self.xp.empty((count, row_length(plan.body) or inputs.x[0].size), plan.dtype),
+            body,
             self.xp.empty((count, row_length(plan.head)), plan.dtype),
             self.xp.empty((count, self.rows_in_an_input)),
         )
 
         def one_part(part: slice) -> None:
-            for whole, found in zip(terms, self.variances(inputs.part(part))[1], strict=True):
-                whole[part] = found
+            _, found = self.variances(inputs.part(part))
+            if plan.body:
+                terms.body[part] = found.body
+            terms.head[part] = found.head
+            terms.variances[part] = found.variances
 
         for _ in hardware.in_parallel(one_part, slices(0, count, self.part_size), self.sharers):
             bar.advance(0)
@@ -134,7 +142,8 @@ class Job:
             height, width = k.shape
             return int(height * (height + 1) // 2 if same and rows == columns else height * width)
 
-        tiles = _tiles(len(left.head), len(right.head), self.matrix_tile, upper=same)
+        height, width = len(left.head), len(right.head)
+        tiles = _tiles(height, width, self.head_tile(height, width), upper=same)
         for pairs in hardware.in_parallel(one_tile, tiles, self.threads):
             bar.advance(pairs if readout is None else 0)
 
@@ -159,6 +168,13 @@ class Job:
             ]
             self._store(place, tile.reshape(place.shape))
             bar.advance(pairs.shape[1])
+
+    def head_tile(self, height: int, width: int) -> int:
+        """BLAS is quicker on larger tiles, so a block that has dozens of them gets those."""
+        larger = 7 * self.matrix_tile // 4
+        if self.plan.body or min(height, width) < 5 * larger:
+            return self.matrix_tile
+        return larger
 
     def body_tile(self, longest: int) -> int:
         """Even tiles of a block, and enough of them that no thread is left idle at the end."""

@@ -180,7 +180,7 @@ def _filling_bytes(job: Job, height: int, width: int) -> int:
         tasks = parts * -(-height // tile) * -(-width // tile)
         return min(job.threads, tasks), min(tile, height), min(tile, width)
 
-    threads, rows, columns = at_once(job.matrix_tile, 1)
+    threads, rows, columns = at_once(job.head_tile(height, width), 1)
     matrices = (2 * results + 1) * rows * columns * plan.dtype.itemsize
     head = threads * (matrices + runner.head_bytes(rows, columns))
     if not plan.body:
