@@ -31,6 +31,7 @@ from widelimit.kernels.support.formulas.steps import CHAIN, CORRELATION, TANGENT
 
 _LEAST_TOP = -3  # an octave. Below it, fits are hardly shorter
 _ROOM = 1.01  # above the top octave, since the first pass finds the variances only roughly
+_NORMS_TO = 1e-13  # a relative error that is nothing beside the fit's
 _SAMPLED_OCTAVES, _CHECKED_OCTAVES = 16, 16  # below the top, and of those that lie further down
 _RESULT = TANGENT  # see activation_maps.Map
 
@@ -104,7 +105,7 @@ class _Terms:
                 AccuracyWarning,
                 stacklevel=1,
             )
-        norms = moments.norm_table(self.function, variances)
+        norms = moments.norm_table(self.function, variances, _NORMS_TO)
         beyond = variances > (first.top if longer else math.inf)
         within = first.vectors(xp.where(beyond, 0, variances))
         rows = [vectors * xp.where(beyond, 0, norms) for vectors in within]

@@ -158,29 +158,40 @@ def slopes_of_both(first: Kink, second: Kink, variances: Array) -> Array:
     return found
 
 
-def distinct_pairs(found: Sequence[Kink]) -> list[tuple[Kink, Kink]]:
+class Pair(NamedTuple):
+    """E[S1(u) S2(v)], and if it is taken `both_ways`, E[S2(u) S1(v)] too."""
+
+    first: Kink
+    second: Kink
+    both_ways: bool = False
+
+
+def distinct_pairs(found: Sequence[Kink]) -> list[Pair]:
     """Pairs whose expectations add up to that of all the kinks with each other.
 
-    Mirroring both units changes no expectation, so the kinks of an odd or an even function need
+    Negating both units changes no expectation, so the kinks of an odd or an even function need
     only half of their pairs.
     """
-    pairs: list[tuple[Kink, Kink]] = []
+    pairs: list[Pair] = []
     for first, second in itertools.product(found, repeat=2):
-        mirrored = [(first.times(sign, -1), second.times(sign, -1)) for sign in (1, -1)]
-        twins = [pair for pair in mirrored if pair in pairs]
+        negated = [Pair(first.times(sign, -1), second.times(sign, -1)) for sign in (1, -1)]
+        twins = [pair for pair in negated if pair in pairs]
         if twins:
-            pairs[pairs.index(twins[0])] = first.times(2, 1), second
+            pairs[pairs.index(twins[0])] = Pair(first.times(2, 1), second)
+        elif Pair(second, first) in pairs:
+            pairs[pairs.index(Pair(second, first))] = Pair(second, first, both_ways=True)
         else:
-            pairs.append((first, second))
+            pairs.append(Pair(first, second))
     return pairs
 
 
-def formula(first: Kink, second: Kink) -> Formula:
-    """k12 + E[S1(u) S2(v)], from `terms_of_both` on each side.
+def formula(first: Kink, second: Kink, *, both_ways: bool = False) -> Formula:
+    """k12 plus the expectation of such a `Pair`, from `terms_of_both` on each side.
 
     `other` is the correlation, and `orientation` is the product of the two facings.
     """
-    return _formula(_kind(first), _kind(second))
+    found = _formula(_kind(first), _kind(second))
+    return _both_ways(found) if both_ways else found
 
 
 def adjoint(first: Kink, second: Kink) -> Adjoint:
@@ -231,6 +242,21 @@ class _Point(NamedTuple):
 def _formula(first: _Kind, second: _Kind) -> Formula:
     moments = _moments(first, second)
     return Formula.of_needed(moments.lines, k12 + moments.weighted(0, 0))
+
+
+@functools.cache
+def _both_ways(one_way: Formula) -> Formula:
+    """It adds the same with the sides exchanged. Lines of the correlation alone serve both."""
+    exchanged: dict[sp.Expr, sp.Expr] = {
+        term: (right if term.base == left else left)[term.indices]
+        for term in one_way.expressions.atoms(sp.Indexed)
+    }
+    lines = list(one_way.lines)
+    for name, value in one_way.lines:
+        if value.xreplace(exchanged) != value:
+            exchanged[name] = sp.Symbol(f"{name}_exchanged")
+            lines.append((exchanged[name], value.xreplace(exchanged)))
+    return Formula(tuple(lines), one_way.result + (one_way.result - k12).xreplace(exchanged))
 
 
 @functools.cache
@@ -296,14 +322,16 @@ def _moments(first: _Kind, second: _Kind) -> _Moments:
         """
         if a.at == 0:
             return sp.S.Zero
-        flat = sp.Abs(b.at) < sp.Abs(a.at)
+        # Against a kink at 0, the triangle's shape depends on the correlation alone.
+        base, height = (s, c) if first.at_zero or second.at_zero else (a.at, b.at)
+        flat = sp.Abs(height) < sp.Abs(base)
 
         def chosen(if_flat: sp.Expr, otherwise: sp.Expr) -> sp.Expr:
             return name(sp.Piecewise((if_flat, flat), (otherwise, True)))
 
-        long, short = chosen(a.at, b.at), chosen(b.at, a.at)
-        ratio = name(short / name(sp.Piecewise((long, sp.Abs(long) > 0), (1, True))))
-        square, mean = name(ratio**2), name(short**2 / 2)
+        long = chosen(base, height)
+        ratio = name(chosen(height, base) / name(sp.Piecewise((long, sp.Abs(long) > 0), (1, True))))
+        square, mean = name(ratio**2), name(chosen(b.at, a.at) ** 2 / 2)
         *coefficients, whole = _arctangent_series()
         below = whole  # the same sum, with the chances of a count up to k, over that of 0
         for k, coefficient in reversed(list(enumerate(coefficients))):

@@ -46,7 +46,8 @@ def factor(norms: Callable[[int], Array], variances: Array, zero: float, toleran
     if positive.any():
         for number in xp.flatnonzero(counts).tolist():
             middles[number], logarithms[:, number] = _in_logarithms(norms(lowest + number - 1))
-    degree = np.flatnonzero(np.abs(logarithms).max(axis=1) > tolerance).max(initial=0)
+    logarithms[np.abs(logarithms) <= tolerance] = 0  # so no value depends on the other variances
+    degree = np.flatnonzero(logarithms.any(axis=1)).max(initial=0)
     first, *others = xp.asarray(logarithms[: degree + 1])
     at = 2 * xp.log2(fraction.ravel()) + 1
     later = total = xp.zeros_like(at)

@@ -7,7 +7,6 @@ Coefficients are one-sided, so they are found once for each pixel and not for ea
 """
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -76,16 +75,18 @@ def steps(
             target = CHAIN
     if target == _RESULT:
         found.append(Step(lower(sp.S.Zero), CORRELATION, _RESULT))
-    found += itertools.starmap(_adding_kinks, kinks.distinct_pairs(series.kinks))
+    found += map(_adding_kinks, kinks.distinct_pairs(series.kinks))
     return tuple(found), error
 
 
-def _adding_kinks(first: kinks.Kink, second: kinks.Kink) -> Step:
-    """The step that adds E[S1(u) S2(v)] to the result."""
+def _adding_kinks(pair: kinks.Pair) -> Step:
+    """The step that adds the pair's expectation to the result."""
+    first, second, both_ways = pair
     constants = {"orientation": first.facing * second.facing}
     table = functools.partial(kinks.terms_of_both, first, second)
     rows = range(kinks.term_count(first, second))
-    return Step(kinks.formula(first, second), _RESULT, _RESULT, CORRELATION, constants, table, rows)
+    formula = kinks.formula(first, second, both_ways=both_ways)
+    return Step(formula, _RESULT, _RESULT, CORRELATION, constants, table, rows)
 
 
 def _chain(

@@ -33,10 +33,7 @@ PLANTED = {
         changed_result(bilinear_forms, "packed", lambda found, *_: np.float32(found).tolist()),
         LONG_JOBS,
     ),
-    "a pair of kinks does not count for its mirror image": (
-        changed_result(kinks, "distinct_pairs", lambda pairs, found: pairs[: len(found)]),
-        NAMED,
-    ),
+    "two kinks meet one way only": (replaced(kinks, "_both_ways", lambda formula: formula), NAMED),
     "the orthant's series is cut short": (replaced(kinks, "_LAGUERRE_TERMS", 8), NAMED),
 }
 

@@ -45,11 +45,11 @@ def on_arrays(
     xp = devices.of(t)
     matrices = _matrices(coefficients, len(left), t.dtype)
     if isinstance(wanted, float):
-        return factor * _by_horner(t, left, right, matrices)
+        return factor * _summed(t, left, right, matrices)
     picked = xp.broadcast_to(wanted > 0, t.shape)
     left, right = (xp.broadcast_to(side, (len(side), *t.shape)) for side in (left, right))
     total = xp.zeros_like(t)
-    total[picked] = _by_horner(t[picked], left[:, picked], right[:, picked], matrices)
+    total[picked] = _summed(t[picked], left[:, picked], right[:, picked], matrices)
     return factor * total
 
 
@@ -62,6 +62,15 @@ def _matrices(coefficients: Sequence[float], terms: int, dtype: np.dtype) -> Arr
         start += HEADER + length
         found[-length:, i, j] += coefficients[start - length : start]
     return np.asarray(found + found.swapaxes(1, 2))
+
+
+def _summed(t: Any, left: Any, right: Any, matrices: Array) -> Any:
+    """Where pixels meet themselves, t has one value, and another for those that are blank."""
+    ends = (float(t.min()), float(t.max())) if t.size else (0, 0)
+    if not ((t == ends[0]) | (t == ends[1])).all():
+        return _by_horner(t, left, right, matrices)
+    low, high = (_by_horner(t, left, right, np.polyval(matrices, end)[None]) for end in ends)
+    return devices.of(t).where(t == ends[0], low, high)
 
 
 def _by_horner(t: Any, left: Any, right: Any, matrices: Array) -> Any:
