@@ -1,8 +1,10 @@
 """The default on a CPU: generated SIMD steps, fused for each pair of inputs by loops.py."""
 
+import copy
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -233,6 +235,7 @@ class NumbaRunner(runner.Runner):
         self._bodies = [_compile(_groups(s.steps, s.planes.slots), dtype, starts) for s in stages]
         self._head = _compile(_groups(plan.head), dtype)
         self._pack = functools.lru_cache(PACKED_PARTS)(packing.pack)
+        self._of_thread = threading.local()
         self._head_terms = row_length(plan.head)
         self._registers = plan.registers
         self._results = np.array(plan.results, np.int64)
@@ -249,6 +252,19 @@ class NumbaRunner(runner.Runner):
         # Where terms far outweigh the registers, pairs take each step together and share them.
         slots = max([1, *(max(stage.planes.slots) for stage in stages)])
         self.square, self._together = (4, 4) if terms > _MANY_TERMS * slots else (2, 1)
+
+    def for_a_new_job(self) -> "NumbaRunner":
+        own = copy.copy(self)
+        own._of_thread = threading.local()
+        return own
+
+    def _room_for_terms(self, size: int, dtype: np.dtype) -> Array:
+        """A thread's, for all its tiles. Clearing new pages would take a twentieth of the time."""
+        if len(getattr(self._of_thread, "room", ())) < size:
+            self._of_thread.room = ()  # before the larger one is made
+            self._of_thread.room = np.empty(size, dtype)
+        room: Array = self._of_thread.room
+        return room
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Array:
         results = len(self._results)
@@ -287,7 +303,7 @@ class NumbaRunner(runner.Runner):
             np.empty((len(slots), 3, 2, 2 * slots.max()), np.uint32),
             np.empty((len(slots), positions), np.int64),
             np.empty((len(slots), loops.STRAYS + 3), np.int64),
-            aligned(len(left) + len(right), term_slots, self.dtype, np.empty),
+            aligned(len(left) + len(right), term_slots, self.dtype, self._room_for_terms),
             buffers,
         )
         shapes = np.array(stage.shapes, np.int64)
