@@ -38,7 +38,7 @@ class Runner(abc.ABC):
         """The layers after the readout, applied to matrices."""
 
     def for_a_new_job(self) -> "Runner":
-        """A runner serves many jobs, some at once. One that has working memory gives each a copy."""
+        """A runner serves many jobs, some at once. One with working memory gives each a copy."""
         return self
 
     def body_bytes(self, inputs: int, pairs: int) -> int:

@@ -132,7 +132,8 @@ def _steps(function: sp.Expr, fits: Sequence[AngleFit]) -> tuple[Step, ...]:
             form = bilinear(wanted, factor, 2 * angle**2 - 1, rules.coefficients[0])
             source, result = (_RESULT, k12 + form) if rows else (CHAIN, form)
             rows = range(rows.stop, rows.stop + flags + len(part.vectors))
-            constants = {**of_angle, "coefficients": bilinear_forms.packed(part.polynomials, flags)}
+            coefficients = bilinear_forms.packed(part.polynomials, flags)
+            constants: dict[str, Any] = {**of_angle, "coefficients": coefficients}
             found.append(Step(Formula((), result), source, _RESULT, read, constants, table, rows))
     return tuple(found)
 
