@@ -75,6 +75,8 @@ def fitted(function: sp.Expr, top: float, aim: float) -> AngleFit | None:
     even, odd = (_compressed(each, aim) for each in _parts(function, variances, squeeze))
     if even is None or odd is None:
         return None
+    if not len(even.vectors) and not len(odd.vectors):  # phi underflows at all these variances
+        return None
     fit = AngleFit(top, squeeze, (even, odd), aim)
     # These lie between the samples, and at the top.
     error = error_at(function, fit, _variances(top, chebyshev.chebpts2(_VARIANCES + 1)[3::3]))

@@ -34,9 +34,8 @@ class Terms(NamedTuple):
 
 def inputs_in_a_pass(plan: Plan, xp: Any) -> int:
     # A vector is read once, and from then on is a single number.
-    values = max(
-        math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 16), *plan.slots, 1
-    )
+    read = math.prod(plan.graph.input_shape) // (1 if plan.graph.body else 16)
+    values = max(read, *plan.slots, 1)
     terms = plan.term_slots + row_length(plan.head) + 1
     shares = devices.shares(xp)
     return max(min(_VALUES_IN_A_PASS * shares // values, _TERMS_IN_A_PASS * shares // terms), 1)

@@ -130,6 +130,7 @@ def test_the_size_of_the_job_picks_the_route():
     [
         ("hard_tanh", [0], False),  # kinks away from 0
         ("sqrt(abs(x))", [0], False),  # infinitely steep
+        ("sigmoid(x - 900)", [0], False),  # nothing to fit
         ("tanh(x)", [20], False),  # nearly a jump
         ("tanh(x) + 1e-9", [-70, 0], False),  # another shape at a tiny variance
         ("tanh(x) + 1e-4*exp(-(1000*(x - 0.7))**2)", [0], False),  # a bump between the nodes
