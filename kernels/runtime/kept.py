@@ -35,7 +35,7 @@ def runner_of(plan: Plan, backend: str) -> runner.Runner:
 
 
 def forget() -> None:
-    """For tests and benchmarks that change what is compiled."""
+    """For what changes the compiler, or measures it."""
     for cached in (graph, plans.kept_plan, _runner):
         cached.cache_clear()
 

@@ -120,7 +120,8 @@ def test_a_store_may_be_a_file_url(widelimit):
 def test_a_long_job_is_timed_first(widelimit, monkeypatch):
     monkeypatch.setattr(forecast, "_LONG", 0)
     monkeypatch.setattr(forecast, "_seconds", lambda work: (work(), next(seconds))[1])
-    seconds = itertools.chain([5, 0, 3], itertools.repeat(0))  # a second for each further pair
+    # A second for each further pair. A slow trial is run twice, as it may have compiled.
+    seconds = itertools.chain([5, 5, 0, 40, 3], itertools.repeat(0))
     status, _, err = widelimit("predict", "cnn.json", "d.npz")
     assert status == 0
     assert f"Estimated time {(40 * 41 // 2 + 40 * 20) // 60} minutes" in err

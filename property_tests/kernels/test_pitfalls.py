@@ -75,7 +75,7 @@ def test_a_kernel_that_cannot_fit_is_refused_with_its_size():
 
 
 def working_memory(net, x1, x2=None):
-    wl.nngp(net, normal(1, *x1.shape[1:]))  # compiles
+    wl.nngp(net, normal(1, *x1.shape[1:]), backend="numba")  # compiles
     tracemalloc.start()
     kernel = wl.nngp(net, x1, x2, backend="numba")
     peak = tracemalloc.get_traced_memory()[1]

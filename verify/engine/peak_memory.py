@@ -4,6 +4,7 @@ import math
 import tracemalloc
 from collections.abc import Callable
 
+from widelimit.kernels.runtime import kept
 from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check
 
@@ -30,6 +31,7 @@ def growth(
 
 
 def _peak(work: Callable[[int], object], size: int) -> int:
+    kept.forget()  # a plan counts too, at both sizes
     was_tracing = tracemalloc.is_tracing()
     tracemalloc.start()
     try:
