@@ -41,6 +41,9 @@ class Runner(abc.ABC):
         """A runner serves many jobs, some at once. One with working memory gives each a copy."""
         return self
 
+    def release(self) -> None:  # noqa: B027
+        """Free what this thread keeps between its calls to `body`."""
+
     def body_bytes(self, inputs: int, pairs: int) -> int:
         """What a call to `body` allocates, given that many inputs on its two sides together.
 

@@ -78,6 +78,7 @@ class Job:
             parts = self.runner.route.parts()
             with np.errstate(all="ignore"):
                 total = sum(hardware.in_parallel(one_part, parts, self.threads))
+            self.runner.release()
             variances.k = self.xp.maximum(total, 0)
         head = variances.head()
         variances.check_cancellation()
@@ -210,7 +211,8 @@ class Job:
             for part in route.parts()
             for tile in _tiles(len(left), len(right), size, upper=same)
         )
-        return hardware.in_parallel(one_task, tasks, self.threads)
+        yield from hardware.in_parallel(one_task, tasks, self.threads)
+        self.runner.release()
 
 
 def _pairs(xp: Any, square: int, height: int, width: int, upper: bool) -> Any:

@@ -258,10 +258,13 @@ class NumbaRunner(runner.Runner):
         own._of_thread = threading.local()
         return own
 
+    def release(self) -> None:
+        self._of_thread.room = ()
+
     def _room_for_terms(self, size: int, dtype: np.dtype) -> Array:
         """A thread's, for all its tiles. Clearing new pages would take a twentieth of the time."""
         if len(getattr(self._of_thread, "room", ())) < size:
-            self._of_thread.room = ()  # before the larger one is made
+            self.release()  # before the larger one is made
             self._of_thread.room = np.empty(size, dtype)
         room: Array = self._of_thread.room
         return room
