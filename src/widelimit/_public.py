@@ -20,8 +20,8 @@ from widelimit.kernels.corrections.finite_width import FiniteWidth as FiniteWidt
 from widelimit.kernels.corrections.finite_width import finite_width as finite_width
 from widelimit.kernels.exact import nngp as nngp
 from widelimit.kernels.exact import ntk as ntk
-from widelimit.kernels.inference.posterior import Posterior as Posterior
 from widelimit.kernels.inference.posterior import posterior as posterior
+from widelimit.kernels.inference.predicting import Posterior as Posterior
 from widelimit.kernels.inference.prediction import Prediction as Prediction
 from widelimit.kernels.inference.selection import Selection as Selection
 from widelimit.kernels.inference.selection import select as select

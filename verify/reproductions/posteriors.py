@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import scipy
 
-from widelimit.kernels.inference.posterior import Posterior, posterior
+from widelimit.kernels.inference.posterior import posterior
+from widelimit.kernels.inference.predicting import Posterior
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support import extras

@@ -12,7 +12,7 @@ import numpy as np
 
 from widelimit.cli import files
 from widelimit.cli.data.dataset import Dataset
-from widelimit.kernels.inference.posterior import Posterior
+from widelimit.kernels.inference.predicting import Posterior
 from widelimit.kernels.inference.prediction import Prediction
 from widelimit.kernels.inference.targets import Targets
 from widelimit.kernels.inference.tiles import described

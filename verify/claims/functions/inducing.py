@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.kernels.inference.posterior import Posterior, posterior
+from widelimit.kernels.inference.posterior import posterior
+from widelimit.kernels.inference.predicting import Posterior
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.support.arrays import Array

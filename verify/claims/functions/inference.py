@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.inference.posterior import Posterior, posterior
+from widelimit.kernels.inference.posterior import posterior
+from widelimit.kernels.inference.predicting import Posterior
 from widelimit.kernels.inference.selection import select
 from widelimit.kernels.model import layers as nn
 from widelimit.kernels.model.network import Network
