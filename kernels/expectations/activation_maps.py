@@ -237,7 +237,7 @@ def _by_series(function: sp.Expr, variances: Range, dtype: np.dtype, slack: floa
 
 def _in_the_angle(function: sp.Expr, variances: Range, dtype: np.dtype, slack: float) -> Map | None:
     """None unless the job is long enough, and the series needs no guard."""
-    if variances.bulk is None or not variances.octaves:
+    if variances.bulk is None:
         return None
     aim = slack * _AIM_IN_THE_ANGLE[dtype.itemsize]
     eps = float(np.finfo(dtype).eps)

@@ -36,7 +36,7 @@ from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
 from widelimit.kernels.runtime import equal_inputs
 from widelimit.kernels.runtime.sides import Inputs, arrays_of, numbered
-from widelimit.kernels.support import devices, full_gpu, hardware
+from widelimit.kernels.support import devices, hardware
 from widelimit.kernels.support.arrays import Array, slices
 from widelimit.kernels.support.errors import InputError
 from widelimit.kernels.support.progress import Progress
@@ -94,7 +94,7 @@ def pullback(
     weights = _checked(cotangent, groups)
 
     found = InParameters()
-    with hardware.using(threads), full_gpu.explained():
+    with hardware.using(threads):
         own = OwnPass(program, everything)
         own.forward(progress=progress)
         program.ranges = own.ranges()

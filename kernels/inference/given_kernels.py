@@ -85,8 +85,8 @@ class KernelFunction(GivenKernel):
         return _by_rows(values)
 
     def new_inputs(self, x: InputsLike, name: str, training: Array) -> Array:
-        first = self.first
-        change = np.abs(_called(self.function, first, first) - self.probed.astype(float)).max()
+        again = _called(self.function, self.first, self.first)
+        change = np.abs(again - self.probed.astype(float)).max()
         if change > _ROUNDINGS * self.eps * np.abs(self.probed).max():
             raise InputError(
                 "the kernel function no longer gives the values that it gave on the training "

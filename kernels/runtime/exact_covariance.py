@@ -1,6 +1,5 @@
 """The exact kernel as the source of tiles, for stores, clusters and posteriors."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from widelimit.kernels.model.network import Network, require_numbers
 from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.parameterization import NominalWidth, fan_ins
 from widelimit.kernels.recursion.shapes import pixel_shapes, require_same_pixels
-from widelimit.kernels.runtime import gram
+from widelimit.kernels.runtime import gram, kept
 from widelimit.kernels.runtime.covariance import Covariance, InputRange, is_tangent
 from widelimit.kernels.runtime.sides import Inputs
 from widelimit.kernels.support import devices
@@ -111,18 +110,12 @@ class Exact(Covariance):
 
     def _recursion(self) -> Recursion:
         try:
-            return _latest_recursion(self.net)
+            return kept.recursion(self.net)
         except InputError as error:  # there is no formula
             raise InputError(f"{error}. {_RANDOM_NETWORKS}") from None
 
     def warn_of_errors(self, sides: list[InputRange]) -> None:
         gram.warn_of_errors(self.net, [*map(_numbered, sides)], self.dtype, self.tangent)
-
-
-@functools.lru_cache(maxsize=1)
-def _latest_recursion(net: Network) -> Recursion:
-    """A list of inputs asks about each of its shapes."""
-    return Recursion(net)
 
 
 def _numbered(rows: InputRange) -> Inputs:

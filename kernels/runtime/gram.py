@@ -13,7 +13,6 @@ from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.expectations import activation_maps
 from widelimit.kernels.model.inputs import by_shape, is_ragged
 from widelimit.kernels.model.network import Network
-from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.recursion.equations import are_aligned
 from widelimit.kernels.recursion.parameterization import NominalWidth
 from widelimit.kernels.recursion.shapes import pixel_shapes
@@ -193,7 +192,7 @@ def work(net: Network, shape: tuple[int, ...]) -> float:
     """Roughly the cost of one pair of inputs of this shape, in values that a layer writes."""
     graph = kept.graph(net, shape)
     if graph is None:
-        recursion = Recursion(net)
+        recursion = kept.recursion(net)
         shapes = pixel_shapes(recursion, shape[:-1])
         power = 1 if are_aligned(recursion.equations) else 2
         sizes = (math.prod(shapes[each.values[0]]) ** power for each in recursion.equations)
@@ -214,7 +213,7 @@ def is_small(net: Network, sides: list[Inputs]) -> bool:
     largest = max(set.union(*shapes), key=math.prod)
     graph = graph_on_planes(net, sides)
     if graph is None:
-        equations = Recursion(net).equations
+        equations = kept.recursion(net).equations
         calls = len(shapes[0]) * len(shapes[1]) * len(equations)
         # The dense executor takes all pairs of pixels, and a recurrence a step at a time.
         values = len(equations) * math.prod(largest[:-1]) ** 2

@@ -11,10 +11,17 @@ from widelimit.kernels.compiler import plan as plans
 from widelimit.kernels.compiler.graph import Graph, NotOnPlanes
 from widelimit.kernels.compiler.plan import Plan
 from widelimit.kernels.model.network import Network
+from widelimit.kernels.recursion.covariances import Recursion
 from widelimit.kernels.support import devices
 
 _GRAPHS = _RUNNERS = 4
 _MOST_TABLE_SLOTS = 2**19  # of a runner that is kept; about 30 MB
+
+
+@functools.lru_cache(1)
+def recursion(net: Network) -> Recursion:
+    """A list of inputs asks about each of its shapes, and each tile asks again."""
+    return Recursion(net)
 
 
 @functools.lru_cache(_GRAPHS)
@@ -36,7 +43,7 @@ def runner_of(plan: Plan, backend: str) -> runner.Runner:
 
 def forget() -> None:
     """For what changes the compiler, or measures it."""
-    for cached in (graph, plans.kept_plan, _runner):
+    for cached in (recursion, graph, plans.kept_plan, _runner):
         cached.cache_clear()
 
 
