@@ -209,6 +209,9 @@ class Tiles:
         rows, columns = self.kept
         return bool(length(among(rows, down.rows)) and length(among(columns, across.rows)))
 
+    def _kept_of(self, down: Strip, across: Strip, values: Array) -> Tile:
+        return kept_of(self.kept, down, across, values)
+
     def missing(self, places: list[Place] | None = None) -> list[Place]:
         """The places of the tiles that have to be computed, among these or among all."""
         return [
@@ -254,10 +257,10 @@ class Tiles:
                 if values is None:  # it was damaged
                     (values,) = self._computed([(down, across)], bar)
                 if self._is_needed(down, across):
-                    yield kept_of(self.kept, down, across, values)
+                    yield self._kept_of(down, across, values)
                 has_mirror = self.symmetric and not self.is_triangle and down != across
                 if has_mirror and self._is_needed(across, down):
-                    yield kept_of(self.kept, across, down, values.T)
+                    yield self._kept_of(across, down, values.T)
 
     def store_missing(self, text: str | None) -> None:
         """Complete the store, and read nothing from it."""
