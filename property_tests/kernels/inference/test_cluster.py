@@ -254,11 +254,13 @@ def kernel(folder, scheduler):
     return wl.nngp(NET, X, backend="numpy", store=folder, scheduler=scheduler)
 
 
+# Each is a method, which a worker looks up in its own class. A patched function would travel
+# inside the work that workers copy from each other, and kill them all.
 @pytest.mark.parametrize(
     ("job", "fatal"),
     [
         (kernel, "store.StoredMatrix.write"),
-        (solved, "conjugate_gradients._products"),
+        (solved, "store.StoredMatrix.if_sound"),
         (lambda _, scheduler: approximated(scheduler), "inducing_sums.Sums.of"),
     ],
     ids=["tiles", "conjugate gradients", "inducing points"],
@@ -282,6 +284,7 @@ def test_a_worker_that_is_killed_in_a_task_changes_no_bit(
     client.run(arm, workers=[*set(client.nthreads()) - others])
     assert (job(tmp_path / "struck", client) == expected).all()
     assert doomed.wait(timeout=20) == -9
+    assert others <= set(client.nthreads())
 
 
 def test_a_scheduler_that_has_gone(monkeypatch):
