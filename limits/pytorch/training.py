@@ -10,6 +10,7 @@ import torch
 
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError
+from widelimit.limits.pytorch import replaying
 from widelimit.limits.pytorch.layers.normalisation import BatchNormModule
 
 _LEAST_PROGRESS = 1e-4  # of the training loss
@@ -38,11 +39,16 @@ def using_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def finds_a_gpu() -> bool:
+    """Whether PyTorch does. Its build may be for the CPU alone, even where CuPy works."""
+    return bool(torch.cuda.is_available())
+
+
 def train(module: Any, x: Array, targets: Array, recipe: Recipe, seed: int) -> None:
     """Train in place, in float32. It stops early if the loss stalls or is not finite.
 
     Args:
-        module: Only its parameters that require gradients change.
+        module: Only its parameters that require gradients change. It may be on a GPU.
         x: The inputs, (count, *pixels, channels).
         targets: With the shape of the module's outputs.
         recipe: The optimiser's settings.
@@ -51,34 +57,67 @@ def train(module: Any, x: Array, targets: Array, recipe: Recipe, seed: int) -> N
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError("there is nothing to train: no layer with weights is trainable")
-    inputs = torch.tensor(x, dtype=torch.float32)
-    wanted = torch.tensor(targets, dtype=torch.float32)
-    adam = torch.optim.Adam(trained, recipe.rate, weight_decay=recipe.weight_decay, fused=True)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
-        adam, patience=recipe.slow_after - 1, threshold=_LEAST_PROGRESS, threshold_mode="abs"
+    device = trained[0].device
+    with replaying.on_this_threads_stream(device):
+        # In a tensor, so that a step that is replayed sees it fall.
+        rate = torch.tensor(recipe.rate, dtype=torch.float32, device=device)
+        step = _step_of_adam(module, x, targets, rate, recipe.weight_decay)
+        schedule = _Schedule(recipe, rate)
+        generator = np.random.default_rng(seed)
+        steps_left = recipe.steps
+        while steps_left:
+            order = torch.tensor(generator.permutation(len(x)), device=device)
+            batches = order.split(recipe.batch)[:steps_left]
+            steps_left -= len(batches)
+            total = torch.zeros((), device=device)
+            for rows in batches:
+                total.add_(step(rows), alpha=len(rows) / len(x))
+            if not schedule.goes_on(total.item()):
+                break
+
+
+def _step_of_adam(
+    module: Any, x: Array, targets: Array, rate: Any, weight_decay: float
+) -> replaying.Step:
+    inputs = torch.tensor(x, dtype=torch.float32, device=rate.device)
+    wanted = torch.tensor(targets, dtype=torch.float32, device=rate.device)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    adam = torch.optim.Adam(
+        trained, rate, weight_decay=weight_decay, fused=True, capturable=rate.is_cuda
     )
-    generator = np.random.default_rng(seed)
-    steps_left = recipe.steps
-    best_loss = math.inf
-    stalled_epochs = 0
-    while steps_left and stalled_epochs < recipe.stop_after:
-        batches = torch.tensor(generator.permutation(len(x))).split(recipe.batch)[:steps_left]
-        steps_left -= len(batches)
-        epoch_loss = 0.0
-        for rows in batches:
-            adam.zero_grad()
-            loss = torch.nn.functional.mse_loss(module(inputs[rows]), wanted[rows])
-            loss.backward()
-            adam.step()
-            epoch_loss += loss.item() * len(rows) / len(x)
-        if not math.isfinite(epoch_loss):
-            return
-        plateau.step(epoch_loss)
-        if epoch_loss < best_loss:
-            best_loss = epoch_loss
-            stalled_epochs = 0
-        else:
-            stalled_epochs += 1
+
+    def step(rows: Any) -> Any:
+        adam.zero_grad()
+        loss = torch.nn.functional.mse_loss(module(inputs[rows]), wanted[rows])
+        loss.backward()
+        adam.step()
+        return loss.detach()
+
+    return replaying.Replayed(step) if rate.is_cuda else step
+
+
+class _Schedule:
+    """When the rate falls, and when training stops (G.1)."""
+
+    def __init__(self, recipe: Recipe, rate: Any) -> None:
+        self._recipe = recipe
+        self._rate = rate
+        self._lowest = self._at_last_progress = math.inf
+        self._slow_epochs = self._stalled_epochs = 0
+
+    def goes_on(self, epoch_loss: float) -> bool:
+        self._slow_epochs += 1
+        if epoch_loss < self._at_last_progress - _LEAST_PROGRESS:
+            self._at_last_progress = epoch_loss
+            self._slow_epochs = 0
+        if self._slow_epochs == self._recipe.slow_after:
+            self._rate /= 10
+            self._slow_epochs = 0
+        self._stalled_epochs += 1
+        if epoch_loss < self._lowest:
+            self._lowest = epoch_loss
+            self._stalled_epochs = 0
+        return math.isfinite(epoch_loss) and self._stalled_epochs < self._recipe.stop_after
 
 
 def descend(
@@ -113,5 +152,6 @@ def descend(
 def applied(module: Any, x: Array) -> Array:
     """The module's outputs, without gradients and, unless it has batch norm, a few at a time."""
     size = len(x) if any(isinstance(part, BatchNormModule) for part in module.modules()) else _BATCH
+    inputs = torch.as_tensor(x, device=next(module.parameters(), torch.empty(0)).device)
     with torch.no_grad():
-        return np.asarray(torch.cat([module(some) for some in torch.as_tensor(x).split(size)]))
+        return np.asarray(torch.cat([module(some) for some in inputs.split(size)]).cpu())

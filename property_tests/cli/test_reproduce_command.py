@@ -18,21 +18,29 @@ from widelimit.verify.reproductions import (
     figure_4,
     figure_5,
     figure_6,
+    figure_7,
     figure_11,
     finite_classifiers,
     mmd,
     posteriors,
+    trained_classifiers,
     training,
 )
+from widelimit.verify.reproductions.findings import UNTESTED
 
 from helpers import assert_close, normal
 
-SEARCH = finite_classifiers.Search((1e-2, 1e-9), (0,), (10,), 30, 2, 10, 2)
+SEARCH = trained_classifiers.Search((1e-2, 1e-9), (0,), (10,), 30, 2, 10, 2)
 TINY = {
-    figure_1: figure_1.Figure1Size(20, 20, 4, 1, (8, 4, 4), SEARCH),
+    figure_1: figure_1.Figure1Size(20, 20, 20, 4, 1, (8, 4, 4), SEARCH),
     figure_4: figure_4.Figure4Size(20, 40, 3, (1, 2), 2, 4),
     figure_5: figure_5.Figure5Size(20, 20, 8, 2, 2),
-    figure_6: figure_6.Figure6Size(20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,), steps=4)),
+    figure_6: figure_6.Figure6Size(
+        20, 20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,))
+    ),
+    figure_7: figure_7.Figure7Size(
+        20, 20, 20, 3, (1,), (1,), (2, 4), 1e-9, SEARCH._replace(steps=8)
+    ),
     figure_11: figure_11.Figure11Size(20, 20, 3, (3, 2), (1, 2), (1, 400)),
     mmd: mmd.Size(50, 200),
     posteriors: posteriors.PosteriorsSize(200, *[posteriors.ChainLengths(2, 1, 16)] * 2),
@@ -67,6 +75,8 @@ def assert_follows_from_its_interval(claim):
     least = -math.inf if least is None else least
     most = math.inf if most is None else most
     expected = "inconclusive"
+    if "training set" in claim["quantity"]:
+        expected = UNTESTED
     if ";" not in claim["quantity"] and not low == high == least == 0:
         assert claim["estimate"] == pytest.approx((low + high) / 2)
         if least <= low and high <= most:
@@ -84,8 +94,10 @@ def run_twice(widelimit, monkeypatch, name, *options, claims):
     assert len(judged) == claims
     for claim in found["claims"]:
         assert_follows_from_its_interval(claim)
-    assert re.findall("confirmed|refuted|inconclusive", out) == judged
-    assert status == (1 if "refuted" in judged else 3 if "inconclusive" in judged else 0)
+    assert re.findall("confirmed|refuted|inconclusive|not tested", out) == [
+        v.removesuffix(" at this size") for v in judged
+    ]
+    assert status == (1 if "refuted" in judged else 0 if set(judged) == {"confirmed"} else 3)
     with Image.open(f"{name}.png") as picture:
         pixels = np.asarray(picture.convert("RGB"))
     assert (np.ptp(pixels, axis=-1) > 50).sum() > 100  # empty axes and their labels are grey
@@ -130,6 +142,65 @@ def test_figure_6(widelimit, monkeypatch):
     assert numbers["LCN"]["gp"] == numbers["CNN"]["gp"]
     assert verdicts("figure-6")["FCN: the narrowest does not underfit"] == "confirmed"
     assert "refuted" not in verdicts("figure-6").values()
+
+
+def test_figure_7(widelimit, monkeypatch):
+    numbers = run_twice(widelimit, monkeypatch, "figure-7", *DATA, claims=10)
+    assert [[point["width"] for point in d["trained"]] for d in numbers["designs"]] == [[2, 4]] * 4
+    fast, slow = (numbers["families"][f"CNN, {name} rate"] for name in ("ReLU, large", "small"))
+    assert (fast["fitting"]["activation"], fast["fitting"]["rate"]) == ("relu", 1e-2)
+    assert slow["fitting"]["rate"] == 1e-9
+    untested = {claim for claim, verdict in verdicts("figure-7").items() if verdict == UNTESTED}
+    assert {claim for claim in verdicts("figure-7") if "small rate" in claim} <= untested
+    assert "7: pooling helps the best CNN-GP" not in untested
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("figure-1", "A trained FCN matches its GP"),
+        ("figure-6", "FCN: the widest has its GP's accuracy"),
+    ],
+)
+def test_networks_that_do_not_fit_refute_nothing(widelimit, monkeypatch, name, claim):
+    idle = SEARCH._replace(rates=(1e-9,), steps=1, seeds=12)
+    for module in (figure_1, figure_6):
+        monkeypatch.setattr(module, "DEFAULT", TINY[module]._replace(search=idle, test_count=40))
+    widelimit("reproduce", name, *DATA)
+    found = next(each for each in report(name)["claims"] if each["statement"] == claim)
+    assert found["estimate"] < -20
+    assert found["verdict"] == UNTESTED
+    assert "fits only" in found["quantity"]
+
+
+@pytest.mark.parametrize(
+    ("counts", "sizes", "from_training"),
+    [
+        ((20, 10, 30), (20, 10, 30), (20, 10, 0)),
+        ((20, 10, 999), (20, 10, 50), (20, 10, 10)),
+        ((40, 999, 999), (40, 20, 20), (40, 0, 0)),
+    ],
+)
+def test_no_image_both_chooses_and_is_scored(counts, sizes, from_training):
+    whole = sets.task(Path("d.npz"), (None, None), None, seed=1)
+    known = {
+        x.tobytes(): (side is whole.train, y) for side in whole for x, y in zip(*side, strict=True)
+    }
+    split = sets.split(Path("d.npz"), counts, None, seed=0)
+    assert tuple(len(part.x) for part in split) == sizes
+    assert len({x.tobytes() for part in split for x in part.x}) == sum(sizes)
+    for part, count in zip(split, from_training, strict=True):
+        sources, labels = zip(*(known[x.tobytes()] for x in part.x), strict=True)
+        assert (sum(sources), list(labels)) == (count, part.y.tolist())
+
+
+def test_the_choice_does_not_depend_on_the_scored_images(widelimit):
+    """With their labels reversed, they would choose the rate that learns nothing."""
+    data = dict(np.load("d.npz"))
+    np.savez("d.npz", **data | {"y_test": 1 - data["y_test"]})
+    widelimit("reproduce", "figure-1", *DATA)
+    trained = report("figure-1")["numbers"]["FCN"]["trained"]
+    assert (trained["rate"], trained["accuracy"]["value"] < 10) == (1e-2, True)
 
 
 def test_figure_11(widelimit, monkeypatch):
@@ -215,6 +286,8 @@ def test_the_experiments_estimate_is_that_of_monte_carlo():
         (("figure-10", *DATA, "--count", "4"), "two classes and 10 images"),
         (("figure-8", *DATA, "--plot", "f.gif"), "unknown plot format"),
         (("figure-1", *DATA, "--json", "d.npz"), "is also an input"),
+        (("figure-7", *DATA, "--wide", "--full"), "two sizes"),
+        (("figure-7", *DATA, "--test-count", "4"), "Each needs 10"),
         (("mmd", "--store", "d.npz"), "cannot write"),
         (("mmd", "--store", "s3://bucket/s"), "the store is a URL"),
         (("table-1", *DATA, "--store", "s3://bucket/s"), "the store is a URL"),

@@ -2,11 +2,13 @@
 
 import contextlib
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from widelimit.kernels.analysis.propagation import critical_point
 from widelimit.kernels.exact import nngp
 from widelimit.kernels.inference.cholesky import Triangle
 from widelimit.kernels.inference.fit import Noise, fit
@@ -29,6 +31,15 @@ class Units(NamedTuple):
 
 
 CRITICAL_ERF = Units("erf", 1.7562, 0.1841)  # G.1
+
+
+def units_at(activation: str, variance: float) -> Units:
+    """As G.5 has them: erf at the critical point with that q*, or ReLU with that bias variance."""
+    if activation == "relu":
+        return Units(activation, 2, variance)
+    point = critical_point(activation, variance)
+    # Rounded, so that a store's model is the same on every machine.
+    return Units(activation, round(point.weight_var, 8), round(point.bias_var, 8))
 
 
 def network(
@@ -95,3 +106,27 @@ class Task(NamedTuple):
             with contextlib.suppress(InputError):
                 weights = fit(system, self.targets, noise, eps, progress=False).weights
             return self.scores(kernels.cross @ weights)
+
+
+class Split(NamedTuple):
+    """Settings are chosen on the validation images, and only what is chosen is scored."""
+
+    train: LabelledInputs
+    validation: LabelledInputs
+    test: LabelledInputs
+
+    def gp_scores(self, net: Network, run: Run, relative_noises: Sequence[float]) -> Step:
+        """The test scores at the noise with the best `validation_accuracy`."""
+        held = LabelledInputs(*map(np.concatenate, zip(self.validation, self.test, strict=True)))
+        task = Task(self.train, held)
+        kernels = task.exact(net, run)
+        count = len(self.validation.x)
+        tried = []
+        for noise in relative_noises:
+            scores = task.gp_scores(kernels, noise)
+            choice = {
+                "relative_noise": np.array(noise),
+                "validation_accuracy": scores["accuracy"][:count].mean(),
+            }
+            tried.append({name: values[count:] for name, values in scores.items()} | choice)
+        return max(tried, key=lambda step: float(step["validation_accuracy"]))

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from widelimit.verify.reproductions import experiment, finite_classifiers
-from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, Units, network
-from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
+from widelimit.verify.reproductions import experiment
+from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Split, Units, network
+from widelimit.verify.reproductions.experiment import Reproduced, Run
 from widelimit.verify.reproductions.findings import beats, contrast, matches
-from widelimit.verify.reproductions.finite_classifiers import Search
+from widelimit.verify.reproductions.trained_classifiers import Search, Trainer, compared
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,19 +19,23 @@ LONG_KERNELS = True  # at the full size, so their tiles are stored
 
 
 class Figure1Size(NamedTuple):
-    train_count: int | None  # None is all
-    test_count: int | None
+    train_count: int
+    validation_count: int
+    test_count: int
     pixels: int | None
     depth: int
     widths: tuple[int, int, int]  # of FCN, LCN and CNN
     search: Search
 
 
-_SHORT = Search((3e-3, 1e-3), (1e-4, 1e-3), (64,), 1200, 2, 10, 4)
-DEFAULT = Figure1Size(2000, 4000, 12, 4, (512, 16, 32), _SHORT)
+_SHORT = Search((3e-3, 1e-3), (1e-5, 1e-4), (50,), 1500, 20, 100, 4)
+DEFAULT = Figure1Size(500, 500, 4000, 12, 4, (512, 16, 32), _SHORT)
+_LONG = Search((3e-3, 1e-3, 3e-4), (1e-5, 1e-4, 1e-3), (100,), 3000, 20, 100, 10)
+WIDE = Figure1Size(1000, 500, 3500, 16, 4, (2048, 64, 256), _LONG)
 FULL = Figure1Size(
-    None,
-    None,
+    45_000,
+    5000,
+    10_000,
     None,
     8,
     (2**12, 2**5, 2**10),
@@ -47,36 +51,30 @@ FULL = Figure1Size(
 )
 
 
-def reproduce(run: Run, size: Figure1Size, task: Task) -> Reproduced:
+def reproduce(run: Run, size: Figure1Size, split: Split) -> Reproduced:
     nets = {name: network(name, size.depth, _UNITS) for name in ARCHITECTURES}
     widths = dict(zip(("FCN", "LCN", "CNN"), size.widths, strict=True))
     models = [(net, widths[name[:3]]) for name, net in nets.items()]
-    results = finite_classifiers.trained(run, task, models, size.search, "accuracy")
-
-    def limit(name: str) -> Step:
-        kernels = task.exact(nets[name], run)
-        tried = (task.gp_scores(kernels, n) | {"relative_noise": np.array(n)} for n in _NOISES)
-        return max(tried, key=lambda step: step["accuracy"].mean())
-
-    limits = run.each("exact kernels", nets, limit)
-    fcn, lcn, lcn_pooled, cnn, cnn_pooled = (each.accuracy for each in results)
+    results = Trainer(run, split, size.search).at_their_best(models, "accuracy")
+    limits = run.each("exact kernels", nets, lambda name: split.gp_scores(nets[name], run, _NOISES))
+    fcn, lcn, lcn_pooled, cnn, cnn_pooled = results
     fcn_gp, lcn_gp, lcn_pooled_gp, cnn_gp, cnn_pooled_gp = (s["accuracy"] for s in limits.values())
     findings = [
         beats("Locality helps a GP: LCN-GP beats FCN-GP", lcn_gp, fcn_gp),
-        beats("Locality helps a network: LCN beats FCN", lcn, fcn),
+        beats("Locality helps a network: LCN beats FCN", *compared(lcn, fcn)),
         matches("Weight sharing does nothing for a GP", cnn_gp, lcn_gp),
-        beats("Weight sharing helps a network: CNN beats LCN", cnn, lcn),
+        beats("Weight sharing helps a network: CNN beats LCN", *compared(cnn, lcn)),
         matches("Pooling does nothing for an LCN-GP", lcn_pooled_gp, lcn_gp),
-        matches("Pooling does nothing for an LCN", lcn_pooled, lcn),
+        matches("Pooling does nothing for an LCN", *compared(lcn_pooled, lcn)),
         beats("Pooling helps a CNN-GP", cnn_pooled_gp, cnn_gp),
-        beats("Pooling helps a CNN", cnn_pooled, cnn),
-        beats("A trained CNN beats its GP", cnn, cnn_gp),
-        matches("A trained FCN matches its GP", fcn, fcn_gp),
-        matches("A trained LCN matches its GP", lcn, lcn_gp),
+        beats("Pooling helps a CNN", *compared(cnn_pooled, cnn)),
+        beats("A trained CNN beats its GP", *compared(cnn, cnn_gp)),
+        matches("A trained FCN matches its GP", *compared(fcn, fcn_gp)),
+        matches("A trained LCN matches its GP", *compared(lcn, lcn_gp)),
     ]
     numbers: dict[str, Any] = {
         name: {
-            "trained": {"width": widths[name[:3]]} | found.numbers(),
+            "trained": found.numbers(),
             "gp": {
                 "accuracy": contrast(step["accuracy"]).numbers(),
                 "relative_noise": step["relative_noise"],

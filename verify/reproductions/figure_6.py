@@ -1,24 +1,32 @@
 """Novak et al., Figures 6b, 8 and 9: trained networks at growing width, and their GPs (G.1)."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from widelimit.verify.reproductions import experiment, finite_classifiers
-from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Task, network
+from widelimit.verify.reproductions import experiment
+from widelimit.verify.reproductions.classifiers import ARCHITECTURES, Split, network
 from widelimit.verify.reproductions.experiment import Reproduced, Run, Step
 from widelimit.verify.reproductions.findings import Measured, PaperFinding, beats, contrast, matches
-from widelimit.verify.reproductions.finite_classifiers import Search, Trained
+from widelimit.verify.reproductions.trained_classifiers import (
+    FITS,
+    Search,
+    Trained,
+    Trainer,
+    compared,
+    underfitting,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEPTH, _NOISE = 3, 1e-10
-_FITS = (99.0, float("inf"))  # percent of the training set
-_ROWS = {"accuracy": "accuracy (%)", "loss": "validation loss", "training_loss": "training loss"}
+_ROWS = {"accuracy": "accuracy (%)", "loss": "test loss", "training_loss": "training loss"}
 LONG_KERNELS = False
 
 
 class Figure6Size(NamedTuple):
     train_count: int
+    validation_count: int
     test_count: int
     pixels: int
     widths: tuple[int, ...]
@@ -28,9 +36,12 @@ class Figure6Size(NamedTuple):
 
 # Without weight decay, a network keeps the random function that it started with as noise.
 _SHORT = Search((1e-2, 3e-3), (1e-4, 1e-3), (50,), 1000, 20, 100, 4)
-DEFAULT = Figure6Size(500, 4000, 8, (16, 32, 64), 4, _SHORT)
+DEFAULT = Figure6Size(500, 500, 4000, 8, (16, 32, 64), 4, _SHORT)
+_LONG = Search((1e-2, 3e-3, 1e-3), (1e-4, 1e-3), (100,), 2000, 20, 100, 10)
+WIDE = Figure6Size(500, 500, 4000, 8, (32, 128, 512), 4, _LONG)
 FULL = Figure6Size(
     500,
+    4000,
     4000,
     8,
     tuple(2**k for k in range(13)),
@@ -47,14 +58,14 @@ FULL = Figure6Size(
 )
 
 
-def reproduce(run: Run, size: Figure6Size, task: Task) -> Reproduced:
+def reproduce(run: Run, size: Figure6Size, split: Split) -> Reproduced:
     nets = {name: network(name, _DEPTH) for name in ARCHITECTURES}
     widths = {name: list(size.widths) for name in nets}
     widths["FCN"] = [size.dense_factor * width for width in size.widths]
     models = [(nets[name], width) for name in nets for width in widths[name]]
-    results = iter(finite_classifiers.trained(run, task, models, size.search, "loss"))
+    results = iter(Trainer(run, split, size.search).at_their_best(models, "loss"))
     limits = run.each(
-        "exact kernels", nets, lambda name: task.gp_scores(task.exact(nets[name], run), _NOISE)
+        "exact kernels", nets, lambda name: split.gp_scores(nets[name], run, [_NOISE])
     )
     findings = []
     numbers = {}
@@ -63,30 +74,32 @@ def reproduce(run: Run, size: Figure6Size, task: Task) -> Reproduced:
         findings += _findings(name, found, limit)
         numbers[name] = {
             "gp": {row: contrast(limit[row]).numbers() for row in ("accuracy", "loss")},
-            "trained": [
-                {"width": width} | each.numbers()
-                for width, each in zip(widths[name], found, strict=True)
-            ],
+            "trained": [each.numbers() for each in found],
         }
     return Reproduced(findings, numbers, _figure(numbers))
 
 
 def _findings(name: str, found: list[Trained], limit: Step) -> list[PaperFinding]:
     """G.1 keeps only the networks that fit, so the narrowest is the first that does, if any."""
-    narrow = next((each for each in found[:-1] if each.training_accuracy[0] == 100), found[0])
+    narrow = next((each for each in found[:-1] if not underfitting(each)), found[0])
     wide = found[-1]
     # Each gap to the GP's loss counts as positive, on whichever side it lies.
     gaps = [each.loss - limit["loss"] for each in (narrow, wide)]
     closer = contrast(*(gap if gap.mean() > 0 else -gap for gap in gaps))
     return [
-        beats(f"{name}: accuracy rises with width", wide.accuracy, narrow.accuracy),
-        matches(f"{name}: the widest has its GP's accuracy", wide.accuracy, limit["accuracy"]),
-        PaperFinding(f"{name}: the loss nears its GP's", "fall in the gap", closer),
+        beats(f"{name}: accuracy rises with width", *compared(wide, narrow)),
+        matches(f"{name}: the widest has its GP's accuracy", *compared(wide, limit["accuracy"])),
+        PaperFinding(
+            f"{name}: the loss nears its GP's",
+            "fall in the gap",
+            closer,
+            untested=underfitting(narrow, wide),
+        ),
         PaperFinding(
             f"{name}: the narrowest does not underfit",
             "training accuracy, %",
             Measured.mean(narrow.training_accuracy),
-            _FITS,
+            (FITS, math.inf),
         ),
     ]
 

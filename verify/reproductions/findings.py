@@ -13,6 +13,8 @@ from widelimit.verify.engine import decide
 from widelimit.verify.engine.claim import Check, Verdict
 
 ERROR_RATE = 0.01  # that any verdict of one experiment is wrong
+POWER = 0.8  # of the size that would decide an inconclusive claim
+UNTESTED = "not tested at this size"
 POSITIVE = (0.0, math.inf)
 SAME_ACCURACY = (-2.0, 2.0)  # percentage points
 
@@ -61,13 +63,14 @@ class Measured:
 def contrast(first: Array, second: Array | None = None) -> Measured:
     """The mean of `first`, less that of `second`. Each is (images,) or (seeds, images).
 
-    The images are the same on both sides, so they are paired, and the seeds are not.
+    The images and the seeds are the same on both sides, so both are paired.
     """
-    sides = [np.atleast_2d(side) for side in (first, second) if side is not None]
-    by_image = sides[0].mean(axis=0) - sum(side.mean(axis=0) for side in sides[1:])
-    found = Measured.mean(by_image)
-    by_seed = (Measured.mean(side.mean(axis=1)) for side in sides if len(side) > 1)
-    return Measured(found.value, found.errors + tuple(each.errors[0] for each in by_seed))
+    differences = np.atleast_2d(first if second is None else first - second)
+    by_image = Measured.mean(differences.mean(axis=0))
+    if len(differences) == 1:
+        return by_image
+    by_seed = Measured.mean(differences.mean(axis=1))
+    return Measured(by_image.value, by_image.errors + by_seed.errors)
 
 
 class PaperFinding(NamedTuple):
@@ -79,26 +82,28 @@ class PaperFinding(NamedTuple):
     margin: tuple[float, float] = POSITIVE
     doubt: str = ""  # why the measurement cannot be relied on
     control: Measured | None = None  # the same quantity where the statement is false
+    untested: str = ""  # a precondition of the statement that fails at this size
 
 
-def beats(statement: str, first: Array, second: Array) -> PaperFinding:
-    return PaperFinding(statement, "gain in accuracy, points", contrast(first, second))
+def beats(statement: str, first: Array, second: Array, untested: str = "") -> PaperFinding:
+    gain = contrast(first, second)
+    return PaperFinding(statement, "gain in accuracy, points", gain, untested=untested)
 
 
-def matches(statement: str, first: Array, second: Array) -> PaperFinding:
-    return PaperFinding(
-        statement, "gain in accuracy, points", contrast(first, second), SAME_ACCURACY
-    )
+def matches(statement: str, first: Array, second: Array, untested: str = "") -> PaperFinding:
+    return beats(statement, first, second, untested)._replace(margin=SAME_ACCURACY)
 
 
 def judged(findings: Sequence[PaperFinding]) -> list[Check]:
     """The error rate is split evenly among them (Bonferroni).
 
-    A control that is not refuted shows a lack of power, which voids a confirmation.
+    A control that is not refuted shows a lack of power, which voids a confirmation. A finding
+    that is untested gets no verdict.
     """
     error_rate = ERROR_RATE / len(findings)
     checks = []
-    for statement, quantity, measured, margin, doubt, control in findings:
+    for statement, quantity, measured, margin, doubt, control, untested in findings:
+        verdict: Verdict | None
         verdict, low, high = _judged(measured, margin, error_rate)
         if control:
             quantity += f" (control: {control.value:.2f})"
@@ -108,11 +113,27 @@ def judged(findings: Sequence[PaperFinding]) -> list[Check]:
         tie = margin == POSITIVE and low == high == 0  # as when two models agree on every image
         if doubt or tie:
             verdict = Verdict.INCONCLUSIVE
+        if untested:
+            verdict, doubt = None, untested
         detail = f"{quantity}; {doubt}" if doubt else quantity
         checks.append(
             Check(statement, "statistical", verdict, measured.value, (low, high), margin, detail)
         )
     return checks
+
+
+def growth_to_decide(findings: Sequence[PaperFinding]) -> list[float]:
+    """For each, how many times the images and seeds would decide it, if its estimate were true.
+
+    That is ((z + z') stderr / distance)^2, for the distance to the margin's nearer end and the
+    normal quantiles of the error rate and the power. It is infinite at that end.
+    """
+    needed = special.ndtri(POWER) - special.ndtri(ERROR_RATE / len(findings) / 2)
+    found = []
+    for finding in findings:
+        distance = min(abs(finding.measured.value - end) for end in finding.margin)
+        found.append((needed * finding.measured.stderr / distance) ** 2 if distance else math.inf)
+    return found
 
 
 def _judged(

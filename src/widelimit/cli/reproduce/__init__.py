@@ -4,9 +4,17 @@ import typer
 
 from widelimit.cli.reproduce import experiments
 from widelimit.cli.reproduce.table_1 import table_one
-from widelimit.verify.reproductions import figure_1, figure_4, figure_5, figure_6, figure_11
+from widelimit.verify.reproductions import (
+    figure_1,
+    figure_4,
+    figure_5,
+    figure_6,
+    figure_7,
+    figure_11,
+)
 
-_ON_IMAGES = {1: figure_1, 4: figure_4, 5: figure_5, 6: figure_6, 11: figure_11}
+_ON_IMAGES = {1: figure_1, 4: figure_4, 5: figure_5, 6: figure_6, 7: figure_7, 11: figure_11}
+_TRAINED = 1, 6, 7
 _DRAWN_WITH = {8: 6, 9: 6, 10: 5}
 
 reproduce = typer.Typer(
@@ -16,7 +24,8 @@ reproduce.command("table-1")(table_one)
 for asked in sorted(_ON_IMAGES | _DRAWN_WITH):
     number = _DRAWN_WITH.get(asked, asked)
     text = _ON_IMAGES[number].__doc__ if asked == number else f"The same as figure-{number}."
-    command = experiments.on_images(f"figure-{number}", _ON_IMAGES[number])
+    make = experiments.with_trained_networks if number in _TRAINED else experiments.on_images
+    command = make(f"figure-{number}", _ON_IMAGES[number])
     reproduce.command(f"figure-{asked}", help=text, short_help=text)(command)
 reproduce.command()(experiments.mmd)
 reproduce.command()(experiments.posteriors)

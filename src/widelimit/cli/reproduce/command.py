@@ -76,6 +76,7 @@ class Command(NamedTuple):
         with hardware.algebra(threads):
             outcome = reproduce(run)
         checks = findings.judged(outcome.findings)
+        growths = findings.growth_to_decide(outcome.findings)
         show(checks)
         content = {
             "format": FORMAT,
@@ -86,7 +87,7 @@ class Command(NamedTuple):
             "data": hashes,
             "error_rate": findings.ERROR_RATE,
             "seconds": round(time.monotonic() - start, 1),
-            "claims": [as_json(check) for check in checks],
+            "claims": [*map(as_json, checks, growths)],
             "numbers": outcome.numbers,
         }
         with files.replacing(self.report) as file:
@@ -98,14 +99,15 @@ class Command(NamedTuple):
         raise typer.Exit(decide.exit_status(verdicts))
 
 
-def as_json(check: Check) -> dict[str, Any]:
+def as_json(check: Check, growth: float) -> dict[str, Any]:
     return {
         "statement": check.name,
-        "verdict": check.verdict,
+        "verdict": check.verdict or findings.UNTESTED,
         "quantity": check.detail,
         "estimate": check.estimate,
         "interval": check.interval,
         "margin": check.margin,
+        "growth_to_decide": growth if check.verdict is Verdict.INCONCLUSIVE else None,
     }
 
 
@@ -122,7 +124,7 @@ def show(checks: list[Check]) -> None:
             rule = terminal.margin(check.margin)
         rows.add_row(
             check.name,
-            terminal.coloured(check.verdict),
+            terminal.coloured(check.verdict) if check.verdict else findings.UNTESTED,
             f"{check.estimate:.3g}",
             " .. ".join(f"{end:.3g}" for end in check.interval or ()),
             rule,

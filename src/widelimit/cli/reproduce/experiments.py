@@ -14,10 +14,15 @@ from widelimit.cli.reproduce.command import Command as _Command
 from widelimit.cli.reproduce.command import Full, Plot, Report, Seed, Store
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import whole_number
+from widelimit.kernels.support.errors import InputError, whole_number
 from widelimit.verify.reproductions import mmd as discrepancy
 from widelimit.verify.reproductions import posteriors as bayesian
 from widelimit.verify.reproductions import training as descent
+from widelimit.verify.reproductions.classifiers import Split, Task
+
+Count = Annotated[int | None, typer.Option(help="Training images.")]
+TestCount = Annotated[int | None, typer.Option(help="Test images.")]
+Wide = Annotated[bool, typer.Option("--wide", help="Wide networks and many seeds, for a GPU.")]
 
 
 def on_images(name: str, experiment: Any) -> Callable[..., None]:
@@ -26,8 +31,8 @@ def on_images(name: str, experiment: Any) -> Callable[..., None]:
     def command(
         data: sets.Data = None,
         full: Full = False,
-        count: Annotated[int | None, typer.Option(help="Training images.")] = None,
-        test_count: Annotated[int | None, typer.Option(help="Test images.")] = None,
+        count: Count = None,
+        test_count: TestCount = None,
         seed: Seed = 0,
         report: Report = None,
         plot: Plot = None,
@@ -39,22 +44,70 @@ def on_images(name: str, experiment: Any) -> Callable[..., None]:
         size = experiment.FULL if full else experiment.DEFAULT
         job = _Command.checked(name, seed, (report, plot, store), path)
         where = devices.resolve(backend)
-        counts = (
-            size.train_count if count is None else whole_number("count", count),
-            size.test_count if test_count is None else whole_number("test-count", test_count),
-        )
-        task = sets.task(path, counts, size.pixels, seed)
-        size = size._replace(train_count=len(task.train.x), test_count=len(task.test.x))
-        classes = np.unique(task.train.y)
-        arrays = []
-        for side in task:
-            arrays += [side.x, np.searchsorted(classes, side.y)]
-        tiles = full and experiment.LONG_KERNELS
-        job.carry_out(
-            lambda run: experiment.reproduce(run, size, task), size, arrays, threads, where, tiles
-        )
+        size = _with_counts(size, count, test_count)
+        task = sets.task(path, (size.train_count, size.test_count), size.pixels, seed)
+        _carry_out(job, experiment, size, task, threads, where, full)
 
     return command
+
+
+def with_trained_networks(name: str, experiment: Any) -> Callable[..., None]:
+    """As `on_images`, for a module that also has the size WIDE, and takes a `Split`."""
+
+    def command(
+        data: sets.Data = None,
+        full: Full = False,
+        wide: Wide = False,
+        count: Count = None,
+        test_count: TestCount = None,
+        seed: Seed = 0,
+        report: Report = None,
+        plot: Plot = None,
+        store: Store = None,
+        backend: Backend = "auto",
+        threads: Threads = None,
+    ) -> None:
+        if full and wide:
+            raise InputError("--full and --wide are two sizes; give one of them")
+        path = sets.located(data)
+        size = experiment.FULL if full else experiment.WIDE if wide else experiment.DEFAULT
+        job = _Command.checked(name, seed, (report, plot, store), path)
+        where = devices.resolve(backend)
+        size = _with_counts(size, count, test_count)
+        counts = size.train_count, size.validation_count, size.test_count
+        split = sets.split(path, counts, size.pixels, seed)
+        size = size._replace(validation_count=len(split.validation.x))
+        _carry_out(job, experiment, size, split, threads, where, full)
+
+    return command
+
+
+def _with_counts(size: Any, count: int | None, test_count: int | None) -> Any:
+    if count is not None:
+        size = size._replace(train_count=whole_number("count", count))
+    if test_count is not None:
+        size = size._replace(test_count=whole_number("test-count", test_count))
+    return size
+
+
+def _carry_out(
+    job: _Command,
+    experiment: Any,
+    size: Any,
+    images: Task | Split,
+    threads: int | None,
+    backend: str,
+    full: bool,
+) -> None:
+    size = size._replace(train_count=len(images.train.x), test_count=len(images.test.x))
+    classes = np.unique(images.train.y)
+    arrays = []
+    for side in images:
+        arrays += [side.x, np.searchsorted(classes, side.y)]
+    tiles = full and experiment.LONG_KERNELS
+    job.carry_out(
+        lambda run: experiment.reproduce(run, size, images), size, arrays, threads, backend, tiles
+    )
 
 
 def mmd(

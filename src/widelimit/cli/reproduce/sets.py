@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
@@ -15,9 +15,10 @@ from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.options import DataOptions
 from widelimit.kernels.inference.targets import labels_of, targets_of
 from widelimit.kernels.model.inputs import as_inputs
+from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, by
 from widelimit.verify import datasets
-from widelimit.verify.reproductions.classifiers import Task, network
+from widelimit.verify.reproductions.classifiers import Split, Task, network
 from widelimit.verify.reproductions.experiment import LabelledInputs
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -68,37 +69,95 @@ def both_sets(data: Path, reader: DataOptions) -> tuple[Dataset, Dataset]:
 
 @without_options()
 def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, seed: int) -> Task:
-    """Balanced subsets, downsampled and then standardised (Appendix G)."""
-    reader = DataOptions(standardise=True, downsample=str(pixels) if pixels else None)
-    sides = []
-    for whole, count, name in zip(
-        both_sets(data, reader), counts, ("training", "test"), strict=True
-    ):
-        assert whole.y is not None
-        labels = labels_of(whole.y, len(whole.x), f"the {name} labels")
-        sizes = np.unique(labels, return_counts=True)[1]
-        each = min(sizes.min(), (count or len(labels)) // len(sizes))
+    """Balanced subsets of so many training and test images."""
+    train, test = _ImageSet.both(data, pixels)
+    found = Task(
+        train.images(train.balanced(counts[0], seed)), test.images(test.balanced(counts[1], seed))
+    )
+    _require_alike(found.train, found.test, data)
+    return found
+
+
+@without_options()
+def split(data: Path, counts: tuple[int, int, int], pixels: int | None, seed: int) -> Split:
+    """So many training, validation and test images, as far as there are enough, and none twice.
+
+    The training images are balanced. The others stand in a random row, with the rest of the
+    training set before the test set. Validation takes from its start, and the test from its end.
+    """
+    train, test = _ImageSet.both(data, pixels)
+    rows = train.balanced(counts[0], seed)
+    generator = np.random.default_rng(seed)
+    spare = generator.permutation(np.setdiff1d(np.arange(len(train.labels)), rows))
+    held = generator.permutation(len(test.labels))
+    trained_on = train.images(rows)
+    _require_alike(trained_on, test.images(held[:1]), data)
+
+    def images(places: Array) -> LabelledInputs:
+        if len(places) < _FEWEST:
+            raise InputError(
+                f"{data} would give {len(places)} images to choose settings on or to score. "
+                f"Each needs {_FEWEST}, apart from the training images"
+            )
+        is_spare = places < len(spare)
+        sources = (train, spare[places[is_spare]]), (test, held[places[~is_spare] - len(spare)])
+        parts = [source.images(some) for source, some in sources if len(some)]
+        found = LabelledInputs(*map(np.concatenate, zip(*parts, strict=True)))
+        _require_alike(trained_on, found, data)
+        return found
+
+    others = np.arange(len(spare) + len(held))
+    validation, rest = np.split(others, [min(counts[1], len(others) // 2)])
+    return Split(trained_on, images(validation), images(rest[-counts[2] :]))
+
+
+class _ImageSet(NamedTuple):
+    name: str
+    whole: Dataset
+    labels: Array
+    reader: DataOptions
+    path: Path
+
+    @classmethod
+    def both(cls, data: Path, pixels: int | None) -> list["_ImageSet"]:
+        reader = DataOptions(standardise=True, downsample=str(pixels) if pixels else None)
+        found = []
+        for name, whole in zip(("training", "test"), both_sets(data, reader), strict=True):
+            assert whole.y is not None
+            labels = labels_of(whole.y, len(whole.x), f"the {name} labels")
+            found.append(cls(name, whole, labels, reader, data))
+        return found
+
+    def balanced(self, count: int | None, seed: int) -> Array:
+        """The rows of a subset with equally many of each class."""
+        sizes = np.unique(self.labels, return_counts=True)[1]
+        each = min(sizes.min(), (count or len(self.labels)) // len(sizes))
         if len(sizes) < 2 or each * len(sizes) < _FEWEST:
             raise InputError(
-                f"a balanced {name} set from {data} would have {each} of each of {len(sizes)} "
-                f"classes. It needs two classes and {_FEWEST} images"
+                f"a balanced {self.name} set from {self.path} would have {each} of each of "
+                f"{len(sizes)} classes. It needs two classes and {_FEWEST} images"
             )
-        rows = datasets.balanced(labels, each * len(sizes), seed)
+        rows = datasets.balanced(self.labels, each * len(sizes), seed)
         if count and len(rows) != count:
-            print(f"Using {len(rows):,} {name} images, to keep them balanced", file=sys.stderr)
+            print(f"Using {len(rows):,} {self.name} images, to keep them balanced", file=sys.stderr)
+        return rows
+
+    def images(self, rows: Array) -> LabelledInputs:
+        """Downsampled and then standardised (Appendix G)."""
         net = network("CNN", 1, padding="same")
-        x = as_inputs(reader.prepared(whole, rows, net, data).x, str(data), net)
-        sides.append(LabelledInputs(x, labels[rows]))
-    train, test = sides
+        x = self.reader.prepared(self.whole, rows, net, self.path).x
+        return LabelledInputs(as_inputs(x, str(self.path), net), self.labels[rows])
+
+
+def _require_alike(train: LabelledInputs, test: LabelledInputs, data: Path) -> None:
     if train.x.shape[1:] != test.x.shape[1:]:
-        shapes = (by(side.x.shape[1:]) for side in sides)
+        shapes = (by(side.x.shape[1:]) for side in (train, test))
         raise InputError("the training images are {} and the test images {}".format(*shapes))
     unknown = set(test.y.tolist()) - set(train.y.tolist())
     if unknown:
         raise InputError(
             f"the test set of {data} has the class {min(unknown)!r}, which training lacks"
         )
-    return Task(train, test)
 
 
 def table(path: Path | None) -> LabelledInputs | None:
