@@ -28,10 +28,10 @@ class Figure1Size(NamedTuple):
     search: Search
 
 
-_SHORT = Search((3e-3, 1e-3), (1e-5, 1e-4), (50,), 1500, 20, 100, 4)
+_SHORT = Search((1e-3,), (3e-5, 2e-4, 1e-3), (50,), 1500, 75, 150, 4)
 DEFAULT = Figure1Size(500, 500, 4000, 12, 4, (512, 16, 32), _SHORT)
-_LONG = Search((3e-3, 1e-3, 3e-4), (1e-5, 1e-4, 1e-3), (100,), 3000, 20, 100, 10)
-WIDE = Figure1Size(1000, 500, 3500, 16, 4, (2048, 64, 256), _LONG)
+_LONG = Search((1e-3, 2e-4), (3e-5, 2e-4, 1e-3, 4e-3), (100,), 2000, 100, 200, 8)
+WIDE = Figure1Size(1000, 500, 3500, 16, 4, (2048, 32, 128), _LONG)
 FULL = Figure1Size(
     45_000,
     5000,

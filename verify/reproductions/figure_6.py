@@ -34,11 +34,12 @@ class Figure6Size(NamedTuple):
     search: Search
 
 
-# Without weight decay, a network keeps the random function that it started with as noise.
-_SHORT = Search((1e-2, 3e-3), (1e-4, 1e-3), (50,), 1000, 20, 100, 4)
+# A network keeps the random function that it started with as noise, until weight decay has erased
+# it. That takes about a thousand steps, so the rate must not fall sooner.
+_SHORT = Search((1e-3,), (5e-4, 1.5e-3, 4e-3), (50,), 1500, 100, 150, 4)
 DEFAULT = Figure6Size(500, 500, 4000, 8, (16, 32, 64), 4, _SHORT)
-_LONG = Search((1e-2, 3e-3, 1e-3), (1e-4, 1e-3), (100,), 2000, 20, 100, 10)
-WIDE = Figure6Size(500, 500, 4000, 8, (32, 128, 512), 4, _LONG)
+_LONG = Search((1e-3, 2e-4), (4e-4, 1.2e-3, 3e-3, 8e-3), (100,), 2000, 200, 400, 8)
+WIDE = Figure6Size(500, 500, 4000, 8, (32, 96, 256), 8, _LONG)
 FULL = Figure6Size(
     500,
     4000,

@@ -42,10 +42,10 @@ class Figure7Size(NamedTuple):
     search: Search
 
 
-_SHORT = Search((1e-2, 1e-3), (1e-4,), (50,), 1000, 20, 100, 4)
-DEFAULT = Figure7Size(200, 500, 4000, 8, (2,), (0.1,), (16, 64), 1e-3, _SHORT)
-_LONG = Search((3e-3, 1e-3, 1e-4), (1e-5, 1e-3), (100,), 1500, 20, 100, 6)
-WIDE = Figure7Size(500, 500, 4000, 8, (2, 4), (0.1,), (16, 64, 256), 1e-4, _LONG)
+_SHORT = Search((3e-3, 3e-4), (1e-4, 4e-3), (50,), 1000, 125, 250, 4)
+DEFAULT = Figure7Size(200, 500, 4000, 8, (2,), (0.1,), (16, 32), 3e-4, _SHORT)
+_LONG = Search((1e-3, 1e-4), (1e-4, 1e-3, 4e-3, 1.5e-2), (100,), 1500, 150, 300, 6)
+WIDE = Figure7Size(500, 500, 4000, 8, (2, 4), (0.1,), (16, 48, 128), 1e-4, _LONG)
 FULL = Figure7Size(
     45_000,
     5000,
