@@ -1,8 +1,5 @@
 """Table 1 of Novak et al.: the test error of FCN-GP and CNN-GP, by the protocol of Appendix G.5."""
 
-import hashlib
-import itertools
-import json
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +10,6 @@ import numpy as np
 from widelimit.kernels.analysis.propagation import critical_point
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import conditioned
-from widelimit.kernels.inference.selection import select
 from widelimit.kernels.inference.store import fingerprint
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
@@ -21,7 +17,9 @@ from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.verify.reproductions import classifiers
 from widelimit.verify.reproductions.classifiers import Units
-from widelimit.verify.reproductions.experiment import LabelledInputs
+from widelimit.verify.reproductions.experiment import LabelledInputs, Run, Step
+from widelimit.verify.reproductions.findings import PaperFinding
+from widelimit.verify.reproductions.published import Comparison, Published
 
 # Percent, from the table.
 PUBLISHED = {
@@ -30,7 +28,8 @@ PUBLISHED = {
     "cifar-10": {"fcn": 41.06, "cnn": 32.86},
 }
 DTYPES = {"fcn": "float64", "cnn": "float32"}  # of the tiles; a dense kernel costs little in either
-_RELATIVE_NOISES = (1e-6, 1e-4, 1e-3, 1e-2)
+COUNTS = {"fashion-mnist": 50_000, "mnist": 50_000, "cifar-10": 45_000}  # training images
+TEST_SET, CLASSES = 10_000, 10
 
 
 class Grid(NamedTuple):
@@ -57,69 +56,56 @@ def network(family: str, activation: str, depth: int, variance: float) -> Networ
     return classifiers.network(family.upper(), depth, units, "same")
 
 
-def search(
-    family: str,
-    grid: Grid,
-    train: LabelledInputs,
-    validation: LabelledInputs,
-    backend: str,
-    where: Resources,
-) -> list[dict[str, Any]]:
-    """Every configuration with its validation error, the best first."""
-    settings = list(itertools.product(("relu", "erf"), grid.depths, grid.variances))
-    selection = select(
-        [network(family, *each) for each in settings],
-        *train,
-        by="validation",
-        validation=validation,
-        relative_noise=_RELATIVE_NOISES,
-        classify=True,
-        backend=backend,
-        dtype=DTYPES[family],
-        scheduler=where.scheduler,
-        threads=where.threads,
-    )
-    names = "activation", "depth", "variance"
-    return [
-        dict(zip(names, settings[int(trial.settings["net"])], strict=True))
-        | {"relative_noise": trial.settings["relative_noise"], "validation_error": trial.error_rate}
-        for trial in selection.trials
-    ]
-
-
-def search_key(family: str, grid: Grid, *sets: LabelledInputs) -> str:
-    """Names a search by all that it depends on."""
-    described = [family, grid, _RELATIVE_NOISES, *(fingerprint(a) for some in sets for a in some)]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
-
-
 def evaluate(
     family: str,
     best: dict[str, Any],
     train: LabelledInputs,
+    validation: LabelledInputs,
     test: LabelledInputs,
-    backend: str,
+    run: Run,
     where: Resources,
 ) -> dict[str, Any]:
     """The only step that sees the test set."""
-    start = time.monotonic()
     count = len(train.x)
     net = network(family, best["activation"], best["depth"], best["variance"])
+    name = f"{family}-{best['activation']}-{best['depth']}-{best['variance']}-{count}"
     if where.store is not None:
-        name = f"{family}-{best['activation']}-{best['depth']}-{best['variance']}-{count}"
         where = replace(where, store=Path(where.store) / name)
-    targets = targets_of(train.y, count, classify=True)
-    noise = Noise.of(None, best["relative_noise"])
-    covariance = covariance_of(net, backend, DTYPES[family])
-    found = conditioned(covariance, train.x, targets, noise, "auto", where, test.x)
-    wrong = int(np.sum(found.predict(test.x, variance=False).labels != test.y))
-    return best | {
+
+    def scored() -> Step:
+        start = time.monotonic()
+        targets = targets_of(train.y, count, classify=True)
+        noise = Noise.of(None, best["relative_noise"])
+        covariance = covariance_of(net, run.backend, DTYPES[family])
+        found = conditioned(covariance, train.x, targets, noise, "auto", where, test.x)
+        wrong = [
+            np.sum(found.predict(x, variance=False).labels != y) for x, y in (test, validation)
+        ]
+        step = {"wrong": wrong[0], "validation_wrong": wrong[1], "jitter": found.jitter}
+        if found.residual is not None:
+            step["residual"] = found.residual
+        step["seconds"] = round(time.monotonic() - start, 1)
+        return {key: np.asarray(value) for key, value in step.items()}
+
+    hashes = [fingerprint(array) for some in (train, validation, test) for array in some]
+    step = run.remembered(repr((name, best["relative_noise"], hashes)), scored)
+    described = {
         "model": net.to_dict(),
         "dtype": DTYPES[family],
         "training_inputs": count,
+        "validation_inputs": len(validation.x),
         "test_inputs": len(test.x),
-        "wrong": wrong,
-        "jitter": found.jitter,
-        "residual": found.residual,
-        "seconds": round(time.monotonic() - start, 1),
+        "residual": None,
     }
+    return best | described | {key: value.item() for key, value in step.items()}
+
+
+def finding(dataset: str, family: str, result: dict[str, Any]) -> PaperFinding:
+    """That the result of `evaluate` is the paper's. The two models share the error rate."""
+    theirs = Published(round(100 - PUBLISHED[dataset][family], 2), TEST_SET, CLASSES)
+    count, full = result["training_inputs"], COUNTS[dataset]
+    untested = "" if count == full else f"trained on {count:,} images, and theirs on {full:,}"
+    right = np.arange(result["test_inputs"]) >= result["wrong"]
+    return Comparison(f"{family.upper()}-GP's accuracy", right, theirs, untested).finding(
+        len(DTYPES)
+    )

@@ -3,6 +3,8 @@
 import typer
 
 from widelimit.cli.reproduce import experiments
+from widelimit.cli.reproduce.cntk import cntk
+from widelimit.cli.reproduce.lee_2018 import lee_2018
 from widelimit.cli.reproduce.table_1 import table_one
 from widelimit.verify.reproductions import figure_1, figure_4, figure_5, figure_6, figure_11
 
@@ -21,3 +23,5 @@ for asked in sorted(_ON_IMAGES | _DRAWN_WITH):
 reproduce.command()(experiments.mmd)
 reproduce.command()(experiments.posteriors)
 reproduce.command()(experiments.training)
+reproduce.command("lee-2018")(lee_2018)
+reproduce.command()(cntk)

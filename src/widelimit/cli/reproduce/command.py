@@ -67,11 +67,17 @@ class Command(NamedTuple):
         threads: int | None,
         backend: str = "numpy",
         tiles: bool = False,
+        common: Any = None,
     ) -> None:
-        """Run the experiment, write its files, and exit with the status of its verdicts."""
+        """Run the experiment, write its files, and exit with the status of its verdicts.
+
+        If each step's key has its own size, `common` is the rest of what the steps depend on.
+        Runs of different sizes then share them.
+        """
         start = time.monotonic()
         hashes = [fingerprint(array) for array in data]
-        steps = Steps(self.store, repr((self.name, __version__, self.seed, size, hashes)))
+        common = size if common is None else common
+        steps = Steps(self.store, repr((self.name, __version__, self.seed, common, hashes)))
         run = Run(self.seed, backend, steps.remembered, steps.folder / "tiles" if tiles else None)
         with hardware.algebra(threads):
             outcome = reproduce(run)

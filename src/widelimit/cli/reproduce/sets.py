@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +15,7 @@ from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.options import DataOptions
 from widelimit.kernels.inference.targets import labels_of, targets_of
 from widelimit.kernels.model.inputs import as_inputs
-from widelimit.kernels.support.errors import InputError, by
+from widelimit.kernels.support.errors import InputError, by, whole_number
 from widelimit.verify import datasets
 from widelimit.verify.reproductions.classifiers import Task, network
 from widelimit.verify.reproductions.experiment import LabelledInputs
@@ -27,6 +27,17 @@ Data = Annotated[
     Path | None,
     typer.Option(help="A folder or .npz with a training and a test set; Debian's Fashion-MNIST."),
 ]
+TestCount = Annotated[int | None, typer.Option(help="Test images, from the first; all by default.")]
+
+
+def among(name: str, values: Iterable[int], published: Collection[int]) -> tuple[int, ...]:
+    """The values of a repeatable option, rising. Each must have a published figure."""
+    found = tuple(sorted(set(values)))
+    for value in found:
+        if value not in published:
+            listed = ", ".join(map(str, published))
+            raise InputError(f"the paper has no figure for --{name} {value}; it has {listed}")
+    return found
 
 
 def located(data: Path | None) -> Path:
@@ -89,9 +100,33 @@ def task(data: Path, counts: tuple[int | None, int | None], pixels: int | None, 
         net = network("CNN", 1, padding="same")
         x = as_inputs(reader.prepared(whole, rows, net, data).x, str(data), net)
         sides.append(LabelledInputs(x, labels[rows]))
-    train, test = sides
+    return _matched(sides[0], sides[1], data)
+
+
+@without_options()
+def as_stored(data: Path, test_count: int | None, classes: int) -> Task:
+    """The images in their own order and on their own scale, for a protocol that names its rows."""
+    tested = None if test_count is None else whole_number("test-count", test_count, least=_FEWEST)
+    reader = DataOptions()
+    net = network("CNN", 1, padding="same")
+    sides = []
+    for whole, rows in zip(both_sets(data, reader), (slice(None), slice(tested)), strict=True):
+        x, y, *_ = reader.prepared(whole, rows, net, data)
+        assert y is not None
+        sides.append(LabelledInputs(as_inputs(x, str(data), net), labels_of(y, len(x), "y")))
+    train, test = _matched(sides[0], sides[1], data)
+    names = np.unique(train.y)
+    if len(names) != classes or len(test.x) < _FEWEST:
+        raise InputError(
+            f"this experiment needs {classes} classes and at least {_FEWEST} test images; {data} "
+            f"has {len(names):,} and {len(test.x):,}"
+        )
+    return Task(*(LabelledInputs(x, np.searchsorted(names, y)) for x, y in (train, test)))
+
+
+def _matched(train: LabelledInputs, test: LabelledInputs, data: Path) -> Task:
     if train.x.shape[1:] != test.x.shape[1:]:
-        shapes = (by(side.x.shape[1:]) for side in sides)
+        shapes = (by(side.x.shape[1:]) for side in (train, test))
         raise InputError("the training images are {} and the test images {}".format(*shapes))
     unknown = set(test.y.tolist()) - set(train.y.tolist())
     if unknown:

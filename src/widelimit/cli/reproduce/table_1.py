@@ -5,22 +5,26 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
 
+from widelimit._version import __version__
 from widelimit.cli import files, options
+from widelimit.cli.data.dataset import Dataset
 from widelimit.cli.data.options import DataOptions
 from widelimit.cli.options import Backend, Threads
-from widelimit.cli.reproduce import sets
+from widelimit.cli.reproduce import command, sets
+from widelimit.cli.reproduce.steps import Steps
 from widelimit.kernels.inference.store import local_folder, require_zarr
 from widelimit.kernels.inference.targets import labels_of
 from widelimit.kernels.inference.tiles import Resources
-from widelimit.kernels.support.errors import InputError, one_of, whole_number
+from widelimit.kernels.support.errors import InputError, one_of, variance, whole_number
 from widelimit.verify.report.terminal import PlainConsole, table
-from widelimit.verify.reproductions import table_1
-from widelimit.verify.reproductions.experiment import LabelledInputs
+from widelimit.verify.reproductions import findings, table_1, table_1_search
+from widelimit.verify.reproductions.experiment import LabelledInputs, Run
+from widelimit.verify.reproductions.table_1_search import Search, Setting, Trial
 
 FORMAT = 1
 _SHORT_COUNT = 5000
@@ -46,6 +50,20 @@ def table_one(
     scheduler: options.Scheduler = None,
     backend: Backend = "auto",
     threads: Threads = None,
+    validation_count: Annotated[
+        int | None, typer.Option(help="Validation inputs to choose on; as --search-count.")
+    ] = None,
+    final_count: Annotated[
+        int | None, typer.Option(help="Training inputs on which the best are compared again.")
+    ] = None,
+    finalists: Annotated[int, typer.Option(help="Networks in that second round.")] = 4,
+    depth: Annotated[list[int] | None, typer.Option(help="A depth to try. Repeatable.")] = None,
+    relative_noise: Annotated[
+        list[float] | None, typer.Option(help="A noise to try. Repeatable.")
+    ] = None,
+    steps: Annotated[
+        Path | None, typer.Option(help="A folder for finished steps; it needs no extra.")
+    ] = None,
 ) -> None:
     """Novak et al., Table 1: the test error of FCN-GP and CNN-GP."""
     if not dataset and not data:
@@ -62,71 +80,122 @@ def table_one(
         search_count = _FULL_SEARCH if full else _SHORT_SEARCH
     if count is None and not full:
         count = _SHORT_COUNT
-    train, some, validation, test = _sets(data, count, test_count, search_count)
-    where = Resources(folder, scheduler, threads)
     grid = table_1.PAPER if full else table_1.SHORT
+    if depth:
+        grid = grid._replace(depths=tuple(sorted({whole_number("depth", each) for each in depth})))
+    tried = relative_noise or table_1_search.RELATIVE_NOISES
+    noises = tuple(sorted({variance("relative-noise", each) for each in tried}))
+    finalists = whole_number("finalists", finalists)
+    asked = {"count": count, "search-count": search_count, "final-count": final_count}
+    asked |= {"validation-count": validation_count, "test-count": test_count}
+    split = _split(data, {key: whole_number(key, n) for key, n in asked.items() if n is not None})
+    where = Resources(folder, scheduler, threads)
+    run = Run(0, backend, lambda _, compute: compute())
+    if steps:
+        run = Run(0, backend, Steps(steps, f"table-1 {__version__}").remembered)
+
     results = {}
+    claims = []
     for family in families:
         name = f"{family.upper()}-GP"
-        key = table_1.search_key(family, grid, some, validation)
-        saved = folder / f"search-{key}.json" if folder else None
-        trials = _saved(saved)
-        if not trials:
-            print(f"{name}: choosing on {len(some.x):,} training inputs", file=sys.stderr)
-            trials = table_1.search(family, grid, some, validation, backend, where)
-            if saved:
-                files.make_folder(saved.parent)
-                with files.replacing(saved) as file:
-                    file.write(json.dumps(trials).encode())
-        print(f"{name}: {_described(trials[0])}, on {len(train.x):,} inputs", file=sys.stderr)
-        found = table_1.evaluate(family, trials[0], train, test, backend, where)
-        results[name] = found | {"published_percent": published.get(family), "search": trials}
+        search = Search(family, noises, split.search, split.validation)
+        first = last = _trials(search, grid, run, where)
+        if split.final:
+            best = list(table_1_search.by_network(first))[:finalists]
+            last = _trials(search._replace(train=split.final), best, run, where)
+        print(f"{name}: {_described(last[0])}, on {len(split.train.x):,} inputs", file=sys.stderr)
+        found = table_1.evaluate(family, last[0], split.train, split.held, split.test, run, where)
+        results[name] = found | {
+            "published_percent": published.get(family),
+            "search": first,
+            "final_search": last if split.final else None,
+            "choice": table_1_search.clarity(last, len(split.validation.x)),
+        }
+        if dataset:
+            claims.append(table_1.finding(dataset, family, found))
+    checks = findings.judged(claims) if claims else []
     try:
         if report:
-            sizes = {"search_inputs": len(some.x), "validation_inputs": len(validation.x)}
-            content = {"format": FORMAT, "experiment": "table-1", "dataset": dataset} | sizes
+            content = {
+                "format": FORMAT,
+                "experiment": "table-1",
+                "dataset": dataset,
+                "search_inputs": len(split.search.x),
+                "validation_inputs": len(split.validation.x),
+                "final_inputs": len(split.final.x) if split.final else None,
+                "claims": [*map(command.as_json, checks)],
+                "results": results,
+            }
             with files.replacing(report) as file:
-                file.write(json.dumps(content | {"results": results}, indent=1).encode())
+                file.write(json.dumps(command.plain(content), indent=1).encode())
     finally:
         _show(results)
+        if checks:
+            command.show(checks)
+
+
+class _Split(NamedTuple):
+    train: LabelledInputs
+    search: LabelledInputs  # the search's training set
+    final: LabelledInputs | None  # and its second round's
+    validation: LabelledInputs  # the search's part of `held`
+    held: LabelledInputs
+    test: LabelledInputs
 
 
 @sets.without_options()
-def _sets(
-    data: Path, count: int | None, test_count: int | None, searched: int
-) -> list[LabelledInputs]:
-    """For training, for training in the search, for validation and for the test."""
+def _split(data: Path, counts: dict[str, int]) -> _Split:
+    """`counts` has the options that were given."""
     reader = DataOptions(standardise=True)
     whole, other = sets.both_sets(data, reader)
     assert whole.y is not None
     assert other.y is not None
-    most, _ = table_1.sizes(len(whole.x))
-    count = most if count is None else min(whole_number("count", count), most)
-    tested = None if test_count is None else whole_number("test-count", test_count)
-    searched = whole_number("search-count", searched)
+    most, held = table_1.sizes(len(whole.x))
     net = table_1.network("cnn", "relu", 1, 1)
-    parts = slice(count), slice(min(searched, most)), slice(most, most + searched), slice(tested)
     names = np.unique(np.concatenate([whole.y.ravel(), other.y.ravel()]))
-    found = []
-    for source, rows in zip((whole, whole, whole, other), parts, strict=True):
+
+    def part(source: Dataset, rows: slice) -> LabelledInputs:
         x, y, *_ = reader.prepared(source, rows, net, data)
         assert y is not None
-        found.append(LabelledInputs(x, np.searchsorted(names, labels_of(y, len(x), "y"))))
-    _, search, validation, _ = found
-    missing = set(validation.y) - set(search.y)
-    if missing:
-        raise InputError(
-            f"the class {names[min(missing)]} is among the last inputs of {data}, which validate, "
-            "and not among the first. Shuffle the training set, or raise --search-count"
-        )
-    return found
+        return LabelledInputs(x, np.searchsorted(names, labels_of(y, len(x), "y")))
+
+    trained = [counts.get("count", most), counts["search-count"], counts.get("final-count", 0)]
+    validated = [counts.get("validation-count", trained[1]), counts.get("test-count", held)]
+    training = part(whole, slice(min(max(trained), most)))
+    validation = part(whole, slice(most, most + max(validated)))
+    train, search, final = (LabelledInputs(training.x[:n], training.y[:n]) for n in trained)
+    some, every = (LabelledInputs(validation.x[:n], validation.y[:n]) for n in validated)
+    test = part(other, slice(counts.get("test-count")))
+    split = _Split(train, search, final if len(final.x) else None, some, every, test)
+    for option, side in (("search-count", split.search), ("final-count", split.final)):
+        if side and (missing := set(split.validation.y) - set(side.y)):
+            raise InputError(
+                f"the class {names[min(missing)]} is among the last inputs of {data}, which "
+                f"validate, and not among the first. Shuffle the training set, or raise --{option}"
+            )
+    return split
 
 
-def _saved(path: Path | None) -> Any:
-    """A damaged search is done again."""
+def _trials(
+    search: Search, candidates: table_1.Grid | list[Setting], run: Run, where: Resources
+) -> list[Trial]:
+    """From the store, if it has this search whole. A damaged one is done again."""
+    saved = Path(where.store) / f"search-{search.key(candidates)}.json" if where.store else None
+    trials: list[Trial] = []
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes()) if path else None
-    return None
+        trials = json.loads(saved.read_bytes()) if saved else []
+    if trials:
+        return trials
+    name = f"{search.family.upper()}-GP"
+    print(f"{name}: choosing on {len(search.train.x):,} training inputs", file=sys.stderr)
+    if isinstance(candidates, table_1.Grid):
+        candidates = table_1_search.settings_of(candidates)
+    trials = search.trials(candidates, run, where)
+    if saved:
+        files.make_folder(saved.parent)
+        with files.replacing(saved) as file:
+            file.write(json.dumps(trials).encode())
+    return trials
 
 
 def _described(best: dict[str, Any]) -> str:
@@ -138,11 +207,30 @@ def _described(best: dict[str, Any]) -> str:
 
 
 def _show(results: dict[str, dict[str, Any]]) -> None:
-    rows = table("model", "chosen", "training inputs", "test error", "the paper's, at full size")
+    errors = "validation error", "test error", "the paper's, at full size"
+    rows = table("model", "chosen", "training inputs", *errors)
     for name, found in results.items():
-        rate = found["wrong"] / found["test_inputs"]
         paper = found["published_percent"]
-        error = math.sqrt(rate * (1 - rate) / found["test_inputs"])
-        cells = f"{found['training_inputs']:,}", f"{rate:.2%} +- {error:.2%}"
-        rows.add_row(name, _described(found), *cells, "" if paper is None else f"{paper:.2f}%")
-    PlainConsole(120).print(rows)
+        rows.add_row(
+            name,
+            _described(found),
+            f"{found['training_inputs']:,}",
+            _rate(found["validation_wrong"], found["validation_inputs"]),
+            _rate(found["wrong"], found["test_inputs"]),
+            "" if paper is None else f"{paper:.2f}%",
+        )
+    console = PlainConsole(140)
+    console.print(rows)
+    for name, found in results.items():
+        if choice := found["choice"]:
+            console.print(
+                f"{name}: the choice is {'beyond' if choice['beyond_noise'] else 'within'} its "
+                f"noise. It leads by {choice['lead']['value']:.2%} +- "
+                f"{choice['lead']['stderr']:.2%}, and clearly beats "
+                f"{choice['rivals'] - choice['rivals_within_noise']} of {choice['rivals']} rivals."
+            )
+
+
+def _rate(wrong: int, count: int) -> str:
+    rate = wrong / count
+    return f"{rate:.2%} +- {math.sqrt(rate * (1 - rate) / count):.2%}"
