@@ -14,6 +14,7 @@ from widelimit.verify.reproductions.experiment import figure
 from widelimit.verify.reproductions.findings import ERROR_RATE, Measured, PaperFinding
 
 POWER = 0.9  # that an exact reproduction is confirmed on a part of the test set
+LEAST_SHARE = 0.1  # of the test set. On less, the margin is so wide that agreement says nothing
 
 
 class Published(NamedTuple):
@@ -64,12 +65,15 @@ class Comparison(NamedTuple):
         by_chance = _quantile(error_rate) * math.sqrt(2 * _variance(theirs) / tested)
         for_power = exact.radius(error_rate) + _quantile(1 - POWER) * exact.stderr
         margin = round(max(by_chance, for_power), 2)
+        untested = self.untested
+        if not untested and count < LEAST_SHARE * tested:
+            untested = f"scored on {count:,} inputs, and theirs on {tested:,}"
         return PaperFinding(
             f"{self.name}: within {margin:g} points of the published {theirs:g}%",
             "our accuracy less theirs, points",
             gap(ours),
             (-margin, margin),
-            doubt=self.untested,
+            doubt=untested,
             control=gap(100 / classes),
         )
 
