@@ -73,7 +73,7 @@ class Comparison(NamedTuple):
             "our accuracy less theirs, points",
             gap(ours),
             (-margin, margin),
-            doubt=untested,
+            untested=untested,
             control=gap(100 / classes),
         )
 

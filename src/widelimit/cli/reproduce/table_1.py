@@ -114,6 +114,7 @@ def table_one(
         if dataset:
             claims.append(table_1.finding(dataset, family, found))
     checks = findings.judged(claims) if claims else []
+    growths = findings.growth_to_decide(claims) if claims else []
     try:
         if report:
             content = {
@@ -123,7 +124,7 @@ def table_one(
                 "search_inputs": len(split.search.x),
                 "validation_inputs": len(split.validation.x),
                 "final_inputs": len(split.final.x) if split.final else None,
-                "claims": [*map(command.as_json, checks)],
+                "claims": [*map(command.as_json, checks, growths)],
                 "results": results,
             }
             with files.replacing(report) as file:
