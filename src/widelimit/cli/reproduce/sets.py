@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -16,7 +16,7 @@ from widelimit.cli.data.options import DataOptions
 from widelimit.kernels.inference.targets import labels_of, targets_of
 from widelimit.kernels.model.inputs import as_inputs
 from widelimit.kernels.support.arrays import Array
-from widelimit.kernels.support.errors import InputError, by
+from widelimit.kernels.support.errors import InputError, by, whole_number
 from widelimit.verify import datasets
 from widelimit.verify.reproductions.classifiers import Split, Task, network
 from widelimit.verify.reproductions.experiment import LabelledInputs
@@ -28,6 +28,17 @@ Data = Annotated[
     Path | None,
     typer.Option(help="A folder or .npz with a training and a test set; Debian's Fashion-MNIST."),
 ]
+TestCount = Annotated[int | None, typer.Option(help="Test images, from the first; all by default.")]
+
+
+def among(name: str, values: Iterable[int], published: Collection[int]) -> tuple[int, ...]:
+    """The values of a repeatable option, rising. Each must have a published figure."""
+    found = tuple(sorted(set(values)))
+    for value in found:
+        if value not in published:
+            listed = ", ".join(map(str, published))
+            raise InputError(f"the paper has no figure for --{name} {value}; it has {listed}")
+    return found
 
 
 def located(data: Path | None) -> Path:
@@ -109,6 +120,28 @@ def split(data: Path, counts: tuple[int, int, int], pixels: int | None, seed: in
     others = np.arange(len(spare) + len(held))
     validation, rest = np.split(others, [min(counts[1], len(others) // 2)])
     return Split(trained_on, images(validation), images(rest[-counts[2] :]))
+
+
+@without_options()
+def as_stored(data: Path, test_count: int | None, classes: int) -> Task:
+    """The images in their own order and on their own scale, for a protocol that names its rows."""
+    tested = None if test_count is None else whole_number("test-count", test_count, least=_FEWEST)
+    reader = DataOptions()
+    net = network("CNN", 1, padding="same")
+    sides = []
+    for whole, rows in zip(both_sets(data, reader), (slice(None), slice(tested)), strict=True):
+        x, y, *_ = reader.prepared(whole, rows, net, data)
+        assert y is not None
+        sides.append(LabelledInputs(as_inputs(x, str(data), net), labels_of(y, len(x), "y")))
+    train, test = sides
+    _require_alike(train, test, data)
+    names = np.unique(train.y)
+    if len(names) != classes or len(test.x) < _FEWEST:
+        raise InputError(
+            f"this experiment needs {classes} classes and at least {_FEWEST} test images; {data} "
+            f"has {len(names):,} and {len(test.x):,}"
+        )
+    return Task(*(LabelledInputs(x, np.searchsorted(names, y)) for x, y in (train, test)))
 
 
 class _ImageSet(NamedTuple):
