@@ -35,9 +35,7 @@ TINY = {
     figure_1: figure_1.Figure1Size(20, 20, 20, 4, 1, (8, 4, 4), SEARCH),
     figure_4: figure_4.Figure4Size(20, 40, 3, (1, 2), 2, 4),
     figure_5: figure_5.Figure5Size(20, 20, 8, 2, 2),
-    figure_6: figure_6.Figure6Size(
-        20, 20, 20, 7, (2, 4), 1, SEARCH._replace(rates=(1e-2,))
-    ),
+    figure_6: figure_6.Figure6Size(20, 20, 20, 7, (2, 4), 8, SEARCH._replace(rates=(1e-2,))),
     figure_7: figure_7.Figure7Size(
         20, 20, 20, 3, (1,), (1,), (2, 4), 1e-9, SEARCH._replace(steps=8)
     ),

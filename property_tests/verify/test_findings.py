@@ -75,3 +75,27 @@ def test_more_findings_share_the_error_rate():
 def test_a_control_that_slips_voids_only_a_confirmation(value, control, verdict):
     measured, control = (Measured(each, ((0.01, 100),)) for each in (value, control))
     assert judged([PaperFinding("", "", measured, (-1, 1), control=control)])[0].verdict == verdict
+
+
+def test_what_seeds_share_between_two_models_is_no_error():
+    shared = 10 * normal(4, 1) + normal(4, 50)
+    assert contrast(shared + 1, shared).stderr < 1e-12
+
+
+@pytest.mark.parametrize("value", [-5, 5])
+def test_a_failed_precondition_leaves_no_verdict(value):
+    finding = PaperFinding("", "gain", Measured(value, ((0.01, 100),)), untested="it underfits")
+    (check,) = judged([finding])
+    assert (check.verdict, check.detail) == (None, "gain; it underfits")
+
+
+@pytest.mark.parametrize(("value", "margin"), [(0.5, findings.POSITIVE), (-2.5, (-2, 2))])
+def test_the_size_that_would_decide_has_its_power(value, margin):
+    generator, runs = np.random.default_rng(0), 2000
+    unsure = PaperFinding("", "", Measured(value, ((1.0, 10**6),)), margin)
+    variance = 1 / findings.growth_to_decide([unsure])[0]
+    decided = 0
+    for estimate in generator.normal(value, math.sqrt(variance), runs):
+        larger = unsure._replace(measured=Measured(estimate, ((variance, 10**6),)))
+        decided += judged([larger])[0].verdict != "inconclusive"
+    assert stats.binomtest(decided, runs, findings.POWER).pvalue > FALSE_ALARM
