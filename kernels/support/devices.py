@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import scipy
 
-from widelimit.kernels.support import hardware
+from widelimit.kernels.support import extras, hardware
 from widelimit.kernels.support.errors import InputError, one_of
 
 Arguments = ParamSpec("Arguments")
@@ -22,7 +22,7 @@ BACKENDS = ("auto", "numpy", "numba", "cupy")
 _BYTES_IN_A_SHARE = 2**31
 _MOST_SHARES = 64
 _LEAST_FLOAT32_VARIANCE = 1e-19
-_INSTALL = "In the widelimit checkout run: pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
+_INSTALL = f"{extras.advice('cuda12')} (or cuda13, for CUDA 13)"
 _NOT_INSTALLED = f"needs CuPy, which is not installed. {_INSTALL}"
 
 # Within `on_gpu`: the GPU's number, and what will restore the current one.

@@ -11,6 +11,7 @@ from widelimit.kernels.model.layers.arguments import PADDINGS
 from widelimit.kernels.model.network import Network, refuse_if_for_graphs
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, one_of, shown, whole_number
+from widelimit.kernels.support.extras import advice
 from widelimit.verify.engine.fitting_layers import Pixels, pixels_after
 
 try:
@@ -20,9 +21,7 @@ try:
     from widelimit.verify.checks.drawn_layers import COMPOSITION, LONGEST, Drawer, Palette
     from widelimit.verify.checks.drawn_layers import generators as generators
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "the strategies need Hypothesis. In the widelimit checkout run: pip install '.[test]'"
-    ) from error
+    raise ModuleNotFoundError(f"the strategies need Hypothesis. {advice('test')}") from error
 
 # The released defaults. Every other type is drawn as an extra.
 READOUTS = ("flatten", "global_avg_pool", "pixel", "project")
