@@ -35,6 +35,7 @@ def _app(imported: Container[str]) -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
     for name, (module, summary) in _COMMANDS.items():
@@ -45,8 +46,9 @@ def _app(imported: Container[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, short_help=summary)
             continue
-        # These take an expression, which may start with a minus sign.
-        settings = {"ignore_unknown_options": module == "derive"}
+        settings: dict[str, Any] = {}
+        if module == "derive":  # these take an expression, which may start with a minus, as -h*x
+            settings = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
         app.command(name, short_help=summary, context_settings=settings)(command)
     return app
 
