@@ -4,40 +4,43 @@ use_directory_urls: false  # so that the pages also open as files
 
 nav:
   - Overview: README.md
-  - Networks and kernels:
-      - docs/concepts.md
-      - docs/models.md
-      - docs/sequences-and-graphs.md
-      - docs/activations.md
+  - Tutorial:
+      - docs/tutorial.md
+  - How to:
+      - docs/install.md
+      - docs/verifying.md
+      - Reproduce the papers' experiments: docs/reproductions.md
+      - docs/checking.md
       - docs/formulas.md
       - docs/python.md
+      - docs/sequences-and-graphs.md
       - docs/symbolic.md
-      - docs/accuracy.md
       - docs/propagation.md
       - docs/finite-width.md
-      - docs/neural-tangents.md
-  - Using them:
       - docs/inference.md
       - docs/tuning.md
       - docs/training.md
       - docs/gradients.md
-      - docs/parameters.md
-      - docs/large-jobs.md
       - docs/pytorch.md
-      - docs/command-line.md
-      - docs/data.md
-  - Verification:
-      - docs/checking.md
-      - docs/claims.md
+      - docs/large-jobs.md
+      - docs/neural-tangents.md
+  - Explanation:
+      - docs/concepts.md
       - docs/statistics.md
-      - docs/reproductions.md
-  - API reference:
-      - All names: docs/reference.md  # docs/site/reference.py adds the pages after it
-  - The project:
+      - docs/accuracy.md
       - docs/architecture.md
       - docs/compiler.md
+  - Reference:
+      - docs/models.md
+      - docs/activations.md
+      - docs/parameters.md
+      - docs/command-line.md
+      - docs/data.md
+      - docs/claims.md
       - docs/performance.md
       - docs/development.md
+  - API reference:
+      - All names: docs/reference.md  # docs/site/reference.py adds the pages after it
 
 exclude_docs: |
   /site/*

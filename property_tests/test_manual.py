@@ -21,6 +21,7 @@ from helpers import z_limit
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+GUIDES = [name for name in PAGES if name != "tutorial.md"]  # which has a test of its own
 NEEDS_TIME_OR_DATA = re.compile(r"reproduce|--scheduler|/usr/share/")
 
 
@@ -135,7 +136,7 @@ IN_WORDS = {
 
 
 @pytest.mark.filterwarnings("error::widelimit.AccuracyWarning")
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.parametrize("name", [name for name in GUIDES if blocks(name, "python")])
 def test_the_python_examples(name, checkout):
     names, held = run_examples("\n".join(blocks(name, "python")))
     assert held >= STATED.get(name, 0)
@@ -145,7 +146,7 @@ def test_the_python_examples(name, checkout):
         names[test]()
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if commands(name)])
+@pytest.mark.parametrize("name", [name for name in GUIDES if commands(name)])
 def test_the_commands(name, widelimit, checkout):
     for words in commands(name):
         if NEEDS_TIME_OR_DATA.search(" ".join(words)):
@@ -161,6 +162,31 @@ def test_the_commands(name, widelimit, checkout):
                 np.testing.assert_allclose(np.load(words[words.index("-o") + 1]), expected)
             else:
                 assert out.strip()
+
+
+@pytest.mark.filterwarnings("error::widelimit.AccuracyWarning")
+def test_the_tutorial_prints_what_it_shows_in_an_empty_folder(widelimit, capsys):
+    (model,) = blocks("tutorial.md", "toml")
+    Path("cnn.toml").write_text(model, encoding="utf-8")
+    names, printed = {}, []
+    for source in blocks("tutorial.md", "python"):
+        exec(source, names)
+        printed.append(capsys.readouterr().out)
+    for words in commands("tutorial.md"):
+        status, out, err = widelimit(*words)
+        assert status == 0, (out, err)
+        printed.append(out)
+
+    for shown, out in zip(blocks("tutorial.md", "text"), printed, strict=True):
+        for passage in shown.split("...\n"):
+            assert " ".join(passage.split()) in " ".join(out.split())
+    assert names["result"]
+    assert Path("report.html").is_file()
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)\)", PAGES["README.md"].read_text("utf-8"))
+    assert {"README.md", *linked} == set(PAGES)
 
 
 @pytest.mark.parametrize("name", PAGES)
