@@ -2,11 +2,13 @@
 // program.py puts the constants in capitals and steps.cuh before them, and the steps after.
 
 // One slot of a few pairs of inputs. They share the index arithmetic, and one wide access.
-struct alignas(16) Pack {
+struct alignas(GROUP * sizeof(real)) Pack {
     real of[GROUP];
 };
 
 extern __shared__ Pack shared[];
+
+constexpr int ROW = 6;  // of the table of planes
 
 struct Slot {
     unsigned along[AXES];
@@ -14,16 +16,24 @@ struct Slot {
     bool in_use;
 };
 
+// The slots that a thread takes one after another: they differ only along the first axis, from
+// `top` to before `bottom`. The members of `Slot` count the other axes alone.
+struct Column : Slot {
+    unsigned top, bottom;
+};
+
 // One level of one plane; see planes.py and packing.py. An index of -1 stands for nothing.
+// The runner adds a sixth number to each row of the table: the height of a column.
 struct Level {
     const int* packed;
     unsigned start[AXES];
     int used[AXES], length[AXES], span[AXES], source_length[AXES], size[AXES], count;
+    unsigned height;
 
     INLINE Level(const int* plane, int levels, int level, const int* shapes, const int* data) {
-        packed = data, count = 1;
+        packed = data, count = 1, height = plane[level * ROW + 5];
         FOR_EACH(axis, AXES) {
-            const int* row = plane + (axis * levels + level) * 5;
+            const int* row = plane + (axis * levels + level) * ROW;
             start[axis] = row[0], used[axis] = row[1], length[axis] = row[2];
             span[axis] = row[3], source_length[axis] = row[4];
             size[axis] = shapes[level * AXES + axis];
@@ -33,21 +43,36 @@ struct Level {
 
     INLINE int entry(int axis, unsigned number) const { return packed[start[axis] + number]; }
 
-    INLINE Slot slot(unsigned number) const {
-        Slot slot = {};
+    // Past the last column, `top` is not less than `bottom`.
+    INLINE Column column(unsigned number) const {
+        Column column = {};
+        if (count == 0) return column;
         FOR_EACH(back, AXES - 1) {
             const unsigned radix = used[AXES - 1 - back];
-            slot.along[AXES - 1 - back] = number % radix, number /= radix;
+            column.along[AXES - 1 - back] = number % radix, number /= radix;
         }
-        slot.along[0] = number, slot.in_use = true;
-        FOR_EACH(axis, AXES) {
-            const unsigned at = slot.along[axis];
+        column.top = number * height, column.in_use = true;
+        column.bottom = column.top + height < unsigned(used[0]) ? column.top + height : used[0];
+        FOR_EACH(axis, AXES) if (axis > 0) {
+            const unsigned at = column.along[axis];
             const int left = entry(axis, at);
-            slot.place = slot.place * length[axis] + at;
-            slot.left = slot.left * size[axis] + left;
-            slot.right = slot.right * size[axis] + entry(axis, length[axis] + at);
-            slot.in_use &= left >= 0;
+            column.place = column.place * length[axis] + at;
+            column.left = column.left * size[axis] + left;
+            column.right = column.right * size[axis] + entry(axis, length[axis] + at);
+            column.in_use &= left >= 0;
         }
+        return column;
+    }
+
+    INLINE Slot slot(const Column& column, unsigned row) const {
+        int places = 1, pixels = 1;
+        FOR_EACH(axis, AXES) if (axis > 0) places *= length[axis], pixels *= size[axis];
+        Slot slot = column;
+        const int left = entry(0, row);
+        slot.along[0] = row, slot.in_use = left >= 0;
+        slot.place += row * places;
+        slot.left += left * pixels;
+        slot.right += entry(0, length[0] + row) * pixels;
         return slot;
     }
 
@@ -67,7 +92,8 @@ struct Pass {
     const Pack* inlet;
     wide inlet_length;
 
-    INLINE Pack* buffer(int number) const { return planes + buffers[number] * slots; }
+    // Each has a zero before it, which windows read for padding. That is quicker than a branch.
+    INLINE Pack* buffer(int number) const { return planes + offset(buffers[number]) * slots + 1; }
     INLINE const Pack* kept(int result) const { return inlet + result * inlet_length; }
 };
 
@@ -145,9 +171,14 @@ extern "C" __global__ void __launch_bounds__(256) body(
             first[pair] = pairs[number], second[pair] = pairs[pair_count + number];
         }
 
+        for (int number = threadIdx.x; number < buffers; number += blockDim.x) {
+            pass.planes[number * slots] = Pack{};
+        }
+        __syncthreads();
+
         double sums[RESULTS * GROUP] = {};
         for (wide plane = chunk; plane < planes; plane += chunks) {
-            const int* strands = table + plane * AXES * levels * 5;
+            const int* strands = table + plane * AXES * levels * ROW;
             const wide* row = program;
             for (; row < program + (rows - 1) * columns; row += columns) {
                 const Level level(strands, levels, row[1], shapes, data);

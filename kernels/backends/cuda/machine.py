@@ -52,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(256) between(
 
 def source(run: Run) -> list[str]:
     """One translation unit. Its constants are arguments, so other networks may share it."""
-    formulas = [*dict.fromkeys(each.step.formula for each in run.steps)]
+    calls = cuda_source.calls([(each.equation, each.step) for each in run.steps], _DOUBLE)
+    formulas = [*dict.fromkeys(call.formula for call in calls)]
     steps = [
         cuda_source.function(formula, _DOUBLE).replace(" step(", f" step{number}(")
         for number, formula in enumerate(formulas)
@@ -65,15 +66,12 @@ def source(run: Run) -> list[str]:
     for name, register in earlier.items():
         condition = "left_has_earlier[row] && right_has_earlier[column]"
         lines.append(f"if ({condition}) k[{register}] = {name}[entry - shift * (width + 1)];")
-    first_term = first_constant = 0
-    for _, step, pin in run.steps:
+    for (_, step, formula, first_term, first_constant), (*_, pin) in zip(calls, run.steps, strict=True):
         lines.append(
-            f"{'if (pinned) ' if pin else ''}k[{step.target}] = step{formulas.index(step.formula)}("
+            f"{'if (pinned) ' if pin else ''}k[{step.target}] = step{formulas.index(formula)}("
             f"k[{step.source}], k[{step.other or 0}], left.from({first_term}), "
             f"right.from({first_term}), constants + {first_constant});"
         )
-        first_term += step.terms
-        first_constant += len(step.values)
     lines += [f"{name}[entry] = k[{register}];" for name, register in writes.items()]
     kernel = _ENTRYWISE.format(
         steps="\n".join(steps),

@@ -6,7 +6,7 @@ share their code, so depth adds nothing to compile.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +19,11 @@ from widelimit.kernels.recursion.geometry import Window
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.formulas import rules
 from widelimit.kernels.support.formulas.rules import k12
-from widelimit.kernels.support.formulas.steps import KERNEL, Step
+from widelimit.kernels.support.formulas.steps import KERNEL
 
 PACK_BYTES = 16  # the widest access that a thread can make
 _LARGEST_UNROLLED_FILTER = 49
+_VALUE = "value.of[pair]"  # under one position of a window
 
 
 class Table(NamedTuple):
@@ -36,11 +37,14 @@ class TranslationUnit:
         self._plan = plan
         self.group = PACK_BYTES // plan.dtype.itemsize
         steps = [placed for stage in route.stages for placed in stage.steps] + plan.head
+        formulas = [call.formula for call in self._calls(steps)]
+        in_order = iter(formulas)
         self._steps = runner.numbered(
             ([placed] for placed in steps),
-            lambda group: cuda_source.function(group[0].step.formula, plan.dtype),
+            lambda _: cuda_source.function(next(in_order), plan.dtype),
         )
-        self._numbers = {group[0].step.formula: number for group, number in self._steps.calls}
+        numbers = (number for _, number in self._steps.calls)
+        self._numbers = dict(zip(formulas, numbers, strict=True))
         self._levels: dict[str, int] = {}
         self._layers: dict[str, int] = {}
         self._kept_starts = route.kept_starts()
@@ -76,16 +80,19 @@ class TranslationUnit:
         ]
         return runner.Listing(self._steps.calls, "\n".join(parts))
 
+    def _calls(self, steps: Iterable[Placed]) -> list[cuda_source.Call]:
+        return cuda_source.calls([(node, step) for node, step, _ in steps], self._plan.dtype)
+
     def _head(self) -> Table:
         rows: list[tuple[int, ...]] = []
         values: list[float] = []
         for _, own in itertools.groupby(self._plan.head, lambda placed: placed.node.number):
             group = list(own)
             lines = [
-                f"k[{step.target}] = step{self._numbers[step.formula]}(k[{step.source}], "
+                f"k[{step.target}] = step{self._numbers[formula]}(k[{step.source}], "
                 f"k[{step.other or 0}], left.from({term}), right.from({term}), "
                 f"constants + {first});"
-                for step, term, first in _offsets(group)
+                for _, step, formula, term, first in self._calls(group)
             ]
             kind = self._layers.setdefault("\n".join(lines), len(self._layers))
             rows.append((kind, group[0].span.start, len(values)))
@@ -119,7 +126,7 @@ class TranslationUnit:
         read: list[int] = []
         written: list[int] = []
         loads: list[str] = []
-        before: list[str] = []  # the loop. The compiler lifts no load out of it
+        sums: list[_WindowSum] = []
         calls = []
 
         def buffer(register: int) -> str:
@@ -133,7 +140,7 @@ class TranslationUnit:
                 loads.append(f"{load}{buffer(register)}[slot.place];")
             return f"k[{register}].of[pair]"
 
-        for number, (step, term, first) in enumerate(_offsets(group)):
+        for number, (_, step, formula, term, first) in enumerate(self._calls(group)):
             node = group[number].node
             has = step.formula.expressions.has
             if node.windows:
@@ -142,16 +149,15 @@ class TranslationUnit:
                     plane = buffer(step.source)
                 else:
                     plane = f"pass.kept({(step.source - KERNEL) % 2})"
-                summand = cuda_source.summand(step.formula, "value.of[pair]", term, first)
-                lifted, loops = _window(name, plane, node.windows, summand)
-                before += lifted
-                loads += loops
+                summand = cuda_source.summand(step.formula, _VALUE, term, first)
+                slides = node.inlet is None and summand == _VALUE and _overlap(node.windows)
+                sums.append((_sliding if slides else _window)(name, plane, node.windows, summand))
                 source = f"{name}.of[pair]"
             else:
                 source = operand(step.source, needed=has(k12))
             other = operand(step.other, needed=has(rules.other))
             calls.append(
-                f"k[{step.target}].of[pair] = step{self._numbers[step.formula]}({source}, {other}, "
+                f"k[{step.target}].of[pair] = step{self._numbers[formula]}({source}, {other}, "
                 f"left.from({term}), right.from({term}), pass.constants + {first});"
             )
             written.append(step.target)
@@ -159,18 +165,28 @@ class TranslationUnit:
         # What an activation leaves in the registers below KERNEL is of use to it alone.
         written = sorted({register for register in written if register >= KERNEL})
         stores = (f"buffer{n}[slot.place] = k[{r}];" for n, r in enumerate(written, len(read)))
-        before += (f"Pack* buffer{n} = pass.buffer({n});" for n in range(len(read) + len(written)))
+        buffers = (f"Pack* buffer{n} = pass.buffer({n});" for n in range(len(read) + len(written)))
         terms = (f"const Terms {s} = at(pass.{s}[pair], slot.{s});" for s in ("left", "right"))
-        lines = _block(
-            "for (int number = threadIdx.x; number < level.count; number += blockDim.x)",
-            "const Slot slot = level.slot(number);",
+        rows = _block(
+            "for (unsigned row = column.top; row < column.bottom; row++)",
+            *(line for each in sums for line in each.for_a_row),
+            "const Slot slot = level.slot(column, row);",
             "if (!slot.in_use) continue;",
             "Pack k[REGISTERS];",
             *loads,
+            *(line for each in sums for line in each.for_a_slot),
             *_block("FOR_EACH(pair, GROUP)", *terms, *calls),
             *stores,
         )
-        return "\n".join([*before, *lines]), read, written
+        columns = _block(
+            "for (unsigned number = threadIdx.x;; number += blockDim.x)",
+            "const Column column = level.column(number);",
+            "if (column.top >= column.bottom) break;",
+            "if (!column.in_use) continue;",
+            *(line for each in sums for line in each.for_a_column),
+            *rows,
+        )
+        return "\n".join([*buffers, *columns]), read, written
 
     def _table(self, rows: list[tuple[int, ...]], values: list[float], buffers: int) -> Table:
         columns = max(map(len, rows), default=0)
@@ -192,19 +208,29 @@ def _passes(steps: Sequence[Placed]) -> list[list[Placed]]:
     return passes
 
 
-def _offsets(group: Iterable[Placed]) -> Iterator[tuple[Step, int, int]]:
-    """Each step, with its first term and first constant counted from the group's."""
-    terms = values = 0
-    for _, step, _ in group:
-        yield step, terms, values
-        terms = terms + step.terms
-        values = values + len(step.values)
+class _WindowSum(NamedTuple):
+    """Lines by how often they run, since the compiler lifts no load out of a loop."""
+
+    for_a_column: list[str]
+    for_a_row: list[str]  # whether its slot is in use or not
+    for_a_slot: list[str]
 
 
-def _window(
+def _is_unrolled(windows: Sequence[Window]) -> bool:
+    return math.prod(window.positions for window in windows) <= _LARGEST_UNROLLED_FILTER
+
+
+def _overlap(windows: Sequence[Window]) -> bool:
+    """Whether the next slot of a column reads the same rows but one."""
+    first = windows[0]
+    is_in_step = first.stride == 1 and not first.crossed
+    return len(windows) > 1 and is_in_step and first.positions > 1 and _is_unrolled(windows)
+
+
+def _row_of_window(
     name: str, plane: str, windows: Sequence[Window], term: str
 ) -> tuple[list[str], list[str]]:
-    """What is the same for every slot, and loops over the filter's axes.
+    """What is the same for a whole column, and loops that add the row `at0` to the pack `name`.
 
     The rules are linear, so zero padding adds nothing.
     """
@@ -214,27 +240,82 @@ def _window(
     place = "at0"
     for axis in range(1, last + 1):
         place = f"({place}) * level.source_length[{axis}] + at{axis}"
-    lines = [f"if ({' || '.join(f'at{axis} < 0' for axis in range(last + 1))}) continue;"]
+    is_padding = f"({' | '.join(f'at{axis}' for axis in range(last + 1))}) < 0"
+    lines = []
+    if plane.startswith("buffer") and term == _VALUE:
+        place = f"{is_padding} ? -1 : {place}"
+    else:
+        lines.append(f"if ({is_padding}) continue;")
     if "beta" in term:
         lines.append(f"const int beta = {beta};")
     lines += [
         f"const Pack value = {plane}[{place}];",
         f"FOR_EACH(pair, GROUP) {name}.of[pair] += {term};",
     ]
-    unroll = math.prod(window.positions for window in windows) <= _LARGEST_UNROLLED_FILTER
     lifted = []
-    for axis in range(last, -1, -1):
+    for axis in range(last, 0, -1):
         index = f"position{axis}"
-        count = windows[axis].positions
-        loop = f"for (int {index} = 0; {index} < {count}; {index}++)"
-        sources = f"level.sources({axis}, {index})"
-        if unroll:
-            loop, array = f"FOR_EACH({index}, {count})", f"{name}_sources{axis}"
-            lifted += [f"unsigned {array}[{count}];", f"{loop} {array}[{index}] = {sources};"]
-            sources = f"{array}[{index}]"
-        at = f"const int at{axis} = level.entry({axis}, {sources} + slot.along[{axis}]);"
-        lines = _block(loop, at, *lines)
-    return lifted, [f"Pack {name} = {{}};", *lines]
+        loop = _loop(windows, axis)
+        at = f"level.entry({axis}, level.sources({axis}, {index}) + column.along[{axis}])"
+        if _is_unrolled(windows):
+            array = f"{name}_at{axis}"
+            lifted += [f"int {array}[{windows[axis].positions}];", f"{loop} {array}[{index}] = {at};"]
+            at = f"{array}[{index}]"
+        lines = _block(loop, f"const int at{axis} = {at};", *lines)
+    return lifted, lines
+
+
+def _loop(windows: Sequence[Window], axis: int) -> str:
+    index, count = f"position{axis}", windows[axis].positions
+    if _is_unrolled(windows):
+        return f"FOR_EACH({index}, {count})"
+    return f"for (int {index} = 0; {index} < {count}; {index}++)"
+
+
+def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> _WindowSum:
+    """The sum of `term` over each slot's whole window."""
+    lifted, row = _row_of_window(name, plane, windows, term)
+    loop = _loop(windows, 0)
+    sources = "level.sources(0, position0)"
+    if _is_unrolled(windows):
+        array = f"{name}_sources"
+        lifted += [
+            f"unsigned {array}[{windows[0].positions}];",
+            f"{loop} {array}[position0] = {sources};",
+        ]
+        sources = f"{array}[position0]"
+    rows = _block(loop, f"const int at0 = level.entry(0, {sources} + row);", *row)
+    return _WindowSum(lifted, [], [f"Pack {name} = {{}};", *rows])
+
+
+def _sliding(name: str, plane: str, windows: Sequence[Window], term: str) -> _WindowSum:
+    """As `_window`, but a thread keeps the sum of each row for the slots below that read it."""
+    lifted, row = _row_of_window(name, plane, windows, term)
+    last = windows[0].positions - 1
+    *row_sum, closing = _block(
+        f"const auto {name}_row = [&](unsigned row)",
+        "const int at0 = level.entry(0, 2 * level.length[0] + row);",
+        f"Pack {name} = {{}};",
+        *row,
+        f"return {name};",
+    )
+    rows = f"{name}_rows"
+    for_a_column = [
+        *lifted,
+        *row_sum,
+        f"{closing};",
+        f"Pack {rows}[{last + 1}];",
+        f"FOR_EACH(n, {last}) {rows}[n + 1] = {name}_row(column.top + n);",
+    ]
+    for_a_row = [
+        f"FOR_EACH(n, {last}) {rows}[n] = {rows}[n + 1];",
+        f"{rows}[{last}] = {name}_row(row + {last});",
+    ]
+    for_a_slot = [
+        f"Pack {name} = {rows}[0];",
+        f"FOR_EACH(n, {last}) FOR_EACH(pair, GROUP) {name}.of[pair] += {rows}[n + 1].of[pair];",
+    ]
+    return _WindowSum(for_a_column, for_a_row, for_a_slot)
 
 
 def _switch(declaration: str, cases: dict[str, int]) -> str:

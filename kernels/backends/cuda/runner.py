@@ -76,11 +76,18 @@ class CudaRunner(runner.Runner):
     def _packed(self, planes: tuple[Plane, ...]) -> tuple[Any, Any, int, int]:
         """The planes on the device, the most slots that a level has, and a block's threads."""
         table, data = packing.pack(planes)
+        used = np.maximum(table[..., packing.USED], 1)
+        rows, across = used[:, 0], used[:, 1:].prod(axis=1)
         # Every thread takes the same number of turns at the busiest level.
-        busiest = max(int(table[..., packing.USED].prod(axis=1).max()), 1)
-        turns = -(-busiest // self._most_threads)
-        threads = min(-(-busiest // (turns * _WARP)) * _WARP, self._most_threads)
-        slots = int(packing.most_slots(table).max())
+        heights = -(-rows // np.maximum(self._most_threads // across, 1))
+        if table.shape[1] == 1:  # neighbouring threads must take neighbouring slots
+            heights[:] = 1
+        columns = int((across * -(-rows // heights)).max())
+        turns = -(-columns // self._most_threads)
+        threads = min(-(-columns // (turns * _WARP)) * _WARP, self._most_threads)
+        slots = int(packing.most_slots(table).max()) + 1  # and a zero
+        heights = np.broadcast_to(heights[:, None, :, None], (*table.shape[:-1], 1))
+        table = np.concatenate([table, heights], axis=-1)
         return self._xp.asarray(table, np.int32), self._xp.asarray(data), slots, threads
 
     def body(self, part: Part, left: Array, right: Array, pairs: Array) -> Any:
