@@ -5,7 +5,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -228,6 +227,7 @@ def test_a_store_knows_where_a_list_was_cut(tmp_path):
 
 
 def test_a_store_knows_the_standard_parameterization(tmp_path):
+    zarr = pytest.importorskip("zarr")
     x = normal(3, 4, 2)
     options = {"parameterization": "standard", "backend": "numpy"}
     stored = wl.ntk(POOLED, x, width=[8], store=tmp_path, **options)

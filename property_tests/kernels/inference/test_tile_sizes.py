@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import zarr
 
 import widelimit as wl
 from widelimit.kernels.inference import tiles
@@ -52,6 +51,7 @@ def test_a_gpu_gets_more_of_a_costly_kernel(emulated, monkeypatch):
 def test_a_store_keeps_its_size_on_another_device(
     emulated, monkeypatch, tmp_path, first, second, rows
 ):
+    zarr = pytest.importorskip("zarr")
     monkeypatch.setattr(device.memory, "free", 32 * GIB)
     monkeypatch.setattr(tiles, "LARGEST_TILE", 4)
     x = normal(20, 3)
