@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from widelimit.kernels.support.errors import InputError
 from widelimit.limits.pytorch.empirical import derivatives, routes
+from widelimit.limits.pytorch.empirical.ntk import PlainWeightNorm
 from widelimit.torch import empirical_ntk, linearize
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script")
@@ -131,6 +133,10 @@ def changed_in_place(m, x):
     return x @ scaled.mul_(3)
 
 
+def ramp(x):
+    return torch.arange(4, device=x.device)
+
+
 def without_gradient(m, x):
     with torch.no_grad():
         shift = m.a(x)
@@ -191,14 +197,14 @@ CASES = {
     ),
     "scaled": (
         lambda: around(
-            lambda m, x: x @ (2 * m.w * torch.arange(4)).t() / 3 + F.linear(x, m.w / 5),
+            lambda m, x: x @ (2 * m.w * ramp(x)).t() / 3 + F.linear(x, m.w / 5),
             w=weight(4, 4),
         ),
         SEQUENCE,
         3,
     ),
     "scaled by output": (
-        lambda: around(lambda m, x: x @ (m.w * torch.arange(4)), w=weight(4, 4)),
+        lambda: around(lambda m, x: x @ (m.w * ramp(x)), w=weight(4, 4)),
         VECTOR,
         2,
     ),
@@ -213,7 +219,7 @@ CASES = {
         1,
     ),
     "broadcast": (
-        lambda: around(lambda m, x: x @ (m.w * torch.arange(4)[:, None]), w=weight(1, 4)),
+        lambda: around(lambda m, x: x @ (m.w * ramp(x)[:, None]), w=weight(1, 4)),
         VECTOR,
         2,
     ),
@@ -491,6 +497,17 @@ def test_a_gpu_gives_the_same_kernel(torch_gpu, case, dtype, tolerance):
     found = empirical_ntk(module.to(torch_gpu), x, per_output=True)
     assert found.device.type == torch_gpu
     assert_same(found.cpu(), empirical_ntk(*made(case, dtype), per_output=True), tolerance)
+
+
+@pytest.mark.parametrize("case", ["weight norm", "old weight norm"])
+def test_the_weight_norm_that_a_gpu_is_given_is_the_same_function(case):
+    expected = empirical_ntk(*made(case))
+    with (
+        PlainWeightNorm(),
+        mock.patch.object(torch, "norm_except_dim", wraps=torch.norm_except_dim),
+    ):
+        assert_same(empirical_ntk(*made(case)), expected)
+        assert torch.norm_except_dim.called
 
 
 # The gradients of these two embeddings are by design not their derivatives.

@@ -67,7 +67,7 @@ def empirical_ntk(
         given = [Inputs("x1", x1, like=parameter)]
         if x2 is not None and x2 is not x1:
             given.append(Inputs("x2", x2, like=parameter))
-        with torch.autocast(parameter.device.type, enabled=False), _differentiable(module):
+        with _in_full_precision(parameter), _differentiable(module):
             require_independence(model, given)
             with model.on_copies():
                 kernel = _kernel(
@@ -85,6 +85,25 @@ def _plain_autograd() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class PlainWeightNorm(torch.overrides.TorchFunctionMode):
+    """g v / |v| as written. PyTorch's fused CUDA kernel has float32's accuracy even in float64."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def plain(v: Any, g: Any, dim: int = 0) -> Any:
+            return v * (g / torch.norm_except_dim(v, 2, dim))
+
+        return (plain if func is torch._weight_norm else func)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _in_full_precision(parameter: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast(parameter.device.type, enabled=False))
+        if parameter.is_cuda and parameter.dtype == torch.float64:
+            stack.enter_context(PlainWeightNorm())
         yield
 
 
