@@ -1,6 +1,7 @@
 """Sheets on a GPU: one generated CUDA kernel for each run, on the loops of sheets.cuh."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +53,9 @@ extern "C" __global__ void __launch_bounds__(256) between(
 
 def source(run: Run) -> list[str]:
     """One translation unit. Its constants are arguments, so other networks may share it."""
-    calls = cuda_source.calls([(each.equation, each.step) for each in run.steps], _DOUBLE)
+    layers = itertools.groupby(run.steps, lambda each: each.equation.label)
+    own = ([(equation, step) for equation, step, _ in layer] for _, layer in layers)
+    calls = cuda_source.calls(own, _DOUBLE)
     formulas = [*dict.fromkeys(call.formula for call in calls)]
     steps = [
         cuda_source.function(formula, _DOUBLE).replace(" step(", f" step{number}(")
@@ -66,7 +69,9 @@ def source(run: Run) -> list[str]:
     for name, register in earlier.items():
         condition = "left_has_earlier[row] && right_has_earlier[column]"
         lines.append(f"if ({condition}) k[{register}] = {name}[entry - shift * (width + 1)];")
-    for (_, step, formula, first_term, first_constant), (*_, pin) in zip(calls, run.steps, strict=True):
+    for (_, step, formula, first_term, first_constant), (*_, pin) in zip(
+        calls, run.steps, strict=True
+    ):
         lines.append(
             f"{'if (pinned) ' if pin else ''}k[{step.target}] = step{formulas.index(formula)}("
             f"k[{step.source}], k[{step.other or 0}], left.from({first_term}), "

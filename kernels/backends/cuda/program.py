@@ -81,7 +81,9 @@ class TranslationUnit:
         return runner.Listing(self._steps.calls, "\n".join(parts))
 
     def _calls(self, steps: Iterable[Placed]) -> list[cuda_source.Call]:
-        return cuda_source.calls([(node, step) for node, step, _ in steps], self._plan.dtype)
+        layers = itertools.groupby(steps, lambda placed: placed.node.number)
+        own = ([(node, step) for node, step, _ in layer] for _, layer in layers)
+        return cuda_source.calls(own, self._plan.dtype)
 
     def _head(self) -> Table:
         rows: list[tuple[int, ...]] = []
@@ -259,7 +261,10 @@ def _row_of_window(
         at = f"level.entry({axis}, level.sources({axis}, {index}) + column.along[{axis}])"
         if _is_unrolled(windows):
             array = f"{name}_at{axis}"
-            lifted += [f"int {array}[{windows[axis].positions}];", f"{loop} {array}[{index}] = {at};"]
+            lifted += [
+                f"int {array}[{windows[axis].positions}];",
+                f"{loop} {array}[{index}] = {at};",
+            ]
             at = f"{array}[{index}]"
         lines = _block(loop, f"const int at{axis} = {at};", *lines)
     return lifted, lines

@@ -1,8 +1,7 @@
 """A step as a CUDA device function of one slot's values."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -88,16 +87,16 @@ def _with_quick_roots(formula: Formula) -> Formula:
     return replace(formula, lines=tuple(lines), result=result)
 
 
-def calls(steps: Sequence[tuple[Equation, Step]], dtype: np.dtype) -> list[Call]:
+def calls(layers: Iterable[Iterable[tuple[Equation, Step]]], dtype: np.dtype) -> list[Call]:
     """Steps in a row, written so that the compiler finds what those of one layer have in common.
 
     They read equal terms from one place, and ReLU's map and its slope have the same arc cosine.
     """
     found: list[Call] = []
     terms = values = 0
-    for _, group in itertools.groupby(steps, lambda each: each[0].number):
+    for layer in layers:
         own = []
-        for equation, step in group:
+        for equation, step in layer:
             own.append(Call(equation, step, _with_few_channels(step), terms, values))
             terms += step.terms
             values += len(step.values)
@@ -142,7 +141,10 @@ def _sharing_arcs(group: list[Call], dtype: np.dtype) -> list[Call]:
     if not shared:
         return group
     first, second = shared[0], replace(shared[1], lines=shared[0].lines)
-    if (constants(first), constants(second)) != (constants(slope.formula), constants(value.formula)):
+    if (constants(first), constants(second)) != (
+        constants(slope.formula),
+        constants(value.formula),
+    ):
         return group
     formulas = {slope.formula: first, value.formula: second}
     return [call._replace(formula=formulas.get(call.formula, call.formula)) for call in group]
