@@ -19,6 +19,7 @@ _PLANES_IN_A_PART = 4096
 _WORK_IN_A_LAUNCH = 2**35  # so that Ctrl-C is prompt
 _LARGEST_TILE = 256  # its terms should stay in the L2 cache
 _MOST_THREADS, _WARP = 256, 32  # loops.cuh promises the first to the compiler
+_FEWER_THREADS, _MANY_BLOCKS = 128, 4  # the first, where a processor holds that many at once
 _BLOCKS_ON_A_PROCESSOR = 16  # in a launch, so that few stand idle at its end
 _MOST_TERMS = 2**32  # that 32-bit offsets reach
 _SHARE = 4  # pooled covariances, and planes in global memory, may each take 1 / this of it
@@ -73,19 +74,22 @@ class CudaRunner(runner.Runner):
             kernel.max_dynamic_shared_size_bytes = self._device["MaxSharedMemoryPerBlockOptin"]
         return kernel
 
-    def _packed(self, planes: tuple[Plane, ...]) -> tuple[Any, Any, int, int]:
-        """The planes on the device, the most slots that a level has, and a block's threads."""
+    def _packed(self, planes: tuple[Plane, ...], buffers: int) -> tuple[Any, Any, int, int]:
+        """The planes on the device, a buffer's slots, and a block's threads."""
         table, data = packing.pack(planes)
         used = np.maximum(table[..., packing.USED], 1)
         rows, across = used[:, 0], used[:, 1:].prod(axis=1)
+        slots = int(packing.most_slots(table).max()) + 1  # a zero comes first
+        # Taller columns take fewer instructions, if enough blocks fit to keep a processor busy.
+        fitting = self._device["MaxSharedMemoryPerBlockOptin"] // (buffers * slots * PACK_BYTES)
+        most = min(_FEWER_THREADS if fitting >= _MANY_BLOCKS else _MOST_THREADS, self._most_threads)
         # Every thread takes the same number of turns at the busiest level.
-        heights = -(-rows // np.maximum(self._most_threads // across, 1))
+        heights = -(-rows // np.maximum(most // across, 1))
         if table.shape[1] == 1:  # neighbouring threads must take neighbouring slots
             heights[:] = 1
         columns = int((across * -(-rows // heights)).max())
-        turns = -(-columns // self._most_threads)
-        threads = min(-(-columns // (turns * _WARP)) * _WARP, self._most_threads)
-        slots = int(packing.most_slots(table).max()) + 1  # and a zero
+        turns = -(-columns // most)
+        threads = min(-(-columns // (turns * _WARP)) * _WARP, most)
         heights = np.broadcast_to(heights[:, None, :, None], (*table.shape[:-1], 1))
         table = np.concatenate([table, heights], axis=-1)
         return self._xp.asarray(table, np.int32), self._xp.asarray(data), slots, threads
@@ -100,8 +104,8 @@ class CudaRunner(runner.Runner):
         kept = xp.zeros((groups, self._results, starts[-1], program.group), left.dtype)
         enough = _BLOCKS_ON_A_PROCESSOR * self._device["MultiProcessorCount"]
         for number, (stage, planes) in enumerate(zip(self.route.stages, part, strict=True)):
-            table, data, slots, threads = self._planes(planes)
             (rows, constants), buffers = self._bodies[number], program.bodies[number].buffers
+            table, data, slots, threads = self._planes(planes, buffers)
             # All the planes that add to one pooled covariance go to one block.
             chunks = 1 if stage.kept else min(len(planes), -(-enough // groups))
             blocks = groups * chunks
