@@ -13,7 +13,7 @@ from . import arrays, device, kernels
 # Only names that CuPy has too.
 _COPYING = """
     arange ascontiguousarray broadcast_arrays broadcast_to concatenate diag diagonal eye full
-    full_like linspace matmul moveaxis ones ones_like repeat stack take take_along_axis tile tri
+    full_like linspace moveaxis ones ones_like repeat stack take take_along_axis tile tri
     where zeros zeros_like
 """
 _COMPUTING = """
@@ -46,6 +46,7 @@ vars(cupy).update(
     asarray=arrays.asarray,
     asnumpy=arrays.ndarray.get,
     empty=arrays.empty,
+    matmul=arrays.matmul,
     empty_like=lambda array: arrays.empty(array.shape, array.dtype),
     finfo=np.finfo,
     inf=np.inf,

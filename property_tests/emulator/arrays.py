@@ -1,7 +1,8 @@
 """Arrays that, like CuPy's, do not mix with NumPy's and flush float32 denormals to zero.
 
 CuPy compiles with -ftz=true, so its arithmetic, comparisons and casts read and write a denormal as
-0. Copies keep them, and so does cuBLAS. float64 is never flushed.
+0. Copies keep them. So does cuBLAS, but CuPy does not call it for a product with one entry.
+float64 is never flushed.
 """
 
 import operator
@@ -76,6 +77,14 @@ def _in_place(function):
     return copying(flushing)
 
 
+def _matmul(first, second):
+    product = first @ second
+    return _flushed(_flushed(first) @ _flushed(second)) if product.size == 1 else product
+
+
+matmul = copying(_matmul)
+
+
 def _cast(values, dtype, order="K", copy=True):
     if dtype is None or values.dtype == dtype:
         return values.astype(values.dtype, order, copy=copy)
@@ -91,7 +100,7 @@ class ndarray:
     __array_ufunc__ = __hash__ = None
     __getitem__ = copying(operator.getitem)
     __setitem__ = copying(_assign)
-    __matmul__ = copying(operator.matmul)
+    __matmul__ = matmul
     astype = copying(_cast)
 
     def __init__(self, values):

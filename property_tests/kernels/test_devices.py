@@ -31,7 +31,8 @@ DENORMAL = np.float32(1e-39)
         ("(1e10 * double).astype('float32') / 1e10", False),
         ("single.copy()", True),
         ("xp.concatenate([single, single])", True),
-        ("single[None] @ xp.ones((1, 1), 'float32')", True),
+        ("single[None] @ xp.ones((1, 1), 'float32')", False),
+        ("xp.stack([single, single]) @ xp.ones((1, 2), 'float32')", True),
         ("double * 1e-280", True),
     ],
 )
