@@ -77,9 +77,10 @@ def _in_place(function):
     return copying(flushing)
 
 
-def _matmul(first, second):
-    product = first @ second
-    return _flushed(_flushed(first) @ _flushed(second)) if product.size == 1 else product
+def _matmul(first, second, out=None):
+    if first.size == second.size == first.shape[-1]:
+        return np.matmul(_flushed(first), _flushed(second), out=out)
+    return np.matmul(first, second, out=out)
 
 
 matmul = copying(_matmul)
