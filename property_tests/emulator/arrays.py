@@ -1,7 +1,8 @@
 """Arrays that, like CuPy's, do not mix with NumPy's and flush float32 denormals to zero.
 
 CuPy compiles with -ftz=true, so its arithmetic, comparisons and casts read and write a denormal as
-0. Copies keep them, and so does cuBLAS. float64 is never flushed.
+0. Copies keep them. So does cuBLAS, but CuPy does not call it for a product with one entry.
+float64 is never flushed.
 """
 
 import operator
@@ -76,6 +77,15 @@ def _in_place(function):
     return copying(flushing)
 
 
+def _matmul(first, second, out=None):
+    if first.size == second.size == first.shape[-1]:
+        return np.matmul(_flushed(first), _flushed(second), out=out)
+    return np.matmul(first, second, out=out)
+
+
+matmul = copying(_matmul)
+
+
 def _cast(values, dtype, order="K", copy=True):
     if dtype is None or values.dtype == dtype:
         return values.astype(values.dtype, order, copy=copy)
@@ -91,7 +101,7 @@ class ndarray:
     __array_ufunc__ = __hash__ = None
     __getitem__ = copying(operator.getitem)
     __setitem__ = copying(_assign)
-    __matmul__ = copying(operator.matmul)
+    __matmul__ = matmul
     astype = copying(_cast)
 
     def __init__(self, values):
