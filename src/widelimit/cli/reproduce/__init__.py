@@ -4,6 +4,7 @@ import typer
 
 from widelimit.cli.reproduce import experiments
 from widelimit.cli.reproduce.cntk import cntk
+from widelimit.cli.reproduce.graph_ntk import graph_ntk
 from widelimit.cli.reproduce.lee_2018 import lee_2018
 from widelimit.cli.reproduce.table_1 import table_one
 from widelimit.verify.reproductions import (
@@ -34,3 +35,4 @@ reproduce.command()(experiments.posteriors)
 reproduce.command()(experiments.training)
 reproduce.command("lee-2018")(lee_2018)
 reproduce.command()(cntk)
+reproduce.command("graph-ntk")(graph_ntk)
