@@ -24,7 +24,7 @@ BLOCK = 250  # images on the side of a pooled kernel's step
 
 
 class CntkSize(NamedTuple):
-    count: int
+    train_count: int
     depths: tuple[int, ...]
     pooled_count: int
     pooled_depths: tuple[int, ...]
@@ -61,10 +61,10 @@ def reproduce(run: Run, size: CntkSize, task: Task) -> Reproduced:
         kernel, cross = _kernels(run, depth, train[:count], test, size.dtype, pooled=pooled)
         fitted = posterior("precomputed", kernel, task.train.y[:count], noise_var=0, classify=True)
         right = fitted.predict(cross, variance=False).labels == task.test.y
-        return {"right": right, "jitter": np.array(fitted.jitter)}
+        return {"right": np.asarray(right), "jitter": np.array(fitted.jitter)}
 
     # Pooling is compared with a flattened network of its own depth and training set.
-    asked = [(False, depth, size.count) for depth in size.depths]
+    asked = [(False, depth, size.train_count) for depth in size.depths]
     asked += [(True, depth, size.pooled_count) for depth in size.pooled_depths]
     rivals = [(False, depth, size.pooled_count) for depth in size.pooled_depths]
     steps = run.each("NTKs", sorted(asked + rivals), scored)
@@ -84,8 +84,8 @@ def reproduce(run: Run, size: CntkSize, task: Task) -> Reproduced:
         numbers.append(settings | comparison.numbers() | {"jitter": steps[key]["jitter"]})
     findings = [each.finding(len(asked) + len(rivals)) for each in comparisons]
     for _, depth, count in rivals:
-        scores = (100.0 * steps[pooled, depth, count]["right"] for pooled in (True, False))
-        findings.append(beats(f"Pooling beats flattening at depth {depth}", *scores))
+        first, second = (100.0 * steps[pooled, depth, count]["right"] for pooled in (True, False))
+        findings.append(beats(f"Pooling beats flattening at depth {depth}", first, second))
     return Reproduced(findings, {"rows": numbers}, published.drawn(comparisons))
 
 

@@ -71,7 +71,11 @@ def reproduce(run: Run, size: LeeSize, task: Task) -> Reproduced:
             backend=run.backend,
         )
         right = fitted.predict(test, variance=False).labels == task.test.y
-        return {"right": right, "jitter": np.array(fitted.jitter), "count": np.array(len(rows))}
+        return {
+            "right": np.asarray(right),
+            "jitter": np.array(fitted.jitter),
+            "count": np.array(len(rows)),
+        }
 
     keys = [(activation, count) for count in size.counts for activation in size.activations]
     comparisons = []

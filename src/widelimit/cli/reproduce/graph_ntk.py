@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -82,7 +82,7 @@ def _task(name: str, path: Path, seed: int) -> GraphTask:
 
 def _folds(path: Path, count: int) -> Array | None:
     with tu_files.opened(path) as parts:
-        edges = parts["a"]
+        edges: Any = parts["a"]  # on disk, or in a zip
         file = edges.parent / f"{edges.name[: -len('A.txt')]}folds.txt"
         if not file.exists():
             return None
