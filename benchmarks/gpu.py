@@ -7,10 +7,12 @@ import argparse
 import functools
 import itertools
 import math
-import statistics
+import multiprocessing
 import subprocess
 import sys
+import time
 import timeit
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import common
@@ -18,18 +20,19 @@ import numpy as np
 
 import widelimit as wl
 from widelimit.kernels.gradients.pullback import pullback
-from widelimit.kernels.support import devices
+from widelimit.kernels.support import devices, hardware
 from widelimit.verify import datasets
 
 # Inputs on each side: ours, and the batches that the plain code may choose from.
 COUNTS = {
     "fcn8_relu": (32768, (2048, 8192)),
-    "cnn8_relu_flatten": (4096, (128, 512)),
-    "cnn8_erf_flatten": (4096, (128, 512)),
-    "cnn8_relu_pool": (128, (8, 24)),
-    "myrtle5": (256, (8, 24)),
+    "cnn8_relu_flatten": (4096, (128, 256)),
+    "cnn8_erf_flatten": (4096, (128, 256)),
+    "cnn8_relu_pool": (96, (8, 12)),
+    "myrtle5": (128, (8, 16)),
 }
 PROMISES = {("nngp", "float64"): 1e-12, ("ntk", "float64"): 1e-7}  # and 1e-4 in float32
+ROWS = [*itertools.product(COUNTS, ("nngp", "ntk"), ("float64", "float32"))]
 
 
 def filtered(k, *axis_pairs):
@@ -93,31 +96,46 @@ def plain(xp, name, x1, x2, *, tangent):
     return 2 * (total if dense else total.mean(axis=tuple(range(2, k.ndim)))) + 0.01
 
 
+@functools.cache
+def halves():
+    return np.split(datasets.standardise(wl.fashion_mnist().astype(float)), 2)
+
+
 def inputs(xp, count, dtype):
-    images = datasets.standardise(wl.fashion_mnist().astype(float)).astype(dtype)
-    return [xp.asarray(np.resize(half, (count, *half.shape[1:]))) for half in np.split(images, 2)]
+    """The images repeat, on the device if they are wanted there."""
+    return [xp.asarray(half, dtype)[xp.arange(count) % len(half)] for half in halves()]
 
 
-def compare(xp, name, kernel, dtype, count, batches):
-    net = wl.load_model(common.MODELS / f"{name}.json")
-    x1, x2 = inputs(xp, count, dtype)
+def checked(xp, name, kernel, dtype):
+    """Our function and the plain one, and how much they differ."""
+    net = common.model(name)
     ours = functools.partial(getattr(wl, kernel), net, dtype=dtype, progress=False)
     theirs = functools.partial(plain, xp, name, tangent=kernel == "ntk")
-
-    def rate(function, size):
-        def run():
-            function(x1[:size], x2[:size])
-            xp.cuda.get_current_stream().synchronize()
-
-        return size**2 / statistics.median(timeit.repeat(run, number=1, repeat=4)[1:])  # compiled
-
-    few = [x[: min(batches[0], 100)] for x in (x1, x2)]
+    few = inputs(xp, min(COUNTS[name][1][0] // 2, 100), dtype)
     expected = theirs(*(x.astype(float) for x in few)).get()
     difference = np.abs(ours(*few).get() - expected).max() / np.abs(expected).max()
     if not difference < PROMISES.get((kernel, dtype), 1e-4):
         raise SystemExit(f"{name}: {kernel} in {dtype} differs by {difference:.1e}")
+    return ours, theirs, difference
+
+
+def compare(xp, name, kernel, dtype):
+    count, batches = COUNTS[name]
+    x1, x2 = inputs(xp, count, dtype)
+    ours, theirs, difference = checked(xp, name, kernel, dtype)
+
+    def rate(function, size):
+        """Pairs a second, in the better of two runs."""
+
+        def run(size):
+            function(x1[:size], x2[:size])
+            xp.cuda.get_current_stream().synchronize()
+
+        run(size // 4)  # it loads the code
+        return size**2 / min(timeit.repeat(lambda: run(size), number=1, repeat=2))
+
     fused, arrays = rate(ours, count), max(rate(theirs, batch) for batch in batches)
-    maps = fused * common.maps(net, x1.shape[1:]) / 1e9
+    maps = fused * common.maps(common.model(name), x1.shape[1:]) / 1e9
     cells = f"{fused:,.0f}", f"{maps:,.1f}", f"{fused / arrays:.1f}", f"{difference:.0e}"
     common.row(f"`{name}`", kernel.upper(), dtype, *cells)
     xp.get_default_memory_pool().free_all_blocks()
@@ -126,51 +144,82 @@ def compare(xp, name, kernel, dtype, count, batches):
 def problems_on_sheets():
     """Each is a name, a network and its inputs."""
     generator = np.random.default_rng(0)
-    tokens = generator.normal(size=(1024, 64, 32))
-    yield "`encoder2`, 1,024 of 64 tokens", common.model("encoder2"), tokens
+    tokens = generator.normal(size=(512, 64, 32))
+    yield "`encoder2`, 512 of 64 tokens", common.model("encoder2"), tokens
     rnn = wl.Network(wl.Recurrent("erf", bias_var=0.01), wl.LastStep(), wl.Dense())
-    yield "An erf RNN, 4,096 of 64 steps", rnn, generator.normal(size=(4096, 64, 32))
+    yield "An erf RNN, 2,048 of 64 steps", rnn, generator.normal(size=(2048, 64, 32))
     graphs = []
-    for nodes in generator.integers(10, 70, 1000):
+    for nodes in generator.integers(10, 70, 300):
         edges = np.triu(generator.random((nodes, nodes)) < 4 / nodes, 1)
         graphs.append(wl.Graph(generator.normal(size=(nodes, 3)), edges | edges.T))
-    yield "`gntk3`, 1,000 of 10 to 69 nodes", common.model("gntk3"), graphs
+    yield "`gntk3`, 300 of 10 to 69 nodes", common.model("gntk3"), graphs
 
 
-def compare_on_sheets(name, net, x):
-    """The whole NTK, from the host's arrays and back."""
-    beside_numba(name, functools.partial(wl.ntk, net, x, progress=False))
-
-
-def beside_numba(name, job):
-    """Time a job on the GPU, and on the Numba back end with all cores."""
-    results, seconds = [], []
-    for backend in ("cupy", "numba"):
-        run = functools.partial(job, backend=backend)
-        results.append(run())  # it compiles
-        seconds.append(min(timeit.repeat(run, number=1, repeat=2)))
-    difference = np.abs(results[0] - results[1]).max() / np.abs(results[1]).max()
-    if not difference < PROMISES["ntk", "float64"]:
-        raise SystemExit(f"{name}: the results differ by {difference:.1e}")
-    common.row(name, *(f"{each:.2f}" for each in seconds), f"{difference:.0e}")
+def whole_ntk(net, x, backend):
+    """From the host's arrays and back."""
+    return wl.ntk(net, x, backend=backend, progress=False)
 
 
 def problems_for_gradients():
     """As `problems_on_sheets`."""
-    for name, count in (("fcn8_relu", 8192), ("cnn8_relu_flatten", 512), ("cnn8_relu_pool", 24)):
+    for name, count in (("fcn8_relu", 4096), ("cnn8_relu_flatten", 256), ("cnn8_relu_pool", 12)):
         yield f"`{name}`, {count:,} images", common.model(name), inputs(np, count, float)[0]
-    tokens = np.random.default_rng(0).normal(size=(128, 64, 32))
-    yield "`encoder2`, 128 of 64 tokens", common.model("encoder2"), tokens
+    tokens = np.random.default_rng(0).normal(size=(64, 64, 32))
+    yield "`encoder2`, 64 of 64 tokens", common.model("encoder2"), tokens
 
 
-def compare_gradients(name, net, x):
+def gradient(net, x, backend):
     """The NTK's backward pass to the inputs."""
     cotangent = np.random.default_rng(0).normal(size=(len(x), len(x)))
+    return pullback(net, {}, x, None, cotangent, tangent=True, backend=backend).x1
 
-    def gradient(backend):
-        return pullback(net, {}, x, None, cotangent, tangent=True, backend=backend).x1
 
-    beside_numba(name, gradient)
+def warm_up(job, net, x, backend):
+    job(net, x[: max(len(x) // 16, 2)], backend)
+
+
+def beside_numba(job, name, net, x):
+    """Time the better of two runs on the GPU, and one on the Numba back end with all cores."""
+    results, seconds = {}, {}
+    for backend, runs in (("cupy", 2), ("numba", 1)):
+        warm_up(job, net, x, backend)
+        seconds[backend] = math.inf
+        for _ in range(runs):
+            start = time.perf_counter()
+            results[backend] = job(net, x, backend)
+            seconds[backend] = min(seconds[backend], time.perf_counter() - start)
+    difference = np.abs(results["cupy"] - results["numba"]).max() / np.abs(results["numba"]).max()
+    if not difference < PROMISES["ntk", "float64"]:
+        raise SystemExit(f"{name}: the results differ by {difference:.1e}")
+    common.row(name, *(f"{each:.2f}" for each in seconds.values()), f"{difference:.0e}")
+
+
+TABLES = {
+    "NTK of": (whole_ntk, problems_on_sheets),
+    "The NTK's gradient of": (gradient, problems_for_gradients),
+}
+
+
+def compile_row(name, kernel, dtype):
+    xp = devices.for_backend("cupy")
+    _, theirs, _ = checked(xp, name, kernel, dtype)
+    theirs(*inputs(xp, 2, dtype))
+    xp.get_default_memory_pool().free_all_blocks()
+
+
+def compile_all():
+    """Fill CuPy's and Numba's caches on disk from all cores. Nothing is timed until that ends."""
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    with ProcessPoolExecutor(min(hardware.cores(), 16), context) as pool:
+        tasks = [
+            pool.submit(job, net, x[:2], backend)
+            for backend in ("numba", "cupy")
+            for job, problems in TABLES.values()
+            for _, net, x in problems()
+        ]
+        tasks += [pool.submit(compile_row, *row) for row in ROWS]
+        for task in tasks:
+            task.result()
 
 
 def conformance():
@@ -194,19 +243,15 @@ if __name__ == "__main__":
         sys.exit(status)
     if options.no_benchmark:
         sys.exit()
+    compile_all()
     cupy = devices.for_backend("cupy")
     print(cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode())
     figures = "Pairs a second", "Billion maps a second", "Times plain CuPy", "Difference"
     common.header("Model", "Kernel", "Type", *figures)
-    for model, sizes in COUNTS.items():
-        for kind, real in itertools.product(("nngp", "ntk"), ("float64", "float32")):
-            compare(cupy, model, kind, real, *sizes)
+    for row in ROWS:
+        compare(cupy, *row)
     print(f"\n{common.hardware()}")
-    common.header("NTK of", "Seconds on the GPU", "Seconds on the host", "Difference")
-    for problem in problems_on_sheets():
-        compare_on_sheets(*problem)
-    common.header(
-        "The NTK's gradient of", "Seconds on the GPU", "Seconds on the host", "Difference"
-    )
-    for problem in problems_for_gradients():
-        compare_gradients(*problem)
+    for title, (job, problems) in TABLES.items():
+        common.header(title, "Seconds on the GPU", "Seconds on the host", "Difference")
+        for problem in problems():
+            beside_numba(job, *problem)
