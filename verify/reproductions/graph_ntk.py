@@ -98,10 +98,7 @@ def reproduce(run: Run, size: GraphSize, tasks: dict[str, GraphTask]) -> Reprodu
             "nested_accuracy": nested[-1].numbers(),
             "optimism": contrast(100.0 * right, 100.0 * fair).numbers(),
         }
-    picture = published.drawn(comparisons)
-    axes = picture.axes[0]
-    axes.plot([each.value for each in nested], range(len(nested)), "s", label="ours, nested")
-    axes.legend()
+    picture = published.drawn(comparisons, [each.value for each in nested])
     return Reproduced([each.finding(len(TABLE)) for each in comparisons], numbers, picture)
 
 

@@ -78,7 +78,7 @@ class Comparison(NamedTuple):
         )
 
 
-def drawn(comparisons: Sequence[Comparison]) -> Any:
+def drawn(comparisons: Sequence[Comparison], nested: Sequence[float] = ()) -> Any:
     """Our accuracies with their standard errors, beside the published ones."""
     picture = figure(7, 1.2 + 0.35 * len(comparisons))
     axes = picture.subplots()
@@ -88,10 +88,12 @@ def drawn(comparisons: Sequence[Comparison]) -> Any:
     axes.errorbar([each.value for each in ours], rows, xerr=errors, fmt="o", label="ours")
     theirs = [each.published.accuracy for each in comparisons]
     axes.plot(theirs, rows, "x", markersize=9, zorder=3, label="published")
+    if nested:
+        axes.plot(nested, rows, "s", label="ours, nested")
     axes.set_yticks(rows, [each.name for each in comparisons])
     axes.invert_yaxis()
     axes.set_xlabel("accuracy, %")
-    axes.legend()
+    picture.legend(loc="outside upper center", ncols=3)
     return picture
 
 
