@@ -19,7 +19,12 @@ Result = TypeVar("Result")
 Scheduler: TypeAlias = Any  # an address, a distributed.Client, or None for this machine
 
 SECONDS_TO_CONNECT = 10
+SECONDS_BETWEEN_COUNTS = 5  # of the workers, while a job runs
 
+_NO_WORKERS = (
+    "the Dask scheduler has no workers, so the job waits for one. Start it with `dask worker "
+    "ADDRESS`"
+)
 _own = threading.local()  # on a worker, each thread's `number`
 _thread_numbers = itertools.count()
 
@@ -63,9 +68,12 @@ def from_each_worker(scheduler: Scheduler, work: Callable[[], Result]) -> list[R
     """`work()` on each, with its own GPU. Another answers for one that dies."""
     with connected(scheduler) as client, _explained():
         workers = list(client.nthreads())
+        if not workers:
+            return []
         call = _Call(work, (), workers)
         futures = [_submitted(client, _on_a_worker, call, prefer=[one]) for one in workers]
-        return [future.result() for future in futures]
+        with _watched(client):
+            return [future.result() for future in futures]
 
 
 def in_order(
@@ -88,15 +96,9 @@ def in_order(
             workers copy from each other and the scheduler can repeat.
         prefer: The workers that get the tasks, as long as one of them lives.
     """
-    with connected(scheduler) as client, _explained():
+    with connected(scheduler) as client, _explained(), _watched(client):
         pending: deque[Any] = deque()
         workers = client.nthreads()
-        if not workers:
-            warnings.warn(
-                "the Dask scheduler has no workers, so the job waits for one. Start it with `dask "
-                "worker ADDRESS`",
-                stacklevel=2,
-            )
         sent = []
         if send_once:
             sent = [_submitted(client, _work_of, _Call(work, (), []), prefer=prefer)]
@@ -160,6 +162,34 @@ def _gpu_number(workers: list[str]) -> int:
     if not hasattr(_own, "number"):
         _own.number = next(_thread_numbers)
     return int(neighbours.index(address) + len(neighbours) * _own.number)
+
+
+@contextlib.contextmanager
+def _watched(client: Any) -> Iterator[None]:
+    """Warns if there are no workers, and again whenever the last one goes.
+
+    A thread counts them, since the job's own waits inside Dask.
+    """
+    finished = threading.Event()
+
+    def watch(had_workers: bool) -> None:
+        while not finished.wait(SECONDS_BETWEEN_COUNTS):
+            try:
+                has_workers = threads(client) > 0
+            except Exception:  # the scheduler has gone, which the job itself reports
+                return
+            if had_workers and not has_workers and not finished.is_set():
+                warnings.warn(_NO_WORKERS, stacklevel=1)
+            had_workers = has_workers
+
+    at_first = threads(client) > 0
+    if not at_first:
+        warnings.warn(_NO_WORKERS, stacklevel=1)
+    threading.Thread(target=watch, args=(at_first,), daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
 
 
 @contextlib.contextmanager

@@ -287,6 +287,38 @@ def test_a_worker_that_is_killed_in_a_task_changes_no_bit(
     assert others <= set(client.nthreads())
 
 
+@pytest.mark.parametrize("at_first", [0, 1], ids=["none came", "all died"])
+def test_a_job_with_no_workers_warns_once_and_waits_for_one(monkeypatch, recwarn, at_first):
+    monkeypatch.setattr(cluster, "SECONDS_BETWEEN_COUNTS", 0.02)
+    options = {"processes": False, "protocol": "inproc://", "dashboard_address": "127.0.0.1:0"}
+
+    def warned():
+        return sum("has no workers" in str(each.message) for each in recwarn)
+
+    def tasks():
+        yield (-1,)
+        if at_first:
+            local.scale(0)
+            while client.nthreads():
+                time.sleep(0.01)
+        yield from [(-2,), (-3,)]
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        distributed.LocalCluster(n_workers=at_first, threads_per_worker=1, **options) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        job = pool.submit(list, cluster.in_order(client, abs, tasks()))
+        for _ in range(600):
+            if warned():
+                break
+            time.sleep(0.05)
+        time.sleep(10 * cluster.SECONDS_BETWEEN_COUNTS)
+        assert (warned(), job.done()) == (1, False)
+        local.scale(1)
+        assert job.result(timeout=60) == [1, 2, 3]
+
+
 def test_a_scheduler_that_has_gone(monkeypatch):
     monkeypatch.setattr(cluster, "SECONDS_TO_CONNECT", 0.5)
     options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
