@@ -14,7 +14,7 @@ import numpy as np
 from . import device
 from .arrays import ndarray
 
-_COMPILER = "c++", "-std=c++20", "-Og", "-fPIC", "-pthread", "-pipe"
+_COMPILER = "c++", "-std=c++20", "-O0", "-fPIC", "-pthread", "-pipe"
 _DEFAULT_SHARED_MEMORY = 48 * 1024  # CUDA's, until a kernel asks for more
 
 
