@@ -4,6 +4,7 @@ An activation is held as g(z) = phi(sd z) exp(-z^2 / 4), in Chebyshev pieces thr
 values. Two of those then meet through Mehler's kernel, whose norm is 1, so errors do not grow.
 """
 
+import functools
 import itertools
 import math
 import re
@@ -35,12 +36,12 @@ def _bounded(function):
     return call
 
 
-_NAMES = {name: getattr(mp, name) for name in ("mpf", "log", "sqrt", "atan", "asinh", "sign", "pi")}
+_NAMES = {name: getattr(mp, name) for name in ("log", "sqrt", "atan", "asinh", "sign", "pi")}
 _NAMES |= {
     name: _bounded(getattr(mp, name))
     for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc")
 }
-_NAMES |= {"Max": max, "Min": min}
+_NAMES |= {"Max": max, "Min": min, "mpf": functools.cache(mp.mpf)}
 _DEFINITIONS = {
     "relu": "Max(x, 0)",
     "step": "(1 + sign(x))/2",
@@ -118,9 +119,8 @@ class Amplitude:
 
     def _sampled(self, low, high):
         """Roughly the mass, what the series may miss in the root of that, and the values."""
-        z = [mp.mpf(low) + (mp.mpf(high) - low) * (1 + point) / 2 for point in (*_POINTS, *_ENDS)]
         try:
-            values = [mp.mpf(self._phi(self._sd * each)) * mp.exp(-(each**2) / 4) for each in z]
+            values = [mp.mpf(self._phi(self._sd * z)) * root for z, root in _points(low, high)]
         except (ZeroDivisionError, TypeError):
             raise TooHardError from None
         peak = max(map(abs, values)) or mp.mpf(1)
@@ -140,6 +140,13 @@ class Amplitude:
         inside = np.clip((2 * z - low - high) / (high - low), -1, 1)
         found = chebyshev.chebval(inside, self._series[:, piece], tensor=False)
         return np.where((self.ends[0] < z) & (z < self.ends[-1]), found, 0)
+
+
+@functools.lru_cache(1024)
+def _points(low, high):
+    """Each z at which a piece is sampled, with exp(-z^2 / 4)."""
+    z = [mp.mpf(low) + (mp.mpf(high) - low) * (1 + point) / 2 for point in (*_POINTS, *_ENDS)]
+    return [(each, mp.exp(-(each**2) / 4)) for each in z]
 
 
 def _rule(ends):

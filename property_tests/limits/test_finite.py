@@ -21,7 +21,8 @@ DEEPEST_RUN = 1000  # examples in the deep profile
 def assert_tends_to(expected, net, x, width=32, draws=400):
     """2 K_2n - K_n has no bias of order 1/n. The allowance is for that of order 1/n^2."""
     narrow = wl.monte_carlo(net, x, width=width, draws=draws, seed=1)
-    wide = wl.monte_carlo(net, x, width=2 * width, draws=draws, seed=2)
+    # Drawing the wide networks' weights is most of the work, and is far quicker in float32.
+    wide = wl.monte_carlo(net, x, width=2 * width, draws=draws, seed=2, dtype="float32")
     stderr = np.hypot(2 * wide.stderr, narrow.stderr)
     allowed = z_limit(DEEPEST_RUN * expected.size) * stderr + 10 / width**2 * expected.max()
     assert (np.abs(2 * wide.mean - narrow.mean - expected) <= allowed).all()
