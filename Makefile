@@ -8,7 +8,7 @@ verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
 
 test: .venv/.has-ci
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not deep" $(ARGS)
 
 test-quick: .venv/.has-ci
 	$(PYTEST) -m quick $(ARGS)

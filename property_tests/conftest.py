@@ -1,8 +1,12 @@
 import ctypes
 import functools
+import gc
+import os
 import shutil
 import sys
+from collections import defaultdict
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +16,16 @@ from widelimit.kernels.runtime import kept
 from widelimit.kernels.support import devices
 
 import emulator
+import thinning
+
+# SymPy and Numba make millions of objects, and at the usual threshold collecting takes 5% of a run.
+gc.set_threshold(50_000, 10, 10)
+
+# Idle threads of OpenMP and OpenBLAS spin, on a core that another of xdist's workers needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# Numba colours the message of every typing rule that it tries in vain.
+os.environ.setdefault("NUMBA_DISABLE_ERROR_MESSAGE_HIGHLIGHTING", "1")
 
 # No deadlines: the first example to use a rule compiles it.
 _common = {"deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -32,19 +46,51 @@ QUICK = {
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-gpu", action="store_true", help="even where a GPU works")
+    parser.addoption(
+        "--suite-report",
+        type=Path,
+        help="a folder with r.json, r.html and out.txt from a passing run of the quick suite",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    first_cases = {}
+    first_cases, products = {}, defaultdict(list)
     for item in items:
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if backend == "cupy" or {"cupy", "real_cupy", "torch_gpu"} & set(item.fixturenames):
             item.add_marker("gpu")
         if isinstance(item, pytest.DoctestItem) or item.path.stem.removeprefix("test_") in QUICK:
             first_cases.setdefault((item.nodeid.partition("[")[0], backend), item)
+        if item.get_closest_marker("thinned"):
+            products[item.nodeid.partition("[")[0]].append(item)
     for item in first_cases.values():
         item.add_marker("quick")
+    for cases in products.values():
+        for item in thinning.left_out(cases):
+            item.add_marker("deep")
+
+
+def pytest_collection_finish():
+    """The libraries and the tests live to the end, so the garbage collector need not walk them."""
+    gc.collect()
+    gc.freeze()
+
+
+def _in_a_large_frame(call):
+    """Leaves half a megabyte of Python's stack free, in one piece, for the frames of `call`.
+
+    CPython maps that stack 16 kB at a time, and unmaps a piece as soon as it is left. Recursion in
+    SymPy and Numba crosses such an edge millions of times. A larger frame gets the next power of 2.
+    """
+    return call()
+
+
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**16)
+
+
+def pytest_itemcollected(item):
+    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
 
 
 def _forgetting_plans(change):

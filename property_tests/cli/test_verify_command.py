@@ -26,11 +26,16 @@ class Page(HTMLParser):
         self.text += text
 
 
-def test_the_suite_gives_every_claim_its_expected_verdict(widelimit):
-    status, out, _ = widelimit(
-        "verify", "--effort", "quick", "--json", "r.json", "--html", "r.html"
-    )
-    report, page = json.loads(Path("r.json").read_text()), Page("r.html")
+@pytest.mark.deep  # .ci/run gives it the report of the wheel's run
+def test_the_suite_gives_every_claim_its_expected_verdict(widelimit, pytestconfig):
+    if folder := pytestconfig.getoption("--suite-report"):
+        status, out = 0, (folder / "out.txt").read_text(encoding="utf-8")
+    else:
+        folder = Path()
+        status, out, _ = widelimit(
+            "verify", "--effort", "quick", "--json", "r.json", "--html", "r.html"
+        )
+    report, page = json.loads((folder / "r.json").read_text()), Page(folder / "r.html")
     claims = report["claims"]
     assert [claim["id"] for claim in claims if claim["verdict"] != claim["expected"]] == []
     assert (status, report["format"], report["seed"]) == (0, 1, 0)

@@ -86,6 +86,7 @@ def test_dense_networks_at_depth_100(backend, activation, dtype):
 @dtypes
 @pytest.mark.parametrize("activation", VARIANCES)
 @pytest.mark.parametrize(("readout", "side"), [(wl.Flatten(), 12), (wl.GlobalAvgPool(), 4)])
+@pytest.mark.thinned
 def test_cnns_at_depth_100(backend, activation, readout, side, dtype):
     """With circular padding, an image of stripes is the signal that runs across them."""
     weight_var, bias_var = VARIANCES[activation]
@@ -99,6 +100,7 @@ def test_cnns_at_depth_100(backend, activation, readout, side, dtype):
 
 @dtypes
 @pytest.mark.parametrize("readout", [None, wl.Flatten(), wl.GlobalAvgPool()], ids=str)
+@pytest.mark.thinned
 def test_chaos_leaves_an_input_with_itself_exact(backend, readout, dtype):
     """chi^100 is 1e18 here. On constant images a circular CNN's own pixel is a dense network."""
     keys, x = {"weight_var": 4, "bias_var": 0.05}, normal(3, 5)
@@ -126,6 +128,7 @@ def test_chaos_leaves_an_input_with_itself_exact(backend, readout, dtype):
     ],
     ids=["flatten", "avg_pool", "global_avg_pool"],
 )
+@pytest.mark.thinned
 def test_a_chaotic_block_of_distinct_inputs_is_that_of_the_whole_kernel(backend, readout):
     conv = wl.Conv((3,), weight_var=4, bias_var=0.05, padding="circular")
     net, x = wl.Network(wl.Repeat(100, conv, wl.Activation("erf")), *readout), normal(4, 4, 2)

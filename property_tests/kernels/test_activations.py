@@ -71,6 +71,7 @@ def test_kernel_maps_against_adaptive_quadrature(name, k11, k22, correlation):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", [*NO_CLOSED_FORM, "x*Min(Max(x + 3, 0), 6)/6", "relu(x) + cos(x)"])
+@pytest.mark.thinned
 def test_series_hold_at_every_variance_and_correlation(name, backend):
     variances, angles = [1e-6, 0.3, 7, 100], np.array([0, 1e-4, 0.03, 1.2, np.pi - 0.01, np.pi])
     x = np.vstack([np.sqrt(2 * v) * np.c_[np.cos(angles), np.sin(angles)] for v in variances])

@@ -92,6 +92,7 @@ def test_an_odd_function_has_an_odd_map(first, correlation, second):
     ("name", "function", "dtype", "promise"),
     [("elu", wl.nngp, "float64", 1e-9), ("tanh", wl.ntk, "float32", 1e-4)],
 )
+@pytest.mark.thinned
 def test_every_back_end_runs_it(backend, name, function, dtype, promise):
     net = cnn(name, depth=1)
     found = as_a_long_job(function, net, IMAGES, backend=backend, dtype=dtype)

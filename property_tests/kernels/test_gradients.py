@@ -89,6 +89,7 @@ def assert_matches_differences(net, x1, x2, tangent, route, *, values=None, step
     assert actual == pytest.approx(expected, abs=within * np.abs(value).max() * value.size)
 
 
+@pytest.mark.thinned("ntk")
 @KERNELS
 @settings(max_examples=settings().max_examples // 2)
 @given(problem=PROBLEMS, generator=generators, two_sets=st.booleans())
@@ -159,6 +160,7 @@ def test_the_gradient_in_one_set_is_the_sum_of_those_in_two_copies(problem, tang
         *("Max(x, a*x)", "sin(a*x)", "tanh(a*x)", "Max(x-a, 0)", "Max(-a, Min(x, 1))"),
     ],
 )
+@pytest.mark.thinned
 def test_closed_forms_series_and_their_parameters(expr, tangent):
     assert_matches_differences(with_activation(expr), normal(3, 4), None, tangent, "numpy")
 
@@ -226,6 +228,7 @@ def test_relu_at_equal_opposite_and_blank_inputs(route):
 @ON_CPU
 @BOTH
 @pytest.mark.parametrize("expr", ["tanh", "gelu", "softplus"])
+@pytest.mark.thinned
 def test_a_smooth_activation_has_its_true_gradient_at_special_inputs(expr, tangent, route):
     first, second = normal(2, 3)
     x = np.array([first, first, -first, 0 * first, second])

@@ -82,6 +82,7 @@ def test_a_blank_input_takes_the_value_at_a_jump(backend):
 
 @pytest.mark.parametrize(("text", "name"), WRITTEN_OUT.items())
 @pytest.mark.parametrize("scale", [1e-9, 1, 15])
+@pytest.mark.thinned
 def test_an_activation_that_is_written_out(text, name, scale):
     x = scale * normal(3, 4)
     for function, tolerance in ((wl.nngp, 1e-9), (wl.ntk, 1e-7)):
@@ -125,6 +126,7 @@ def test_deep_gelu(backend, depth, weight_var):
 
 @pytest.mark.parametrize("text", [RELU6, "sin", "sin(30*x)", "gelu", "erf"])
 @pytest.mark.parametrize(("function", "tolerance"), [(wl.nngp, 1e-9), (wl.ntk, 1e-7)])
+@pytest.mark.thinned
 def test_cnns_on_raw_pixels(text, function, tolerance):
     net, x = cnn(text, bias_var=0.1), wl.fashion_mnist()[:3, ::3, ::3]
     found = function(net, x, backend="numpy")

@@ -20,6 +20,7 @@ from helpers import assert_close, cnn, fcn, normal
 @pytest.mark.parametrize("activation", ["relu", "erf", "gelu", "sign", "sin", "tanh", "hard_tanh"])
 @pytest.mark.parametrize("readout", [wl.Flatten(), wl.GlobalAvgPool()])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.thinned
 def test_blank_images_and_patches(backend, activation, readout, dtype):
     x = np.zeros((3, 8, 8, 1))
     x[1, 0, 0], x[2] = 1, normal(8, 8, 1)

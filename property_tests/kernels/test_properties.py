@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -46,6 +47,7 @@ def test_the_compiled_route_equals_the_dense_executor(backend, problem, function
     assert_close(function(net, x, other, backend=backend), reference, TOLERANCES[function])
 
 
+@pytest.mark.thinned("numba")
 @given(networks_with_inputs(extras=CHAIN_EXTRAS[:-1]))
 def test_swapping_the_inputs_transposes(backend, problem):
     net, x = problem
@@ -167,6 +169,7 @@ def test_a_linear_networks_ntk_is_the_kernels_derivative_in_all_variances(proble
     assert_close(wl.ntk(net, x), slope, 1e-7)
 
 
+@pytest.mark.thinned("numba")
 @given(networks_with_inputs(activations=["relu"], biases=False), generators)
 def test_relu_kernels_are_homogeneous(backend, problem, generator):
     net, x = problem
@@ -211,6 +214,7 @@ def unshared(net):
     return edited(net, lambda t: t | {"type": "local"} if t["type"] == "conv" else t)
 
 
+@pytest.mark.thinned("numba")
 @given(networks_with_inputs(readouts=["flatten", "pixel"], kinds=["conv"], axes=[1, 2, 3]))
 def test_cnn_equals_lcn_without_pooling(backend, problem):
     net, x = problem
@@ -224,6 +228,7 @@ def test_cnn_differs_from_lcn_with_pooling():
     assert np.abs(wl.nngp(unshared(net), x) / wl.nngp(net, x) - 1).min() > 0.1
 
 
+@pytest.mark.thinned("numba")
 @given(
     networks_with_inputs(
         readouts=["global_avg_pool"],

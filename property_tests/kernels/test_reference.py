@@ -23,6 +23,7 @@ def inputs_of(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.thinned
 def test_reference_cases(case, backend):
     net, x = wl.Network.from_dict(case["model"]), case["x"]
     exact = not any(name in json.dumps(case["model"]) for name in BY_SERIES)
@@ -34,6 +35,7 @@ def test_reference_cases(case, backend):
 
 
 @pytest.mark.parametrize("case", ARCHITECTURES, ids=lambda case: case["name"])
+@pytest.mark.thinned
 def test_reference_architectures(case, backend):
     net, x = wl.Network.from_dict(case["model"]), inputs_of(case)
     standard = {"parameterization": "standard", "width": case["width"]} if "width" in case else {}

@@ -66,6 +66,7 @@ def assert_same(first, second, within):
     assert_close(first, second, within)
 
 
+@pytest.mark.thinned("ntk")
 @pytest.mark.parametrize("kernel", [bridge.nngp, bridge.ntk])
 @settings(max_examples=settings().max_examples // 4)
 @given(problem=PROBLEMS, generator=generators, two_sets=st.booleans())

@@ -225,6 +225,7 @@ def try_law(law, function, **options):
 
 @pytest.mark.parametrize("function", [wl.nngp, wl.ntk])
 @pytest.mark.parametrize("law", LAWS)
+@pytest.mark.thinned
 def test_the_law_holds(law, function):
     try_law(law, function, max_examples=settings().max_examples // 4)
 

@@ -55,6 +55,7 @@ def assert_like_the_dense_executor(net, x1, x2=None, **options):
 
 @pytest.mark.parametrize("name", ON_SEQUENCES)
 @pytest.mark.parametrize("backend", ["numba", "cupy"], indirect=True)
+@pytest.mark.thinned
 def test_each_kind_of_instruction(name, backend):
     net = wl.Network(*ON_SEQUENCES[name])
     x = sequences(3, 1, 6, 3)

@@ -34,6 +34,7 @@ def test_xor_has_the_evidence_and_the_means_that_the_authors_found():
 @pytest.mark.filterwarnings("ignore::widelimit.AccuracyWarning")
 @pytest.mark.parametrize(("method", "draws"), [("importance", 100_000), ("nuts", 400)])
 @pytest.mark.parametrize("count", [1, 3], ids=["fewer inputs than features", "more"])
+@pytest.mark.thinned
 def test_a_network_of_one_unit_has_the_posterior_that_quadrature_gives(method, draws, count):
     """f(x) = v w x, so the two weights' posterior can be summed on a grid."""
     x, y = np.array([[1.0], [-0.5], [0.2]])[:count], np.array([8.0, -3.0, 2.0])[:count]

@@ -177,6 +177,7 @@ LIMITS = {
 
 @pytest.mark.parametrize("parameterization", ["ntk", "standard"])
 @pytest.mark.parametrize("case", LIMITS)
+@pytest.mark.thinned
 def test_the_gradients_tend_to_the_ntk(case, parameterization):
     """Twice the error at width 2n, less that at n, leaves terms in 1/n^2: far below the noise."""
     net, twin = (wl.Network(*layers, wl.LastStep(), wl.Dense()) for layers in LIMITS[case])

@@ -72,6 +72,7 @@ CASES = {
 
 @pytest.mark.parametrize("kernel", EXACT)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thinned
 def test_the_true_kernel_is_confirmed_and_its_rival_refuted(case, kernel):
     net, rival, x = CASES[case]
     true, wrong = (functools.partial(EXACT[kernel], n, backend="numpy") for n in (net, rival))

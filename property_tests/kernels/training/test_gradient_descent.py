@@ -26,6 +26,7 @@ FEWER = settings(max_examples=settings().max_examples // 2)
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thinned
 def test_reference_values(case, backend):
     net = wl.Network.from_dict(case["model"])
     options = {key: case[key] for key in ("learning_rate", "relative_noise")}
