@@ -87,7 +87,7 @@ def reproduce(run: Run, size: Figure4Size, task: Task) -> Reproduced:
             at(UNPADDED, collapse),
         ),
         beats("The CNN-GP beats the centre pixel", padded, at(CENTRE, *size.depths)),
-        beats("The centre pixel gains on the CNN-GP with depth", *gaps),
+        beats("The centre pixel gains on the CNN-GP with depth", gaps[0], gaps[1]),
         beats("The CNN-GP beats the FCN-GP", padded, at(DENSE, *size.depths)),
     ]
     curves = {curve: [contrast(at(curve, depth)) for depth in depths[curve]] for curve in depths}

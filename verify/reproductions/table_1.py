@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit.kernels.analysis.propagation import critical_point
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import conditioned
 from widelimit.kernels.inference.store import fingerprint
@@ -16,7 +15,6 @@ from widelimit.kernels.inference.tiles import Resources
 from widelimit.kernels.model.network import Network
 from widelimit.kernels.runtime.exact_covariance import covariance_of
 from widelimit.verify.reproductions import classifiers
-from widelimit.verify.reproductions.classifiers import Units
 from widelimit.verify.reproductions.experiment import LabelledInputs, Run, Step
 from widelimit.verify.reproductions.findings import PaperFinding
 from widelimit.verify.reproductions.published import Comparison, Published
@@ -48,11 +46,7 @@ def sizes(available: int) -> tuple[int, int]:
 
 
 def network(family: str, activation: str, depth: int, variance: float) -> Network:
-    units = Units(activation, 2, variance)
-    if activation == "erf":
-        point = critical_point("erf", variance)
-        # Rounded, so that a store's model is the same on every machine.
-        units = Units(activation, round(point.weight_var, 8), round(point.bias_var, 8))
+    units = classifiers.units_at(activation, variance)
     return classifiers.network(family.upper(), depth, units, "same")
 
 

@@ -100,7 +100,8 @@ class Trainer(NamedTuple):
     def tried(self, models: Iterable[Model]) -> dict[Trial, Step]:
         """The scores of every setting on the validation images, from seed 0."""
         grid = self.search.rates, self.search.weight_decays, self.search.batches
-        keys = [(Trial(*model, *each), 0) for model in models for each in itertools.product(*grid)]
+        settings = list(itertools.product(*grid))
+        keys = [(Trial(net, width, *each), 0) for net, width in models for each in settings]
         found = self._scores("choosing settings", keys, self.split.validation)
         return {trial: step for (trial, _), step in found.items()}
 
@@ -136,12 +137,13 @@ class Trainer(NamedTuple):
         on_gpu = self.run.backend == "cupy" and training.finds_a_gpu()
 
         def one(key: tuple[Trial, int]) -> Step:
-            (net, width, *settings), number = key
+            (net, width, rate, weight_decay, batch), number = key
             seed = self.run.seed_for("network", number)
             shape = train_x.shape[1:]
             module = to_module(net, shape, width=width, outputs=targets.shape[1], seed=seed)
             module.to("cuda" if on_gpu else "cpu")
-            training.train(module, train_x, targets, training.Recipe(*settings, *schedule), seed)
+            recipe = training.Recipe(rate, weight_decay, batch, *schedule)
+            training.train(module, train_x, targets, recipe, seed)
             with np.errstate(all="ignore"):  # a rate that is too high
                 fitted = on_itself.scores(training.applied(module, train_x))
                 scores = task.scores(training.applied(module, held_x))
