@@ -256,17 +256,10 @@ def _row_of_window(
     ]
     lifted = []
     for axis in range(last, 0, -1):
-        index = f"position{axis}"
-        loop = _loop(windows, axis)
-        at = f"level.entry({axis}, level.sources({axis}, {index}) + column.along[{axis}])"
-        if _is_unrolled(windows):
-            array = f"{name}_at{axis}"
-            lifted += [
-                f"int {array}[{windows[axis].positions}];",
-                f"{loop} {array}[{index}] = {at};",
-            ]
-            at = f"{array}[{index}]"
-        lines = _block(loop, f"const int at{axis} = {at};", *lines)
+        at = f"level.entry({axis}, level.sources({axis}, position{axis}) + column.along[{axis}])"
+        before, at = _lifted("int", f"{name}_at{axis}", at, windows, axis)
+        lifted += before
+        lines = _block(_loop(windows, axis), f"const int at{axis} = {at};", *lines)
     return lifted, lines
 
 
@@ -277,20 +270,28 @@ def _loop(windows: Sequence[Window], axis: int) -> str:
     return f"for (int {index} = 0; {index} < {count}; {index}++)"
 
 
+def _lifted(
+    kind: str, array: str, value: str, windows: Sequence[Window], axis: int
+) -> tuple[list[str], str]:
+    """Lines that keep `value` for each position along the axis, and how to read it back.
+
+    Only an unrolled loop can keep the array in registers, so any other computes `value` again.
+    """
+    if not _is_unrolled(windows):
+        return [], value
+    element = f"{array}[position{axis}]"
+    declaration = f"{kind} {array}[{windows[axis].positions}];"
+    return [declaration, f"{_loop(windows, axis)} {element} = {value};"], element
+
+
 def _window(name: str, plane: str, windows: Sequence[Window], term: str) -> _WindowSum:
     """The sum of `term` over each slot's whole window."""
     lifted, row = _row_of_window(name, plane, windows, term)
-    loop = _loop(windows, 0)
-    sources = "level.sources(0, position0)"
-    if _is_unrolled(windows):
-        array = f"{name}_sources"
-        lifted += [
-            f"unsigned {array}[{windows[0].positions}];",
-            f"{loop} {array}[position0] = {sources};",
-        ]
-        sources = f"{array}[position0]"
-    rows = _block(loop, f"const int at0 = level.entry(0, {sources} + row);", *row)
-    return _WindowSum(lifted, [], [f"Pack {name} = {{}};", *rows])
+    before, sources = _lifted(
+        "unsigned", f"{name}_sources", "level.sources(0, position0)", windows, 0
+    )
+    rows = _block(_loop(windows, 0), f"const int at0 = level.entry(0, {sources} + row);", *row)
+    return _WindowSum(lifted + before, [], [f"Pack {name} = {{}};", *rows])
 
 
 def _sliding(name: str, plane: str, windows: Sequence[Window], term: str) -> _WindowSum:
