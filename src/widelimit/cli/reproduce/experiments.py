@@ -10,8 +10,7 @@ import typer
 
 from widelimit.cli.options import Backend, Threads
 from widelimit.cli.reproduce import sets
-from widelimit.cli.reproduce.command import Command as _Command
-from widelimit.cli.reproduce.command import Full, Plot, Report, Seed, Store
+from widelimit.cli.reproduce.command import Command, Full, Plot, Report, Seed, Store
 from widelimit.kernels.support import devices
 from widelimit.kernels.support.arrays import Array
 from widelimit.kernels.support.errors import InputError, whole_number
@@ -42,7 +41,7 @@ def on_images(name: str, experiment: Any) -> Callable[..., None]:
     ) -> None:
         path = sets.located(data)
         size = experiment.FULL if full else experiment.DEFAULT
-        job = _Command.checked(name, seed, (report, plot, store), path)
+        job = Command.checked(name, seed, (report, plot, store), path)
         where = devices.resolve(backend)
         size = _with_counts(size, count, test_count)
         task = sets.task(path, (size.train_count, size.test_count), size.pixels, seed)
@@ -71,7 +70,7 @@ def with_trained_networks(name: str, experiment: Any) -> Callable[..., None]:
             raise InputError("--full and --wide are two sizes; give one of them")
         path = sets.located(data)
         size = experiment.FULL if full else experiment.WIDE if wide else experiment.DEFAULT
-        job = _Command.checked(name, seed, (report, plot, store), path)
+        job = Command.checked(name, seed, (report, plot, store), path)
         where = devices.resolve(backend)
         size = _with_counts(size, count, test_count)
         counts = size.train_count, size.validation_count, size.test_count
@@ -91,7 +90,7 @@ def _with_counts(size: Any, count: int | None, test_count: int | None) -> Any:
 
 
 def _carry_out(
-    job: _Command,
+    job: Command,
     experiment: Any,
     size: Any,
     images: Task | Split,
@@ -119,7 +118,7 @@ def mmd(
     threads: Threads = None,
 ) -> None:
     """Matthews et al.: the discrepancy from the GP against width."""
-    job = _Command.checked("mmd", seed, (report, plot, store))
+    job = Command.checked("mmd", seed, (report, plot, store))
     size = discrepancy.FULL if full else discrepancy.DEFAULT
     job.carry_out(lambda run: discrepancy.reproduce(run, size), size, [], threads)
 
@@ -135,7 +134,7 @@ def posteriors(
     threads: Threads = None,
 ) -> None:
     """Matthews et al.: a finite Bayesian network against its GP."""
-    job = _Command.checked("posteriors", seed, (report, plot, store), snelson, yacht)
+    job = Command.checked("posteriors", seed, (report, plot, store), snelson, yacht)
     given = bayesian.problems(sets.table(snelson), sets.table(yacht), seed)
     absent = [flag for flag, path in (("--snelson", snelson), ("--yacht", yacht)) if not path]
     if absent:
@@ -155,6 +154,6 @@ def training(
     store: Store = None,
 ) -> None:
     """Jacot et al. and Lee et al.: trained networks against their limit."""
-    job = _Command.checked("training", seed, (report, plot, store))
+    job = Command.checked("training", seed, (report, plot, store))
     size = descent.FULL if full else descent.DEFAULT
     job.carry_out(lambda run: descent.reproduce(run, size), size, [], threads=1)
