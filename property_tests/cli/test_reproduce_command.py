@@ -26,6 +26,7 @@ from widelimit.verify.reproductions import (
     trained_classifiers,
     training,
 )
+from widelimit.verify.reproductions.experiment import Run
 from widelimit.verify.reproductions.findings import UNTESTED
 
 from helpers import assert_close, normal
@@ -193,12 +194,20 @@ def test_no_image_both_chooses_and_is_scored(counts, sizes, from_training):
 
 
 def test_the_choice_does_not_depend_on_the_scored_images(widelimit):
-    """With their labels reversed, they would choose the rate that learns nothing."""
+    """Their labels are reversed, so what is right on the validation images is wrong on them."""
     data = dict(np.load("d.npz"))
     np.savez("d.npz", **data | {"y_test": 1 - data["y_test"]})
     widelimit("reproduce", "figure-1", *DATA)
     trained = report("figure-1")["numbers"]["FCN"]["trained"]
     assert (trained["rate"], trained["accuracy"]["value"] < 10) == (1e-2, True)
+
+    # That rate would win on its fit alone, so look at the scores that choose.
+    run = Run(0, "numpy", lambda _, compute: compute())
+    split = sets.split(Path("d.npz"), (20, 20, 20), 4, seed=0)
+    net = classifiers.network("FCN", 1)
+    tried = trained_classifiers.Trainer(run, split, SEARCH).tried([(net, 8)])
+    assert tried[net, 8, 1e-2, 0, 10]["accuracy"].mean() > 50
+    assert split.gp_scores(net, run, [1e-4])["validation_accuracy"] > 50
 
 
 def test_figure_11(widelimit, monkeypatch):
