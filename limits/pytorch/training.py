@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     steps: int
     slow_after: int  # epochs without progress, after which the rate falls tenfold
     stop_after: int  # epochs without any fall in the loss
+    cooling: int = 0  # last steps, in which the rate falls evenly to 0, and with it their noise
 
 
 @contextlib.contextmanager
@@ -67,11 +68,12 @@ def train(module: Any, x: Array, targets: Array, recipe: Recipe, seed: int) -> N
         steps_left = recipe.steps
         while steps_left:
             order = torch.tensor(generator.permutation(len(x)), device=device)
-            batches = order.split(recipe.batch)[:steps_left]
-            steps_left -= len(batches)
             total = torch.zeros((), device=device)
-            for rows in batches:
+            for rows in order.split(recipe.batch)[:steps_left]:
+                if steps_left < recipe.cooling:
+                    rate *= steps_left / (steps_left + 1)
                 total.add_(step(rows), alpha=len(rows) / len(x))
+                steps_left -= 1
             if not schedule.goes_on(total.item()):
                 break
 

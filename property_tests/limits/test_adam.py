@@ -53,6 +53,19 @@ def test_it_is_pytorchs_adam_with_its_rate_cut_on_a_plateau(architecture):
     assert_close(ours(architecture), by_pytorch(architecture), 1e-3)
 
 
+def test_cooling_takes_the_rate_evenly_to_0():
+    recipe = RECIPE._replace(steps=12, slow_after=99, cooling=8)
+    module, expected = module_of("FCN"), module_of("FCN")
+    training.train(module, X[:1], Y[:1], recipe, seed=0)
+    adam = torch.optim.Adam(expected.parameters(), weight_decay=recipe.weight_decay)
+    for eighths in (8, 8, 8, 8, 8, 7, 6, 5, 4, 3, 2, 1):
+        adam.param_groups[0]["lr"] = recipe.rate * eighths / 8
+        adam.zero_grad()
+        (expected(torch.tensor(X[:1])) - torch.tensor(Y[:1])).square().mean().backward()
+        adam.step()
+    assert_close(training.applied(module, X), training.applied(expected, X), 1e-4)
+
+
 def test_steps_that_threads_replay_on_a_gpu_are_the_same(torch_gpu):
     with ThreadPoolExecutor(len(ARCHITECTURES)) as pool:
         found = [*pool.map(lambda name: ours(name, torch_gpu), ARCHITECTURES)]

@@ -28,9 +28,10 @@ class Figure1Size(NamedTuple):
     search: Search
 
 
-_SHORT = Search((1e-3,), (3e-5, 2e-4, 1e-3), (50,), 1500, 75, 150, 4)
-DEFAULT = Figure1Size(500, 500, 4000, 12, 4, (512, 16, 32), _SHORT)
-_LONG = Search((1e-3, 2e-4), (3e-5, 2e-4, 1e-3, 4e-3), (100,), 2000, 100, 200, 8)
+_DECAYS = 1e-4, 5e-4, 1.5e-3, 3e-3, 6e-3, 9e-3
+_SHORT = Search.short((1e-3,), _DECAYS, batch=30, steps=1000, seeds=16)
+DEFAULT = Figure1Size(300, 500, 4200, 10, 3, (1024, 64, 128), _SHORT)
+_LONG = Search.short((1e-3, 2e-4), _DECAYS, batch=100, steps=2000, seeds=16)
 WIDE = Figure1Size(1000, 500, 3500, 16, 4, (2048, 32, 128), _LONG)
 FULL = Figure1Size(
     45_000,

@@ -34,11 +34,11 @@ class Figure6Size(NamedTuple):
     search: Search
 
 
-# A network keeps the random function that it started with as noise, until weight decay has erased
-# it. That takes about a thousand steps, so the rate must not fall sooner.
-_SHORT = Search((1e-3,), (5e-4, 1.5e-3, 4e-3), (50,), 1500, 100, 150, 4)
-DEFAULT = Figure6Size(500, 500, 4000, 8, (16, 32, 64), 4, _SHORT)
-_LONG = Search((1e-3, 2e-4), (4e-4, 1.2e-3, 3e-3, 8e-3), (100,), 2000, 200, 400, 8)
+# Narrow networks need the high rate to fit, and wide ones the low rate and a strong decay.
+_DECAYS = 5e-4, 1.5e-3, 4e-3, 8e-3, 1.6e-2
+_SHORT = Search.short((5e-3, 7e-4), _DECAYS, batch=50, steps=600, seeds=16)
+DEFAULT = Figure6Size(200, 500, 4300, 8, (12, 40, 128), 5, _SHORT)
+_LONG = Search.short((2e-3, 2e-4), _DECAYS, batch=100, steps=2000, seeds=16)
 WIDE = Figure6Size(500, 500, 4000, 8, (32, 96, 256), 8, _LONG)
 FULL = Figure6Size(
     500,

@@ -21,7 +21,10 @@ Model = tuple[Network, int]  # with its width
 
 
 class Search(NamedTuple):
-    """Every combination of the first three is trained once, and the best again from new seeds."""
+    """Every combination of the first three is trained once, and the best again from new seeds.
+
+    The steps, `slow_after`, `stop_after` and `cooling` are those of a `training.Recipe`.
+    """
 
     rates: tuple[float, ...]
     weight_decays: tuple[float, ...]
@@ -30,6 +33,23 @@ class Search(NamedTuple):
     slow_after: int
     stop_after: int
     seeds: int
+    cooling: int = 0
+
+    @classmethod
+    def short(
+        cls,
+        rates: tuple[float, ...],
+        weight_decays: tuple[float, ...],
+        batch: int,
+        steps: int,
+        seeds: int,
+    ) -> "Search":
+        """The rate is constant, and cools in the last fifth of the steps.
+
+        A network keeps the random function that it started with as noise, until weight decay has
+        erased it. In a short run, the paper's schedule would cut the rate before then.
+        """
+        return cls(rates, weight_decays, (batch,), steps, steps, steps, seeds, steps // 5)
 
 
 class Trial(NamedTuple):
@@ -133,7 +153,8 @@ class Trainer(NamedTuple):
         on_itself = Task(task.train, task.train)
         train_x, held_x = (side.x.astype(np.float32) for side in task)
         targets = task.targets
-        schedule = self.search.steps, self.search.slow_after, self.search.stop_after
+        search = self.search
+        schedule = search.steps, search.slow_after, search.stop_after, search.cooling
         on_gpu = self.run.backend == "cupy" and training.finds_a_gpu()
 
         def one(key: tuple[Trial, int]) -> Step:
