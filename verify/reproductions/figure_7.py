@@ -42,9 +42,10 @@ class Figure7Size(NamedTuple):
     search: Search
 
 
-_SHORT = Search((3e-3, 3e-4), (1e-4, 4e-3), (50,), 1000, 125, 250, 4)
-DEFAULT = Figure7Size(200, 500, 4000, 8, (2,), (0.1,), (16, 32), 3e-4, _SHORT)
-_LONG = Search((1e-3, 1e-4), (1e-4, 1e-3, 4e-3, 1.5e-2), (100,), 1500, 150, 300, 6)
+_DECAYS = 1e-5, 1e-3, 5e-3, 1.5e-2, 3e-2
+_SHORT = Search.short((3e-3, 3e-4), _DECAYS, batch=25, steps=1200, seeds=10)
+DEFAULT = Figure7Size(200, 500, 4300, 8, (2,), (0.1,), (24, 64), 3e-4, _SHORT)
+_LONG = Search.short((1e-3, 1e-4), _DECAYS, batch=100, steps=1500, seeds=10)
 WIDE = Figure7Size(500, 500, 4000, 8, (2, 4), (0.1,), (16, 48, 128), 1e-4, _LONG)
 FULL = Figure7Size(
     45_000,
