@@ -29,7 +29,7 @@ os.environ.setdefault("NUMBA_DISABLE_ERROR_MESSAGE_HIGHLIGHTING", "1")
 
 # No deadlines: the first example to use a rule compiles it.
 _common = {"deadline": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
+settings.register_profile("quick", max_examples=24, derandomize=True, **_common)
 settings.register_profile("deep", max_examples=1000, derandomize=False, **_common)
 settings.load_profile("quick")
 

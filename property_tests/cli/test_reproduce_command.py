@@ -268,8 +268,8 @@ def test_an_interrupted_run_with_a_damaged_step_ends_as_a_whole_one(widelimit, m
 @pytest.mark.parametrize("other", [("--seed", "1"), ("--count", "30")])
 def test_a_store_is_not_reused_for_another_run(widelimit, other):
     for options in ((), other):
-        widelimit("reproduce", "figure-11", *DATA, *options)
-    assert len([*Path("figure-11.store").iterdir()]) == 2
+        widelimit("reproduce", "figure-4", *DATA, *options)
+    assert len([*Path("figure-4.store").iterdir()]) == 2
 
 
 def test_the_full_size_keeps_the_tiles_of_its_kernels(widelimit, monkeypatch):

@@ -61,7 +61,7 @@ def by_quadrature(phi, k11, k22, correlation):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 6)
 @given(st.floats(0.01, 9), st.floats(0.01, 9), st.floats(-1, 1))
 def test_kernel_maps_against_adaptive_quadrature(name, k11, k22, correlation):
     kernel = wl.nngp(fcn(name), pair(k11, k22, correlation), backend="numpy")

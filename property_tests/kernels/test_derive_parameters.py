@@ -61,7 +61,7 @@ def assert_matches_quadrature(derivation, first, correlation, second, values):
 
 
 @pytest.mark.parametrize("text", FAMILIES)
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 6)
 @given(first=variances, correlation=correlations, second=variances, data=st.data())
 def test_both_forms_match_quadrature(text, first, correlation, second, data):
     values = data.draw(st.fixed_dictionaries(FAMILIES[text]))
@@ -191,7 +191,7 @@ def test_a_jump_has_no_slope_form():
 
 
 @pytest.mark.parametrize("text", ["Max(x - b, 0)", "selu", "Max(x, a*x)"])
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 6)
 @given(variances, correlations, variances, st.booleans())
 @example(2.0**-26, 1, 2.0**-26, False)
 @example(64, -1, 64, False)

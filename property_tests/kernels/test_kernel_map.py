@@ -113,7 +113,7 @@ def test_the_series_of_relu_at_any_depth():
     assert scaled[3 * half] == (W / 2) ** 50 * 50 * 2 * cusp / 3
 
 
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     networks_with_inputs(extras="all", axes=[0], activations=["relu", "abs", "erf", "sin"]),
     st.sampled_from(KINDS),

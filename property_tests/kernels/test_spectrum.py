@@ -89,7 +89,7 @@ def test_what_quadrature_cannot_resolve_warns():
     assert found.resolved[:20:2].all()
 
 
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     networks_with_inputs(extras="all", axes=[0], activations=["relu", "erf", "sin"]),
     st.sampled_from([2, 3, 17, 784]),

@@ -43,7 +43,7 @@ def assert_one_layer_matches(net, x):
 @pytest.mark.parametrize(
     "name", [*ACTIVATIONS, "x*tanh(x)", "Max(x, 0) + sin(x)", "1 if x > 0 else 0"]
 )
-@settings(max_examples=settings().max_examples // 10)
+@settings(max_examples=settings().max_examples // 6)
 @given(inputs(pixels=()), st.floats(0.5, 2.5), st.sampled_from([0, 0.01, 0.5]))
 def test_every_activation_matches_finite_networks(name, x, weight_var, bias_var):
     dense = wl.Dense(weight_var=weight_var, bias_var=bias_var)
