@@ -24,6 +24,17 @@ def test_on_the_whole_test_set_the_margin_is_what_chance_allows_two_figures():
     assert verdicts == ["refuted", "confirmed", "confirmed", "refuted"]
 
 
+@pytest.mark.parametrize("published", [9000, 9178])
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_gap_that_equals_the_margin_is_not_decided_by_rounding(published, side):
+    theirs = Published(published / 100, 10_000, 10)
+    edge = round(100 * check(published, 10_000, theirs).margin[1])
+    checks = [check(published + side * (edge + more), 10_000, theirs) for more in (-1, 0, 1)]
+    assert [each.verdict for each in checks] == ["confirmed", "inconclusive", "refuted"]
+    tie = Comparison("GP", np.arange(10_000) < published + side * edge, theirs).finding(1)
+    assert findings.growth_to_decide([tie]) == [np.inf]
+
+
 def test_on_a_part_it_has_all_three_verdicts_and_one_margin():
     checks = [check(right, 1000) for right in (900, 860, 800)]
     assert [each.verdict for each in checks] == ["confirmed", "inconclusive", "refuted"]

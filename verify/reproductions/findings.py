@@ -126,13 +126,17 @@ def growth_to_decide(findings: Sequence[PaperFinding]) -> list[float]:
     """For each, how many times the images and seeds would decide it, if its estimate were true.
 
     That is ((z + z') stderr / distance)^2, for the distance to the margin's nearer end and the
-    normal quantiles of the error rate and the power. It is infinite at that end.
+    normal quantiles of the error rate and the power. It is infinite at that end, and for a
+    measurement that is in doubt.
     """
     needed = special.ndtri(POWER) - special.ndtri(ERROR_RATE / len(findings) / 2)
     found = []
     for finding in findings:
         distance = min(abs(finding.measured.value - end) for end in finding.margin)
-        found.append((needed * finding.measured.stderr / distance) ** 2 if distance else math.inf)
+        if finding.doubt or not distance:
+            found.append(math.inf)
+        else:
+            found.append((needed * finding.measured.stderr / distance) ** 2)
     return found
 
 

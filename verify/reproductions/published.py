@@ -65,6 +65,9 @@ class Comparison(NamedTuple):
         by_chance = _quantile(error_rate) * math.sqrt(2 * _variance(theirs) / tested)
         for_power = exact.radius(error_rate) + _quantile(1 - POWER) * exact.stderr
         margin = round(max(by_chance, for_power), 2)
+        doubt = ""
+        if round(abs(ours - theirs), 2) == margin:  # rounding alone would decide
+            doubt = "the gap equals the margin"
         untested = self.untested
         if not untested and count < LEAST_SHARE * tested:
             untested = f"scored on {count:,} inputs, and theirs on {tested:,}"
@@ -73,6 +76,7 @@ class Comparison(NamedTuple):
             "our accuracy less theirs, points",
             gap(ours),
             (-margin, margin),
+            doubt=doubt,
             untested=untested,
             control=gap(100 / classes),
         )
