@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: verify test test-quick test-deep lint docs notebooks bench seeds calibrate mutants
+.PHONY: verify test test-planted test-quick test-deep lint docs notebooks bench seeds calibrate mutants
 
 verify: .venv/.ready
 	@$(BIN)/widelimit verify $(ARGS)
 
 test: .venv/.has-ci
-	$(PYTEST) -m "not deep" $(ARGS)
+	$(PYTEST) -m "not deep and not planted" $(ARGS)
+
+test-planted: .venv/.has-ci
+	$(PYTEST) -m planted $(ARGS)
 
 test-quick: .venv/.has-ci
 	$(PYTEST) -m quick $(ARGS)

@@ -62,6 +62,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if isinstance(item, pytest.DoctestItem) or item.path.stem.removeprefix("test_") in QUICK:
             first_cases.setdefault((item.nodeid.partition("[")[0], backend), item)
+        if item.path.stem.startswith("test_planted_"):
+            item.add_marker("planted")
         if item.get_closest_marker("thinned"):
             products[item.nodeid.partition("[")[0]].append(item)
     for item in first_cases.values():
