@@ -265,6 +265,20 @@ def test_an_interrupted_run_with_a_damaged_step_ends_as_a_whole_one(widelimit, m
     assert report("figure-4") == report("whole")
 
 
+def test_a_short_search_trains_with_cooling_and_no_other_cut(widelimit, monkeypatch):
+    short = trained_classifiers.Search.short((1e-2,), (0,), batch=10, steps=30, seeds=2)
+    monkeypatch.setattr(figure_1, "DEFAULT", TINY[figure_1]._replace(search=short))
+    recipes = set()
+    monkeypatch.setattr(
+        "widelimit.limits.pytorch.training.train",
+        lambda module, x, targets, recipe, seed: recipes.add(recipe),
+    )
+    widelimit("reproduce", "figure-1", *DATA)
+    (recipe,) = recipes
+    assert (recipe.steps, recipe.cooling) == (30, 6)
+    assert min(recipe.slow_after, recipe.stop_after) >= recipe.steps
+
+
 @pytest.mark.parametrize("other", [("--seed", "1"), ("--count", "30")])
 def test_a_store_is_not_reused_for_another_run(widelimit, other):
     for options in ((), other):
