@@ -6,6 +6,7 @@ with B = A A^T + noise I, and the data enter only through the sums of inducing_s
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,11 +74,11 @@ def inducing_fit(
     noise: Noise,
     count: int,
     resources: Resources,
-    test: Array | None = None,
+    test_sets: Sequence[Array] = (),
     *,
     variance: bool = False,
 ) -> InducingFit:
-    """On `count` random labelled rows, or all. `test` and `variance` are for the forecast."""
+    """On `count` random labelled rows, or all. `test_sets` and `variance` are for the forecast."""
     count = min(count, len(targets.values))
     _require_suitable(covariance, x, noise, count)
     exponents = column_exponents(targets.values)
@@ -98,7 +99,7 @@ def inducing_fit(
     saved = checkpoint.load()
     if resources.progress and isinstance(covariance, Covariance):
         done = int(Sums(*saved[2:]).rows) if saved else 0
-        _forecast(cross.only(data.rows[done:], None), count, memory, test, variance=variance)
+        _forecast(cross.only(data.rows[done:], None), count, memory, test_sets, variance=variance)
 
     if saved:
         whitening = Whitening(saved[0], Triangle.unpacked(len(saved[0]), saved[1]))
@@ -228,11 +229,13 @@ def _solved(
     return SolvedSystem(system, solution, exponents, scale, noise_var, jitter), float(bound)
 
 
-def _forecast(cross: Tiles, count: int, memory: int, test: Array | None, *, variance: bool) -> None:
+def _forecast(
+    cross: Tiles, count: int, memory: int, test_sets: Sequence[Array], *, variance: bool
+) -> None:
     matrices = [cross]
     operations = count**2 * (2 * cross.shape[0] + count)
-    if test is not None:
+    for test in test_sets:
         matrices.append(cross.against(cross.covariance.new_inputs(test, "x", cross.left.x)))
         operations += count**2 * (2 * matrices[-1].shape[0] if variance else 0)
-    if test is not None or forecast.is_long(matrices, operations):
+    if test_sets or forecast.is_long(matrices, operations):
         forecast.announce(matrices, memory, operations)

@@ -1,6 +1,7 @@
 """Bayesian regression with the network's Gaussian process (Appendix E)."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -135,27 +136,25 @@ def conditioned(
     noise: Noise,
     solver: str,
     resources: Resources,
-    test: Array | None = None,
+    test_sets: Sequence[Array] = (),
     *,
     variance: bool = False,
     inducing: int | None = None,
 ) -> Posterior:
     """`posterior`, for arguments that have been checked.
 
-    With `test`, the forecast covers predictions there too, with or without their `variance`, and
-    is given for short jobs too.
+    With `test_sets`, the forecast covers predictions on each, with or without their `variance`,
+    and is given for short jobs too.
     """
     if inducing is not None:
         points = inducing_count(inducing, solver)
-        return _approximate(covariance, x, targets, noise, points, resources, test, variance)
+        return _approximate(covariance, x, targets, noise, points, resources, test_sets, variance)
     count = len(targets.values)
     iterative = _is_iterative(solver, count, targets.described(len(x)), resources)
     tiles = Tiles.of(covariance, x, None, resources).only(targets.labelled, targets.labelled)
-    cross = None
-    if test is not None:
-        cross = tiles.against(covariance.new_inputs(test, "x", x))
+    crosses = [tiles.against(covariance.new_inputs(test, "x", x)) for test in test_sets]
     if resources.progress and isinstance(covariance, Covariance):  # a user's has no known cost
-        _forecast(tiles, cross, iterative=iterative, variance=variance)
+        _forecast(tiles, crosses, iterative=iterative, variance=variance)
 
     system: cholesky.Triangle | conjugate_gradients.Stored
     with hardware.algebra(resources.threads):
@@ -205,10 +204,12 @@ def _approximate(
     noise: Noise,
     points: int,
     resources: Resources,
-    test: Array | None,
+    test_sets: Sequence[Array],
     variance: bool,
 ) -> Posterior:
-    found = inducing_fit(covariance, x, targets, noise, points, resources, test, variance=variance)
+    found = inducing_fit(
+        covariance, x, targets, noise, points, resources, test_sets, variance=variance
+    )
     solved = found.solved
     if solved.jitter:
         warnings.warn(
@@ -235,10 +236,10 @@ def _approximate(
     )
 
 
-def _forecast(tiles: Tiles, cross: Tiles | None, *, iterative: bool, variance: bool) -> None:
+def _forecast(tiles: Tiles, crosses: list[Tiles], *, iterative: bool, variance: bool) -> None:
     count = tiles.shape[0]
-    matrices = [tiles] if cross is None else [tiles, cross]
-    variances = cross.shape[0] if cross is not None and variance else 0
+    matrices = [tiles, *crosses]
+    variances = sum(cross.shape[0] for cross in crosses) if variance else 0
     if iterative:
         memory = conjugate_gradients.bytes_needed(count)
         operations = 0.0
@@ -247,7 +248,7 @@ def _forecast(tiles: Tiles, cross: Tiles | None, *, iterative: bool, variance: b
         memory = cholesky.bytes_needed(count)
         operations = count**2 * (count / 3 + variances)
         note = ""
-    if cross is not None or forecast.is_long(matrices, operations):
+    if crosses or forecast.is_long(matrices, operations):
         strip = 8 * min(variances, tiles.size) * count
         forecast.announce(matrices, memory + strip, operations, note)
 

@@ -226,6 +226,13 @@ def test_table_1_refutes_a_wrong_kernel_only_at_the_papers_size(widelimit, monke
     assert run(widelimit, "table-1", *TABLE_1, "--count", "50")[1] == ["not tested at this size"]
 
 
+def test_table_1_estimates_its_training_test_and_validation_kernels(widelimit):
+    pytest.importorskip("zarr")
+    command = "reproduce", "table-1", *TABLE_1, "--store", "s"
+    assert "0 of 3 tiles are stored" in widelimit(*command)[2]
+    assert "3 of 3 tiles are stored" in widelimit(*command)[2]
+
+
 def test_table_1_takes_a_stored_search_that_has_no_paired_errors(widelimit):
     pytest.importorskip("zarr")
     run(widelimit, "table-1", *TABLE_1, "--store", "s")

@@ -71,7 +71,8 @@ def evaluate(
         targets = targets_of(train.y, count, classify=True)
         noise = Noise.of(None, best["relative_noise"])
         covariance = covariance_of(net, run.backend, DTYPES[family])
-        found = conditioned(covariance, train.x, targets, noise, "auto", where, test.x)
+        test_sets = test.x, validation.x
+        found = conditioned(covariance, train.x, targets, noise, "auto", where, test_sets)
         wrong = [
             np.sum(found.predict(x, variance=False).labels != y) for x, y in (test, validation)
         ]

@@ -169,7 +169,7 @@ def predict(
         noise,
         solver,
         resources,
-        new.x,
+        [new.x],
         variance=variance,
         inducing=inducing,
     )
