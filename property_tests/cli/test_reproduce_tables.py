@@ -233,6 +233,26 @@ def test_table_1_estimates_its_training_test_and_validation_kernels(widelimit):
     assert "3 of 3 tiles are stored" in widelimit(*command)[2]
 
 
+def test_table_1_prints_the_validation_error_before_it_predicts_the_test_set(
+    widelimit, monkeypatch
+):
+    predict = wl.Posterior.predict
+
+    def announced(self, x, **options):
+        print(f"predicting {len(x)}", file=sys.stderr)
+        return predict(self, x, **options)
+
+    monkeypatch.setattr(wl.Posterior, "predict", announced)
+    monkeypatch.setattr(classifiers, "network", blind)
+    err = widelimit("reproduce", "table-1", *TABLE_1)[2]
+    assert err.splitlines()[-4:] == [  # a constant is right on one class of the ten
+        "predicting 10",
+        "FCN-GP, validation: 9 wrong of 10",
+        "predicting 200",
+        "FCN-GP, test: 180 wrong of 200",
+    ]
+
+
 def test_table_1_takes_a_stored_search_that_has_no_paired_errors(widelimit):
     pytest.importorskip("zarr")
     run(widelimit, "table-1", *TABLE_1, "--store", "s")

@@ -1,5 +1,6 @@
 """Table 1 of Novak et al.: the test error of FCN-GP and CNN-GP, by the protocol of Appendix G.5."""
 
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from widelimit.kernels.inference.fit import Noise
 from widelimit.kernels.inference.posterior import conditioned
+from widelimit.kernels.inference.predicting import Posterior
 from widelimit.kernels.inference.store import fingerprint
 from widelimit.kernels.inference.targets import targets_of
 from widelimit.kernels.inference.tiles import Resources
@@ -71,12 +73,11 @@ def evaluate(
         targets = targets_of(train.y, count, classify=True)
         noise = Noise.of(None, best["relative_noise"])
         covariance = covariance_of(net, run.backend, DTYPES[family])
-        test_sets = test.x, validation.x
+        test_sets = validation.x, test.x
         found = conditioned(covariance, train.x, targets, noise, "auto", where, test_sets)
-        wrong = [
-            np.sum(found.predict(x, variance=False).labels != y) for x, y in (test, validation)
-        ]
-        step = {"wrong": wrong[0], "validation_wrong": wrong[1], "jitter": found.jitter}
+        validation_wrong = _mistakes(found, validation, f"{family.upper()}-GP, validation")
+        wrong = _mistakes(found, test, f"{family.upper()}-GP, test")
+        step = {"wrong": wrong, "validation_wrong": validation_wrong, "jitter": found.jitter}
         if found.residual is not None:
             step["residual"] = found.residual
         step["seconds"] = round(time.monotonic() - start, 1)
@@ -93,6 +94,13 @@ def evaluate(
         "residual": None,
     }
     return best | described | {key: value.item() for key, value in step.items()}
+
+
+def _mistakes(posterior: Posterior, scored: LabelledInputs, name: str) -> int:
+    """Printed as soon as they are counted, since the next set may take half an hour."""
+    wrong = int(np.sum(posterior.predict(scored.x, variance=False).labels != scored.y))
+    print(f"{name}: {wrong:,} wrong of {len(scored.y):,}", file=sys.stderr)
+    return wrong
 
 
 def finding(dataset: str, family: str, result: dict[str, Any]) -> PaperFinding:
